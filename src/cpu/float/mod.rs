@@ -1,0 +1,43 @@
+//! The float kernel: decodes one cache-sized piece of the weight at a time and multiplies in f32.
+
+mod across;
+mod along;
+mod sources;
+
+use core::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::format::{LANES, Lanes};
+
+pub use across::product as sum_lines;
+pub use along::product as sum_lanes;
+pub use sources::{PlainSource, TileSource};
+
+/// Sixteen floats on a cache line.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Vector(pub Lanes);
+
+/// A packed matrix, seen as lines of values that decode to vectors.
+pub trait Source: Sync {
+    /// The number of lines, and the values in each.
+    fn extent(&self) -> [usize; 2];
+
+    /// Whether memory runs from line to line, so that tall pieces read it in order. Pieces of such
+    /// a source start at a multiple of 32 lines.
+    fn runs_down(&self) -> bool;
+
+    /// Decodes a piece to `out`, whose lines are `stride` vectors apart. Lanes beyond the end of a
+    /// line become zero.
+    fn decode(&self, lines: Range<usize>, vectors: Range<usize>, out: &mut [Vector], stride: usize);
+}
+
+/// Cuts a range into parts of `len`, the last one shorter.
+fn cut(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
+}
+
+fn vectors_over(lanes: Range<usize>) -> Range<usize> {
+    lanes.start / LANES..lanes.end.div_ceil(LANES)
+}

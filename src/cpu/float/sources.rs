@@ -1,0 +1,133 @@
+//! The memory layouts as sources of the float kernel.
+
+use core::marker::PhantomData;
+use core::ops::Range;
+
+use super::{Source, Vector};
+use crate::cpu::isa::Isa;
+use crate::cpu::unpack::{QUADS, StepOf, narrow_offset, unroll};
+use crate::format::{BlockCodec, LANES, Plain, PlainCodec, STEP, Tiles};
+
+/// Tiles: a line is a column of the matrix.
+pub struct TileSource<'a, I, C> {
+    isa: I,
+    tiles: &'a Tiles,
+    bytes: &'a [u8],
+    codec: PhantomData<C>,
+}
+
+impl<'a, I, C> TileSource<'a, I, C> {
+    pub fn new(isa: I, tiles: &'a Tiles, bytes: &'a [u8]) -> Self {
+        Self { isa, tiles, bytes, codec: PhantomData }
+    }
+}
+
+impl<I: Isa, C: BlockCodec> Source for TileSource<'_, I, C> {
+    fn extent(&self) -> [usize; 2] {
+        [self.tiles.cols, self.tiles.rows]
+    }
+
+    fn runs_down(&self) -> bool {
+        true
+    }
+
+    fn decode(
+        &self,
+        lines: Range<usize>,
+        vectors: Range<usize>,
+        out: &mut [Vector],
+        stride: usize,
+    ) {
+        let (codes, headers) = self.tiles.tile_bytes();
+        let ahead = (stride * codes, stride * headers);
+        self.isa.run(
+            #[inline(always)]
+            || {
+                for (column, index) in vectors.enumerate() {
+                    let tile = self.tiles.tile(self.bytes, index);
+                    let steps = lines.start / STEP..lines.end.div_ceil(STEP);
+                    for (step, out) in steps.zip(out.chunks_exact_mut(STEP * stride)) {
+                        let step = StepOf::<C>::new(&tile, step);
+                        step.prefetch(self.isa, ahead);
+                        decode_step(self.isa, step, &mut out[column..], stride);
+                    }
+                }
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn decode_step<I: Isa, C: BlockCodec>(
+    isa: I,
+    step: StepOf<'_, C>,
+    out: &mut [Vector],
+    stride: usize,
+) {
+    let offset = const { narrow_offset(&C::SPEC) };
+    let (mut scale, mut shift) = (isa.splat(0.0), isa.splat(0.0));
+    let group_quads = QUADS * C::SPEC.group / STEP;
+    unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+        if quad.is_multiple_of(group_quads) {
+            // Both products of a value are exact in f32, so this rounds as the reference does.
+            scale = step.scale(isa, quad / group_quads);
+            shift = match C::SPEC.minimum {
+                true => isa.mul(step.minimum(isa, quad / group_quads), isa.splat(-1.0)),
+                false => isa.mul(scale, isa.splat(-f32::from(offset.unwrap_or(0)))),
+            };
+        }
+        let four = if offset.is_some() { step.codes(isa, quad) } else { step.wide_levels(isa, quad, 0) };
+        for byte in 0..4 {
+            let value = isa.to_float(isa.shift_right(isa.shift_left(four, 24 - 8 * byte as u32), 24));
+            out[(4 * quad + byte) * stride].0 = isa.store(isa.mul_add(value, scale, shift));
+        }
+    });
+}
+
+/// Plain rows: a line is a row of the matrix.
+pub struct PlainSource<'a, I, C> {
+    isa: I,
+    plain: &'a Plain,
+    bytes: &'a [u8],
+    codec: PhantomData<C>,
+}
+
+impl<'a, I, C> PlainSource<'a, I, C> {
+    pub fn new(isa: I, plain: &'a Plain, bytes: &'a [u8]) -> Self {
+        Self { isa, plain, bytes, codec: PhantomData }
+    }
+}
+
+impl<I: Isa, C: PlainCodec> Source for PlainSource<'_, I, C> {
+    fn extent(&self) -> [usize; 2] {
+        [self.plain.rows, self.plain.cols]
+    }
+
+    fn runs_down(&self) -> bool {
+        false
+    }
+
+    fn decode(
+        &self,
+        lines: Range<usize>,
+        vectors: Range<usize>,
+        out: &mut [Vector],
+        stride: usize,
+    ) {
+        let cols = vectors.start * LANES..self.plain.cols.min(vectors.end * LANES);
+        let ahead = lines.len() * self.plain.row_bytes();
+        self.isa.run(
+            #[inline(always)]
+            || {
+                for (line, out) in lines.zip(out.chunks_mut(stride)) {
+                    let stored = &self.plain.row::<C>(self.bytes, line)[cols.clone()];
+                    self.isa.prefetch_all(bytemuck::cast_slice(stored), ahead);
+                    let out = bytemuck::cast_slice_mut(&mut out[..vectors.len()]);
+                    let (values, padding) = out.split_at_mut(cols.len());
+                    C::decode(stored, values);
+                    padding.fill(0.0);
+                }
+            },
+        );
+    }
+}

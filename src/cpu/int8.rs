@@ -1,0 +1,216 @@
+//! The integer kernel: streams tiles past a band of quantized activations.
+
+use super::activations::{self, Step, Term};
+use super::bands::Band;
+use super::isa::Isa;
+use super::patches::{Patch, for_each_patch, threads_for};
+use super::unpack::{QUADS, StepOf, narrow_offset, unroll};
+use crate::format::{BlockCodec, LANES, STEP, Spec, Tile, Tiles};
+
+/// The activations that one pass over the weights serves, sized to stay in the level 2 cache.
+const PASS_BYTES: usize = 400 * 1024;
+
+/// The multiplications in a patch: enough to hide the cost of taking one.
+const PATCH_WORK: usize = 64 * 1024;
+
+/// The rows of the tallest band.
+const fn tallest<I: Isa>() -> usize {
+    match I::VECTORS {
+        32.. => 8,
+        8.. => 4,
+        _ => 2,
+    }
+}
+
+/// The quads whose products fit a 16-bit sum, a power of two.
+const fn quads_per_carry(spec: &Spec) -> usize {
+    let largest_pair = 2 * spec.max_code() as usize * 127;
+    let fitting = i16::MAX as usize / largest_pair;
+    assert!(fitting > 0 || narrow_offset(spec).is_none(), "a pair of products must fit 16 bits");
+    if fitting == 0 { 1 } else { 1 << fitting.ilog2() }
+}
+
+const fn term<I: Isa>(spec: &Spec) -> Term {
+    match (narrow_offset(spec), spec.minimum) {
+        (Some(0), true) => Term::Minimum,
+        (Some(offset), false) => Term::Offset(offset),
+        (None, false) => Term::Offset(I::WIDE_BIAS),
+        (_, true) => panic!("a format with a minimum must have plain unsigned codes"),
+    }
+}
+
+/// Writes `input · weightᵀ` to `out`. No dimension is zero.
+pub fn product<I: Isa, C: BlockCodec>(
+    isa: I,
+    tiles: &Tiles,
+    bytes: &[u8],
+    input: &[f32],
+    out: &mut [f32],
+) {
+    let tallest = tallest::<I>();
+    let steps = activations::quantize(
+        isa,
+        input,
+        tiles.cols,
+        tallest,
+        C::SPEC.group,
+        const { term::<I>(&C::SPEC) },
+    );
+
+    let rows = input.len() / tiles.cols;
+    let passes = (size_of_val(&steps[..])).div_ceil(PASS_BYTES);
+    let patch_rows = rows.div_ceil(passes).next_multiple_of(tallest);
+    let patch_cols = (PATCH_WORK / (rows * tiles.cols)).max(1).next_multiple_of(2 * LANES);
+    let threads = threads_for(out.len().saturating_mul(tiles.cols));
+    let job = Job { tiles, bytes, steps: &steps };
+    for_each_patch(
+        out,
+        tiles.rows,
+        [patch_rows, patch_cols],
+        threads,
+        || (),
+        |(), mut patch| {
+            for first in patch.cols().step_by(2 * LANES) {
+                for band in Band::over(patch.rows(), tallest) {
+                    job.band::<I, C>(isa, band, first / LANES, &mut patch);
+                }
+            }
+        },
+    );
+}
+
+struct Job<'a> {
+    tiles: &'a Tiles,
+    bytes: &'a [u8],
+    steps: &'a [Step],
+}
+
+impl Job<'_> {
+    /// Multiplies a band by the pair of tiles that starts at `first`.
+    fn band<I: Isa, C: BlockCodec>(
+        &self,
+        isa: I,
+        band: Band,
+        first: usize,
+        out: &mut Patch<'_, f32>,
+    ) {
+        match band.height {
+            1 if const { I::VECTORS >= 8 } => self.pair::<I, C, 1, 2>(isa, band, first, out),
+            2 if const { I::VECTORS >= 32 } => self.pair::<I, C, 2, 2>(isa, band, first, out),
+            4 if const { I::VECTORS >= 32 } => self.pair::<I, C, 4, 2>(isa, band, first, out),
+            8 if const { I::VECTORS >= 32 } => self.pair::<I, C, 8, 1>(isa, band, first, out),
+            1 if const { I::VECTORS < 8 } => self.pair::<I, C, 1, 1>(isa, band, first, out),
+            2 if const { I::VECTORS < 32 } => self.pair::<I, C, 2, 1>(isa, band, first, out),
+            4 if const { I::VECTORS < 32 && I::VECTORS >= 8 } => {
+                self.pair::<I, C, 4, 1>(isa, band, first, out)
+            }
+            height => unreachable!("no band has {height} rows"),
+        }
+    }
+
+    fn pair<I: Isa, C: BlockCodec, const ROWS: usize, const WIDTH: usize>(
+        &self,
+        isa: I,
+        band: Band,
+        first: usize,
+        out: &mut Patch<'_, f32>,
+    ) {
+        let last = self.tiles.count() - 1;
+        let input = band.of::<_, ROWS>(self.steps, self.tiles.steps());
+        let (codes, headers) = self.tiles.tile_bytes();
+        // Later bands find the weights in the cache, so they only ask for what is there already.
+        let ahead = if band.first == out.rows().start { (2 * codes, 2 * headers) } else { (0, 0) };
+        for first in (first..=last.min(first + 1)).step_by(WIDTH) {
+            let tiles = core::array::from_fn(|i| self.tiles.tile(self.bytes, last.min(first + i)));
+            let mut sums = [[[0.0; LANES]; WIDTH]; ROWS];
+            isa.run(
+                #[inline(always)]
+                || multiply::<I, C, ROWS, WIDTH>(isa, tiles, input, ahead, &mut sums),
+            );
+            let offset = first * LANES - out.cols().start;
+            for (row, sums) in (band.first..).zip(&sums[..band.rows]) {
+                let (out, sums) = (&mut out.row_mut(row)[offset..], sums.as_flattened());
+                match out.get_mut(..sums.len()) {
+                    Some(whole) => whole.copy_from_slice(sums),
+                    None => out.copy_from_slice(&sums[..out.len()]),
+                }
+            }
+        }
+    }
+}
+
+/// The product of `ROWS` rows with `WIDTH` tiles. Each output sees the same operations in the same
+/// order whatever the two are, so a row's result does not depend on its neighbours.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn multiply<I: Isa, C: BlockCodec, const ROWS: usize, const WIDTH: usize>(
+    isa: I,
+    tiles: [Tile<'_>; WIDTH],
+    input: &[[Step; ROWS]],
+    ahead: (usize, usize),
+    out: &mut [[[f32; LANES]; WIDTH]; ROWS],
+) {
+    let narrow = const { narrow_offset(&C::SPEC).is_some() };
+    let term = const { term::<I>(&C::SPEC) };
+    let group_quads = const { QUADS * C::SPEC.group / STEP };
+    let carry_quads = const { quads_per_carry(&C::SPEC) }.min(group_quads);
+
+    let zero = isa.splat_int(0);
+    let mut totals = [[isa.splat(0.0); WIDTH]; ROWS];
+    for (index, input) in input.iter().enumerate() {
+        let mut steps = [StepOf::<C>::new(&tiles[0], index); WIDTH];
+        for t in 0..WIDTH {
+            steps[t] = StepOf::new(&tiles[t], index);
+            steps[t].prefetch(isa, ahead);
+        }
+        let mut sums = [[isa.start_sum(zero); WIDTH]; ROWS];
+        unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let group = quad / group_quads;
+            let mut weights = [zero; WIDTH];
+            for t in 0..WIDTH {
+                weights[t] = match narrow {
+                    true => steps[t].codes(isa, quad),
+                    false => steps[t].wide_levels(isa, quad, I::WIDE_BIAS),
+                };
+            }
+            for r in 0..ROWS {
+                if quad.is_multiple_of(group_quads) {
+                    let initial = if matches!(term, Term::Offset(1..)) { input[r].terms[group] } else { 0 };
+                    sums[r] = [isa.start_sum(isa.splat_int(initial)); WIDTH];
+                }
+                let four = isa.splat_int(input[r].quads[quad]);
+                for t in 0..WIDTH {
+                    sums[r][t] = match narrow {
+                        true => isa.dot(sums[r][t], weights[t], four),
+                        false => isa.dot_wide(sums[r][t], weights[t], four),
+                    };
+                    if narrow && I::NARROW_SUMS && (quad + 1).is_multiple_of(carry_quads) {
+                        sums[r][t] = isa.carry(sums[r][t]);
+                    }
+                }
+            }
+            if (quad + 1).is_multiple_of(group_quads) {
+                for t in 0..WIDTH {
+                    let scale = steps[t].scale(isa, group);
+                    for r in 0..ROWS {
+                        let sum = isa.to_float(isa.finish_sum(sums[r][t]));
+                        let scale = isa.mul(scale, isa.splat(input[r].scale));
+                        totals[r][t] = isa.mul_add(sum, scale, totals[r][t]);
+                    }
+                    if C::SPEC.minimum {
+                        let minimum = steps[t].minimum(isa, group);
+                        for r in 0..ROWS {
+                            let sum = isa.splat(f32::from_bits(input[r].terms[group]));
+                            totals[r][t] = isa.mul_add(minimum, sum, totals[r][t]);
+                        }
+                    }
+                }
+            }
+        });
+    }
+    for r in 0..ROWS {
+        for t in 0..WIDTH {
+            out[r][t] = isa.store(totals[r][t]);
+        }
+    }
+}

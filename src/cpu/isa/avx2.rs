@@ -1,0 +1,135 @@
+//! AVX2 with FMA and F16C: Haswell, Zen and later. A vector is two registers.
+
+use core::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{Isa, intrinsics};
+use crate::format::{LANES, Lanes, Line};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+type Int = [__m256i; 2];
+type Float = [__m256; 2];
+
+#[derive(Clone, Copy)]
+pub struct Sum {
+    /// Two 16-bit sums in each lane.
+    pairs: Int,
+    total: Int,
+}
+
+/// Evaluates an expression for each register `i` of a vector.
+macro_rules! both {
+    ($i:ident => $value:expr) => {
+        [
+            {
+                let $i = 0;
+                $value
+            },
+            {
+                let $i = 1;
+                $value
+            },
+        ]
+    };
+}
+
+impl Isa for Avx2 {
+    const NAME: &'static str = "avx2";
+    const VECTORS: usize = 8;
+    const WIDE_BIAS: u8 = 0;
+    const NARROW_SUMS: bool = true;
+
+    type Int = Int;
+    type Float = Float;
+    type Sum = Sum;
+
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` made the token, and found these features.
+        unsafe { enabled(body) }
+    }
+
+    #[inline(always)]
+    fn load_int(self, line: &Line) -> Int {
+        cast(*line)
+    }
+
+    #[inline(always)]
+    fn start_sum(self, initial: Int) -> Sum {
+        Sum { pairs: self.splat_int(0), total: initial }
+    }
+
+    #[inline(always)]
+    fn finish_sum(self, sum: Sum) -> Int {
+        sum.total
+    }
+
+    #[inline(always)]
+    fn load(self, values: &Lanes) -> Float {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn store(self, a: Float) -> Lanes {
+        cast(a)
+    }
+
+    intrinsics! {
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        fn splat_int(value: u32) -> Int { [_mm256_set1_epi32(value as i32); 2] }
+        fn load_i8(bytes: &[u8; LANES]) -> Int {
+            let halves: [i64; 2] = cast(*bytes);
+            both!(i => _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[i])))
+        }
+        fn and(a: Int, b: Int) -> Int { both!(i => _mm256_and_si256(a[i], b[i])) }
+        fn xor(a: Int, b: Int) -> Int { both!(i => _mm256_xor_si256(a[i], b[i])) }
+        fn shift_left(a: Int, bits: u32) -> Int {
+            both!(i => _mm256_sllv_epi32(a[i], _mm256_set1_epi32(bits as i32)))
+        }
+        fn shift_right(a: Int, bits: u32) -> Int {
+            both!(i => _mm256_srav_epi32(a[i], _mm256_set1_epi32(bits as i32)))
+        }
+        fn look_up(table: &[u8; 16], indices: Int) -> Int {
+            let table = _mm256_broadcastsi128_si256(cast(*table));
+            both!(i => _mm256_shuffle_epi8(table, indices[i]))
+        }
+        fn dot(sum: Sum, codes: Int, inputs: Int) -> Sum {
+            let pairs = both!(i => _mm256_maddubs_epi16(codes[i], inputs[i]));
+            Sum { pairs: both!(i => _mm256_add_epi16(sum.pairs[i], pairs[i])), ..sum }
+        }
+        fn dot_wide(sum: Sum, levels: Int, inputs: Int) -> Sum {
+            // The instruction wants one unsigned operand, so the signs move to the other.
+            let signed = both!(i => _mm256_sign_epi8(inputs[i], levels[i]));
+            let pairs = both!(i => _mm256_maddubs_epi16(_mm256_abs_epi8(levels[i]), signed[i]));
+            Sum { total: Self(()).carry(Sum { pairs, ..sum }).total, ..sum }
+        }
+        fn carry(sum: Sum) -> Sum {
+            let wide = both!(i => _mm256_madd_epi16(sum.pairs[i], _mm256_set1_epi16(1)));
+            Self(()).start_sum(both!(i => _mm256_add_epi32(sum.total[i], wide[i])))
+        }
+        fn to_float(a: Int) -> Float { both!(i => _mm256_cvtepi32_ps(a[i])) }
+        fn splat(value: f32) -> Float { [_mm256_set1_ps(value); 2] }
+        fn load_f16(bytes: &[u8; 2 * LANES]) -> Float {
+            let halves: [__m128i; 2] = cast(*bytes);
+            both!(i => _mm256_cvtph_ps(halves[i]))
+        }
+        fn mul(a: Float, b: Float) -> Float { both!(i => _mm256_mul_ps(a[i], b[i])) }
+        fn mul_add(a: Float, b: Float, c: Float) -> Float {
+            both!(i => _mm256_fmadd_ps(a[i], b[i], c[i]))
+        }
+    }
+}

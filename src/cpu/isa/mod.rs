@@ -1,0 +1,158 @@
+//! Instruction sets: a few primitives on vectors of sixteen lanes, and no knowledge of formats.
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+pub mod portable;
+
+use std::sync::LazyLock;
+
+use crate::format::{LANES, Lanes, Line};
+
+/// A token whose existence proves that the processor has an instruction set.
+///
+/// A vector has sixteen 32-bit lanes everywhere, in however many registers that takes. The methods
+/// are only fast when inlined into [`Isa::run`].
+pub trait Isa: Copy + Send + Sync + 'static {
+    const NAME: &'static str;
+
+    /// The vectors that the registers hold, which sizes the kernels' tiles.
+    const VECTORS: usize;
+
+    /// What [`Isa::dot_wide`] wants added to a signed level.
+    const WIDE_BIAS: u8;
+
+    /// Whether [`Isa::dot`] adds pairs of products in 16 bits, and so needs [`Isa::carry`].
+    const NARROW_SUMS: bool = false;
+
+    type Int: Copy;
+    type Float: Copy;
+    /// A dot product in progress.
+    type Sum: Copy;
+
+    fn detect() -> Option<Self>;
+
+    /// Calls `body`, which must be `#[inline(always)]`, with the instruction set enabled.
+    fn run<R>(self, body: impl FnOnce() -> R) -> R;
+
+    /// Hints that the line at `address` is about to be read. Any address is allowed.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    /// Prefetches what lies `ahead` bytes beyond each of `bytes`.
+    #[inline(always)]
+    fn prefetch_all(self, bytes: &[u8], ahead: usize) {
+        for line in bytes.chunks(size_of::<Line>()) {
+            self.prefetch(line.as_ptr().wrapping_add(ahead));
+        }
+    }
+
+    fn splat_int(self, value: u32) -> Self::Int;
+    fn load_int(self, line: &Line) -> Self::Int;
+    /// Sign-extends a byte to each lane.
+    fn load_i8(self, bytes: &[u8; LANES]) -> Self::Int;
+    fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn shift_left(self, a: Self::Int, bits: u32) -> Self::Int;
+    /// Shifts in copies of the sign bit.
+    fn shift_right(self, a: Self::Int, bits: u32) -> Self::Int;
+    /// Replaces each byte, which is below 16, by its table entry.
+    fn look_up(self, table: &[u8; 16], indices: Self::Int) -> Self::Int;
+
+    fn start_sum(self, initial: Self::Int) -> Self::Sum;
+    /// Adds to each lane the product of its four `codes`, below 128, and four signed `inputs`.
+    /// No input is -128.
+    fn dot(self, sum: Self::Sum, codes: Self::Int, inputs: Self::Int) -> Self::Sum;
+    /// As [`Isa::dot`], for any signed levels plus [`Isa::WIDE_BIAS`]. It needs no carry.
+    fn dot_wide(self, sum: Self::Sum, levels: Self::Int, inputs: Self::Int) -> Self::Sum;
+    /// Moves the 16-bit part of the sum into its 32-bit part.
+    #[inline(always)]
+    fn carry(self, sum: Self::Sum) -> Self::Sum {
+        sum
+    }
+    /// The value of a sum that has nothing left to carry.
+    fn finish_sum(self, sum: Self::Sum) -> Self::Int;
+
+    fn to_float(self, a: Self::Int) -> Self::Float;
+    fn splat(self, value: f32) -> Self::Float;
+    fn load(self, values: &Lanes) -> Self::Float;
+    fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Float;
+    fn store(self, a: Self::Float) -> Lanes;
+    fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// `a * b + c`, fused where the processor can.
+    fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
+}
+
+macro_rules! instruction_sets {
+    ($d:tt $($(#[$only:meta])? $module:ident::$name:ident,)*) => {
+        /// One of the instruction sets that this processor has.
+        #[derive(Clone, Copy, Debug)]
+        pub enum AnyIsa {
+            $($(#[$only])? $name($module::$name),)*
+        }
+
+        impl AnyIsa {
+            /// Fastest first.
+            pub fn available() -> Vec<Self> {
+                let all = [$($(#[$only])? $module::$name::detect().map(Self::$name),)*];
+                all.into_iter().flatten().collect()
+            }
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $($(#[$only])? Self::$name(_) => $module::$name::NAME,)*
+                }
+            }
+        }
+
+        /// Evaluates an expression with the token inside an [`AnyIsa`].
+        macro_rules! with_isa {
+            ($d any:expr, $d isa:ident => $d body:expr) => {
+                match $d any {
+                    $($(#[$only])? $crate::cpu::isa::AnyIsa::$name($d isa) => $d body,)*
+                }
+            };
+        }
+        pub(crate) use with_isa;
+    };
+}
+
+instruction_sets! { $
+    #[cfg(target_arch = "x86_64")] avx512::Avx512,
+    #[cfg(target_arch = "x86_64")] avx2::Avx2,
+    portable::Portable,
+}
+
+impl AnyIsa {
+    /// The fastest instruction set, or the one that `BURN_QUANT_ISA` names.
+    pub fn selected() -> Self {
+        static SELECTED: LazyLock<AnyIsa> = LazyLock::new(|| {
+            let available = AnyIsa::available();
+            let wanted = std::env::var("BURN_QUANT_ISA").unwrap_or_default();
+            let wanted = wanted.trim();
+            let matches =
+                |isa: &&AnyIsa| wanted.is_empty() || isa.name().eq_ignore_ascii_case(wanted);
+            *available.iter().find(matches).unwrap_or_else(|| {
+                let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
+                panic!("BURN_QUANT_ISA is {wanted:?}, but this processor has {}", names.join(", "))
+            })
+        });
+        *SELECTED
+    }
+}
+
+/// Implements trait methods whose bodies are intrinsics of the token's instruction set.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $output:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $type),*) $(-> $output)? {
+            // SAFETY: the token proves that the processor has the instructions. Memory is only
+            // read through references, by value.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

@@ -1,0 +1,104 @@
+//! Splits an output matrix among threads.
+
+use core::marker::PhantomData;
+use core::ops::Range;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::pool;
+
+/// Below this many multiplications a thread, a hand-off costs more than it gains.
+const WORK_PER_THREAD: usize = 32 * 1024;
+
+/// The threads worth using for `work` multiplications. Rayon's setting is the limit.
+pub fn threads_for(work: usize) -> usize {
+    match work / WORK_PER_THREAD {
+        0 | 1 => 1,
+        worthwhile => worthwhile.min(rayon::current_num_threads()),
+    }
+}
+
+/// A rectangle of a row-major matrix, held by one thread.
+pub struct Patch<'a, T> {
+    rows: Range<usize>,
+    cols: Range<usize>,
+    matrix: &'a Shared<'a, T>,
+}
+
+impl<T> Patch<'_, T> {
+    pub fn rows(&self) -> Range<usize> {
+        self.rows.clone()
+    }
+
+    pub fn cols(&self) -> Range<usize> {
+        self.cols.clone()
+    }
+
+    /// The patch's part of a row of the matrix.
+    #[inline]
+    pub fn row_mut(&mut self, row: usize) -> &mut [T] {
+        assert!(self.rows.contains(&row));
+        let first = row * self.matrix.cols + self.cols.start;
+        // SAFETY: patches lie inside the matrix, do not overlap, and are each handed out once.
+        unsafe { core::slice::from_raw_parts_mut(self.matrix.start.add(first), self.cols.len()) }
+    }
+}
+
+struct Shared<'a, T> {
+    start: *mut T,
+    cols: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads reach the matrix through disjoint patches alone.
+unsafe impl<T: Send> Sync for Shared<'_, T> {}
+
+/// The next patch of one thread's share, on a cache line of its own.
+#[repr(align(128))]
+struct Cursor(AtomicUsize);
+
+/// Calls `fill` on every patch of `matrix`, with scratch space that each thread makes once.
+///
+/// A thread walks through its own run of patches, which keeps its reads sequential, and then takes
+/// what is left of the others'.
+pub fn for_each_patch<T: Send, S>(
+    matrix: &mut [T],
+    cols: usize,
+    [patch_rows, patch_cols]: [usize; 2],
+    threads: usize,
+    scratch: impl Fn() -> S + Sync,
+    fill: impl Fn(&mut S, Patch<'_, T>) + Sync,
+) {
+    if matrix.is_empty() {
+        return;
+    }
+    let rows = matrix.len() / cols;
+    let across = cols.div_ceil(patch_cols);
+    let count = across * rows.div_ceil(patch_rows);
+    let matrix = &Shared { start: matrix.as_mut_ptr(), cols, borrow: PhantomData };
+    let patch = |index: usize| {
+        let (row, col) = (index / across * patch_rows, index % across * patch_cols);
+        Patch {
+            rows: row..rows.min(row + patch_rows),
+            cols: col..cols.min(col + patch_cols),
+            matrix,
+        }
+    };
+
+    let threads = threads.min(count);
+    if threads <= 1 {
+        let mut scratch = scratch();
+        return (0..count).for_each(|index| fill(&mut scratch, patch(index)));
+    }
+    let first_of = |share: usize| share * count / threads;
+    let cursors: Vec<_> = (0..threads).map(|share| Cursor(first_of(share).into())).collect();
+    pool::share(threads, &|seat| {
+        let mut scratch = scratch();
+        for share in (seat..threads).chain(0..seat) {
+            let take = || Some(cursors[share].0.fetch_add(1, Relaxed));
+            for index in core::iter::from_fn(take).take_while(|&index| index < first_of(share + 1))
+            {
+                fill(&mut scratch, patch(index));
+            }
+        }
+    });
+}

@@ -1,0 +1,199 @@
+//! Test weights, and the f64 product that kernels are held to.
+
+use core::convert::Infallible;
+
+use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
+use fastrand::Rng;
+use half::f16;
+
+use crate::cpu::{self, AnyIsa};
+use crate::format::{
+    Block, BlockCodec, Compute, Format, Layout, PlainCodec, Product, with_plain_codec,
+    with_tiled_codec,
+};
+
+/// The error allowed, as a share of Σ|w||x|. A share of the result would hide faults in sums that cancel.
+const TOLERANCE: f64 = 1e-5;
+
+fn bell(rng: &mut Rng) -> f32 {
+    let [a, b, c, d]: [u16; 4] = bytemuck::cast(rng.u64(..));
+    (f32::from(a) + f32::from(b) - f32::from(c) - f32::from(d)) / 40_000.0
+}
+
+/// Weights whose size differs by row and by group, so that a misplaced scale shows.
+pub fn uneven(rows: usize, cols: usize, rng: &mut Rng) -> Vec<f32> {
+    let mut values = vec![0.0; rows * cols];
+    for row in values.chunks_mut(cols.max(1)) {
+        let row_size = 0.02 * bell(rng).exp();
+        for group in row.chunks_mut(16) {
+            let size = row_size * (0.5 * bell(rng)).exp();
+            group.fill_with(|| size * bell(rng));
+        }
+    }
+    values
+}
+
+pub fn activations(rows: usize, cols: usize, rng: &mut Rng) -> Vec<f32> {
+    uneven(rows, cols, rng).iter().map(|value| 50.0 * value).collect()
+}
+
+pub struct Matrix {
+    pub layout: Layout,
+    words: Vec<u32>,
+}
+
+impl Matrix {
+    fn new(format: Format, rows: usize, cols: usize) -> Self {
+        let layout = Layout::new(format, &[rows, cols]).unwrap();
+        Self { words: vec![0; layout.words()], layout }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        cast_slice(&self.words)
+    }
+
+    pub fn encoded(format: Format, rows: usize, cols: usize, values: &[f32]) -> Self {
+        Self::encoded_by(AnyIsa::selected(), format, rows, cols, values)
+    }
+
+    pub fn encoded_by(
+        isa: AnyIsa,
+        format: Format,
+        rows: usize,
+        cols: usize,
+        values: &[f32],
+    ) -> Self {
+        let mut matrix = Self::new(format, rows, cols);
+        let part = |rows: core::ops::Range<usize>| {
+            Ok::<_, Infallible>(values[rows.start * cols..rows.end * cols].to_vec())
+        };
+        let Ok(()) = cpu::encode(isa, &matrix.layout, part, cast_slice_mut(&mut matrix.words));
+        matrix
+    }
+
+    pub fn from_file(format: Format, rows: usize, cols: usize, file: &[u8]) -> Self {
+        let mut matrix = Self::new(format, rows, cols);
+        cpu::from_file(&matrix.layout, file, cast_slice_mut(&mut matrix.words)).unwrap();
+        matrix
+    }
+
+    /// The lowest or the highest code everywhere, under the largest sub-scale.
+    pub fn extreme(format: Format, rows: usize, cols: usize, highest: bool) -> Self {
+        let layout = Self::new(format, rows, cols).layout;
+        let Layout::Tiled(tiles) = layout else {
+            return Self::encoded(
+                format,
+                rows,
+                cols,
+                &vec![if highest { 0.1 } else { -0.7 }; rows * cols],
+            );
+        };
+        let spec = tiles.format.spec();
+        let mut block =
+            Block { scale: f16::from_f32(0.3), minimum: f16::from_f32(0.7), ..Block::EMPTY };
+        block.codes.fill(if highest { spec.max_code() } else { 0 });
+        block.sub_scales.fill(spec.sub_scales.map_or(1, |(_, largest)| largest));
+        let one = with_tiled_codec!(tiles.format, C => bytes_of(&C::pack(&block)).to_vec());
+        Self::from_file(format, rows, cols, &one.repeat(rows * tiles.blocks()))
+    }
+
+    /// Random bytes, which reach codes and sub-scales that no encoder picks, with finite floats.
+    pub fn random(format: Format, rows: usize, cols: usize, rng: &mut Rng) -> Self {
+        let layout = Self::new(format, rows, cols).layout;
+        let mut words = vec![0u32; layout.file_bytes().div_ceil(4)];
+        let file = &mut cast_slice_mut(&mut words)[..layout.file_bytes()];
+        rng.fill(file);
+        let mut float = || bell(rng) / 64.0;
+        match layout {
+            Layout::Tiled(tiles) => with_tiled_codec!(tiles.format, C => {
+                let mut block = Block::EMPTY;
+                for stored in cast_slice_mut::<_, C>(file) {
+                    stored.unpack(&mut block);
+                    (block.scale, block.minimum) = (f16::from_f32(float()), f16::from_f32(float()));
+                    *stored = C::pack(&block);
+                }
+            }),
+            Layout::Plain(plain) => {
+                let values: Vec<_> = (0..rows * cols).map(|_| float()).collect();
+                with_plain_codec!(plain.format, C => C::encode(&values, cast_slice_mut(file)));
+            }
+        }
+        Self::from_file(format, rows, cols, file)
+    }
+
+    /// Runs a kernel on an output full of NaN, so that an output it skips shows.
+    pub fn multiply(&self, isa: AnyIsa, product: Product, input: &[f32]) -> Vec<f32> {
+        let (inputs, outputs) = product.lengths(self.layout.matrix());
+        let mut out = vec![f32::NAN; input.len() / inputs * outputs];
+        cpu::matmul(isa, &self.layout, self.bytes(), product, input, &mut out);
+        out
+    }
+}
+
+/// Activations as the integer kernel sees them.
+fn rounded_to_int8(row: &[f32]) -> impl Iterator<Item = f64> {
+    row.chunks(32).flat_map(|step| {
+        let peak = step.iter().fold(f32::MIN_POSITIVE, |peak, value| peak.max(value.abs()));
+        step.iter().map(move |value| {
+            f64::from((value * (127.0 / peak)).round_ties_even()) * f64::from(peak / 127.0)
+        })
+    })
+}
+
+/// Each output with its Σ|w||x|.
+pub struct Expected(Vec<(f64, f64)>);
+
+impl Expected {
+    pub fn new(weight: &Matrix, product: Product, input: &[f32]) -> Self {
+        let [rows, cols] = weight.layout.matrix();
+        let (inputs, outputs) = product.lengths([rows, cols]);
+        let input: Vec<f64> = match (product.compute, &weight.layout) {
+            (Compute::Exact, _) | (_, Layout::Plain(_)) => {
+                input.iter().copied().map(f64::from).collect()
+            }
+            (Compute::Int8, _) => input.chunks(inputs).flat_map(rounded_to_int8).collect(),
+        };
+        let mut expected = vec![(0.0, 0.0); input.len() / inputs * outputs];
+        let mut decoded = vec![0.0; cols];
+        let add = |(sum, size): (f64, f64), term: f64| (sum + term, size + term.abs());
+        for row in 0..rows {
+            cpu::decode_rows(&weight.layout, weight.bytes(), |_| row, &mut decoded);
+            for (x, out) in input.chunks(inputs).zip(expected.chunks_mut(outputs)) {
+                if product.sums_rows {
+                    for (out, &w) in out.iter_mut().zip(&decoded) {
+                        *out = add(*out, f64::from(w) * x[row]);
+                    }
+                } else {
+                    out[row] =
+                        decoded.iter().zip(x).map(|(&w, x)| f64::from(w) * x).fold((0.0, 0.0), add);
+                }
+            }
+        }
+        Self(expected)
+    }
+
+    /// Checks the first rows of the product.
+    pub fn check(&self, actual: &[f32]) -> Result<(), String> {
+        if 2 * self.0.iter().filter(|(value, _)| *value == 0.0).count() > self.0.len() {
+            return Err("most reference values are zero".to_owned());
+        }
+        for (index, (&actual, &(value, size))) in
+            actual.iter().zip(&self.0[..actual.len()]).enumerate()
+        {
+            let error = (f64::from(actual) - value).abs();
+            if error.is_nan() || error > TOLERANCE * size {
+                return Err(format!(
+                    "output {index} is {actual} for {value}, off by {:e} of Σ|w||x|",
+                    error / size
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn normalised_mse(&self, actual: &[f32]) -> f64 {
+        let error: f64 =
+            actual.iter().zip(&self.0).map(|(&a, (value, _))| (f64::from(a) - value).powi(2)).sum();
+        error / self.0.iter().map(|(value, _)| value * value).sum::<f64>()
+    }
+}

@@ -1,0 +1,72 @@
+use std::panic::catch_unwind;
+use std::thread;
+
+use fastrand::Rng;
+use rayon::ThreadPoolBuilder;
+
+use super::oracle::{Matrix, activations};
+use super::{INT8, for_each_format, kernels};
+use crate::Format;
+use crate::cpu::{AnyIsa, patches::for_each_patch};
+
+#[test]
+fn results_do_not_depend_on_the_number_of_threads() {
+    let pools =
+        [1, 2, 7].map(|threads| ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
+    for_each_format(20, |format, rng| {
+        let weight = Matrix::random(format, 1000, 900, rng);
+        for (&product, rows) in
+            kernels(&weight).iter().flat_map(|product| [(product, 1), (product, 11)])
+        {
+            let input = activations(rows, product.lengths([1000, 900]).0, rng);
+            let [one, two, seven] = pools
+                .each_ref()
+                .map(|pool| pool.install(|| weight.multiply(AnyIsa::selected(), product, &input)));
+            assert!(one == two && one == seven, "{format}, {product:?}, {rows} rows");
+        }
+    });
+}
+
+#[test]
+fn callers_on_several_threads_get_what_they_get_alone() {
+    let rng = &mut Rng::with_seed(21);
+    let weight = Matrix::random(Format::Q4_K, 512, 512, rng);
+    let multiply = |input: &[f32]| weight.multiply(AnyIsa::selected(), INT8, input);
+    let inputs: Vec<_> =
+        (0..6).map(|_| activations(1, 512, rng)).map(|input| (multiply(&input), input)).collect();
+    thread::scope(|scope| {
+        for (alone, input) in &inputs {
+            scope.spawn(move || (0..300).for_each(|_| assert_eq!(&multiply(input), alone)));
+        }
+    });
+}
+
+#[test]
+fn every_cell_is_in_one_patch_even_after_a_panic() {
+    let failed = catch_unwind(|| {
+        for_each_patch(
+            &mut [0; 64],
+            8,
+            [1, 1],
+            4,
+            || (),
+            |(), patch| assert_ne!(patch.rows().start, 7),
+        );
+    });
+    assert!(failed.is_err());
+
+    let mut visits = [0; 23 * 17];
+    for_each_patch(
+        &mut visits,
+        17,
+        [4, 5],
+        4,
+        || (),
+        |(), mut patch| {
+            patch
+                .rows()
+                .for_each(|row| patch.row_mut(row).iter_mut().for_each(|count| *count += 1));
+        },
+    );
+    assert_eq!(visits, [1; 23 * 17]);
+}

@@ -1,0 +1,74 @@
+//! Everything needed to read a packed buffer.
+
+use super::{Family, Format, LANES, Plain, Tiles, spec::MAX_BLOCK, with_plain_codec};
+use crate::{Error, Result};
+
+/// The format and extent of a packed buffer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Layout {
+    Tiled(Tiles),
+    Plain(Plain),
+}
+
+impl Layout {
+    /// The layout of a tensor, whose leading axes all count as rows.
+    pub(crate) fn new(format: Format, shape: &[usize]) -> Result<Self> {
+        let invalid = |problem| Error::InvalidShape { shape: shape.to_vec(), problem };
+        let (&cols, leading) = shape.split_last().ok_or_else(|| invalid("has no axis"))?;
+        let rows = leading.iter().try_fold(1usize, |rows, &len| rows.checked_mul(len));
+        // No format takes more than four bytes a value, a tile of rows and a block of columns.
+        let fits = |rows: &usize| {
+            let values = rows.saturating_add(LANES).saturating_mul(cols.saturating_add(MAX_BLOCK));
+            values <= usize::MAX / 4
+        };
+        let rows = rows.filter(fits).ok_or_else(|| invalid("is too large"))?;
+        Ok(match format.family() {
+            Family::Tiled(format) => Self::Tiled(Tiles { format, rows, cols }),
+            Family::Plain(format) => Self::Plain(Plain { format, rows, cols }),
+        })
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        match self {
+            Self::Tiled(tiles) => tiles.format.into(),
+            Self::Plain(plain) => plain.format.into(),
+        }
+    }
+
+    /// The rows and columns of the buffer as a matrix.
+    pub(crate) fn matrix(&self) -> [usize; 2] {
+        match self {
+            Self::Tiled(Tiles { rows, cols, .. }) | Self::Plain(Plain { rows, cols, .. }) => {
+                [*rows, *cols]
+            }
+        }
+    }
+
+    /// The size in memory, in 32-bit words.
+    pub(crate) fn words(&self) -> usize {
+        let bytes = match self {
+            Self::Tiled(tiles) => tiles.byte_len(),
+            Self::Plain(plain) => plain.rows * plain.row_bytes(),
+        };
+        bytes.div_ceil(4)
+    }
+
+    /// The size in a file, where a short last block is padded to a whole one.
+    pub(crate) fn file_bytes(&self) -> usize {
+        match self {
+            Self::Tiled(tiles) => tiles.rows * tiles.blocks() * tiles.format.block_bytes(),
+            Self::Plain(plain) => plain.rows * plain.row_bytes(),
+        }
+    }
+}
+
+impl Format {
+    /// The bits that a weight takes in a file, scales included, when rows are whole blocks.
+    pub fn bits_per_weight(self) -> f64 {
+        let (bytes, values) = match self.family() {
+            Family::Tiled(format) => (format.block_bytes(), format.spec().block),
+            Family::Plain(format) => (with_plain_codec!(format, C => size_of::<C>()), 1),
+        };
+        8.0 * bytes as f64 / values as f64
+    }
+}

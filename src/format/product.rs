@@ -1,0 +1,34 @@
+//! The ways to multiply by a packed matrix.
+
+/// How a product treats its activations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Compute {
+    /// Activations stay float. Each output is within 1e-5 of Σ|w||x| of the product with the
+    /// decoded weight.
+    Exact,
+    /// Activations are rounded to eight bits, with a scale for each 32, and multiplied as integers.
+    /// The normalised mean squared error is below 5e-4. Formats without an integer kernel compute
+    /// as [`Compute::Exact`] does.
+    #[default]
+    Int8,
+}
+
+/// A product of an input's rows with a packed matrix `W`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    /// `input · W` if set, and otherwise `input · Wᵀ`, as a layer computes it.
+    pub sums_rows: bool,
+    pub compute: Compute,
+}
+
+impl Product {
+    pub fn forward(compute: Compute) -> Self {
+        Self { sums_rows: false, compute }
+    }
+
+    /// The lengths of an input's row and an output's row, for a matrix of this shape.
+    pub fn lengths(&self, [rows, cols]: [usize; 2]) -> (usize, usize) {
+        if self.sums_rows { (rows, cols) } else { (cols, rows) }
+    }
+}

@@ -1,0 +1,313 @@
+//! The encoder of every block format: a search for the scales that leave the least squared error.
+//!
+//! Each group first gets the best real-valued scale out of a few trials. The stored scales near it
+//! are then judged by the error that they really leave. Sixteen rows are searched side by side in
+//! branch-free loops, which the compiler turns into the vectors of whichever function inlines them.
+
+use half::f16;
+
+use super::spec::MAX_GROUPS;
+use super::{Block, LANES, Lanes, Levels, Spec};
+
+/// Evaluates an expression for each lane `i`.
+macro_rules! lanes {
+    ($i:ident => $value:expr) => {{
+        let mut out = [0.0f32; LANES];
+        #[allow(clippy::needless_range_loop)]
+        for $i in 0..LANES {
+            out[$i] = $value;
+        }
+        out
+    }};
+}
+
+const ZERO: Lanes = [0.0; LANES];
+
+/// 1.5 * 2^23: a sum of this size has no bits left for a fraction.
+const NO_FRACTION: f32 = 12_582_912.0;
+
+#[inline(always)]
+fn choose(condition: bool, yes: f32, no: f32) -> f32 {
+    if condition { yes } else { no }
+}
+
+#[inline(always)]
+fn clamp(value: f32, low: f32, high: f32) -> f32 {
+    let value = choose(value > low, value, low);
+    choose(value < high, value, high)
+}
+
+/// Rounds to the nearest integer, ties to even, below 2^22. It needs no rounding instruction.
+#[inline(always)]
+pub fn round(value: f32) -> f32 {
+    value + NO_FRACTION - NO_FRACTION
+}
+
+/// `numerator / denominator`, or zero where that could overflow.
+#[inline(always)]
+fn ratio(numerator: f32, denominator: f32) -> f32 {
+    choose(denominator.abs() > 1e-25, numerator / denominator, 0.0)
+}
+
+#[inline(always)]
+fn to_f16(values: Lanes) -> Lanes {
+    let limit = f16::MAX.to_f32_const();
+    lanes!(i => f16::from_f32(clamp(values[i], -limit, limit)).to_f32())
+}
+
+/// The value of largest magnitude, with its sign.
+#[inline(always)]
+fn peak(values: &[Lanes]) -> Lanes {
+    let mut peak = ZERO;
+    for x in values {
+        peak = lanes!(i => choose(x[i].abs() > peak[i].abs(), x[i], peak[i]));
+    }
+    peak
+}
+
+/// The lowest and highest level to use. -128 is left out, since some kernels negate levels.
+#[inline(always)]
+fn level_range(spec: &Spec) -> (f32, f32) {
+    (spec.level(0).max(-127) as f32, spec.level(spec.max_code()) as f32)
+}
+
+/// The nearest level to each target, or with `CODE` its code.
+#[inline(always)]
+fn nearest<const CODE: bool>(spec: &Spec, target: Lanes) -> Lanes {
+    match spec.levels {
+        Levels::Linear { offset } => {
+            let (low, high) = level_range(spec);
+            let level = lanes!(i => round(clamp(target[i], low, high)));
+            if CODE { lanes!(i => level[i] + f32::from(offset)) } else { level }
+        }
+        Levels::Table(table) => {
+            let mut best = [if CODE { 0.0 } else { f32::from(table[0]) }; LANES];
+            for code in 1..table.len() {
+                let middle = (f32::from(table[code - 1]) + f32::from(table[code])) / 2.0;
+                let next = if CODE { code as f32 } else { f32::from(table[code]) };
+                best = lanes!(i => choose(target[i] > middle, next, best[i]));
+            }
+            best
+        }
+    }
+}
+
+/// A map from levels to values: `scale * level - minimum`.
+#[derive(Clone, Copy)]
+struct Fit {
+    scale: Lanes,
+    minimum: Lanes,
+}
+
+impl Fit {
+    const ZERO: Self = Self { scale: ZERO, minimum: ZERO };
+
+    #[inline(always)]
+    fn times(&self, other: &Self) -> Self {
+        Self {
+            scale: lanes!(i => self.scale[i] * other.scale[i]),
+            minimum: lanes!(i => self.minimum[i] * other.minimum[i]),
+        }
+    }
+
+    #[inline(always)]
+    fn squared_error(&self, spec: &Spec, values: &[Lanes]) -> Lanes {
+        let inverse = lanes!(i => ratio(1.0, self.scale[i]));
+        let mut error = ZERO;
+        for x in values {
+            let x = if spec.minimum { lanes!(i => x[i] + self.minimum[i]) } else { *x };
+            let level = nearest::<false>(spec, lanes!(i => x[i] * inverse[i]));
+            let miss = lanes!(i => x[i] - self.scale[i] * level[i]);
+            error = lanes!(i => error[i] + miss[i] * miss[i]);
+        }
+        error
+    }
+}
+
+/// In each lane, the fit with the lowest cost so far.
+struct Best {
+    fit: Fit,
+    cost: Lanes,
+}
+
+impl Best {
+    #[inline(always)]
+    fn new(fit: Fit) -> Self {
+        Self { fit, cost: [f32::INFINITY; LANES] }
+    }
+
+    #[inline(always)]
+    fn offer(&mut self, fit: Fit, cost: Lanes) {
+        let (old, lowest) = (self.fit, self.cost);
+        self.fit.scale = lanes!(i => choose(cost[i] < lowest[i], fit.scale[i], old.scale[i]));
+        self.fit.minimum = lanes!(i => choose(cost[i] < lowest[i], fit.minimum[i], old.minimum[i]));
+        self.cost = lanes!(i => choose(cost[i] < lowest[i], cost[i], lowest[i]));
+    }
+}
+
+/// Tries placing the peak at several levels, and refits the scale to the codes that each gives.
+#[inline(always)]
+fn fit_scale(spec: &Spec, values: &[Lanes]) -> Fit {
+    let (low, high) = level_range(spec);
+    // Each run of trials is its first level, its stride and its length.
+    let runs = match spec.levels {
+        Levels::Table(_) => [(1.16 * low, -0.04 * low, 9), (1.16 * high, -0.04 * high, 9)],
+        Levels::Linear { .. } if spec.bits <= 4 => [(low - 1.0, 0.25, 10), (high - 0.2, 0.4, 3)],
+        Levels::Linear { .. } if spec.bits < 8 => [(low - 0.6, 0.3, 14), (0.0, 0.0, 0)],
+        Levels::Linear { .. } => [(low, 0.7, 4), (0.0, 0.0, 0)],
+    };
+    let peak = peak(values);
+    let per_peak = lanes!(i => ratio(1.0, peak[i]));
+    let mut best = Best::new(Fit::ZERO);
+    for (first, stride, trials) in runs {
+        for trial in 0..trials {
+            let inverse = lanes!(i => (first + stride * trial as f32) * per_peak[i]);
+            let (mut qx, mut qq) = (ZERO, ZERO);
+            for x in values {
+                let q = nearest::<false>(spec, lanes!(i => x[i] * inverse[i]));
+                qx = lanes!(i => qx[i] + q[i] * x[i]);
+                qq = lanes!(i => qq[i] + q[i] * q[i]);
+            }
+            let scale = lanes!(i => ratio(qx[i], qq[i]));
+            // With many levels the error is too small a part of Σx² to be had by subtraction.
+            let fit = Fit { scale, minimum: ZERO };
+            let cost = match spec.bits {
+                8 => fit.squared_error(spec, values),
+                _ => lanes!(i => -scale[i] * qx[i]),
+            };
+            best.offer(fit, cost);
+        }
+    }
+    best.fit
+}
+
+/// As [`fit_scale`], moving both ends of the range. The minimum is never negative.
+#[inline(always)]
+fn fit_scale_and_minimum(spec: &Spec, values: &[Lanes]) -> Fit {
+    const OVERHANGS: [f32; 4] = [-0.3, 0.0, 0.3, 0.6];
+    let (count, top) = (values.len() as f32, level_range(spec).1);
+    let (mut low, mut high, mut sum) = (ZERO, values[0], ZERO);
+    for x in values {
+        low = lanes!(i => choose(x[i] < low[i], x[i], low[i]));
+        high = lanes!(i => choose(x[i] > high[i], x[i], high[i]));
+        sum = lanes!(i => sum[i] + x[i]);
+    }
+    let per_span = lanes!(i => ratio(1.0, high[i] - low[i]));
+    let mut best = Best::new(Fit::ZERO);
+    for below in OVERHANGS {
+        for above in OVERHANGS {
+            let inverse = lanes!(i => (top + below + above) * per_span[i]);
+            let (mut qx, mut qq, mut qs) = (ZERO, ZERO, ZERO);
+            for x in values {
+                let q = nearest::<false>(spec, lanes!(i => (x[i] - low[i]) * inverse[i] - below));
+                qx = lanes!(i => qx[i] + q[i] * x[i]);
+                qq = lanes!(i => qq[i] + q[i] * q[i]);
+                qs = lanes!(i => qs[i] + q[i]);
+            }
+            let free =
+                lanes!(i => ratio(count * qx[i] - qs[i] * sum[i], count * qq[i] - qs[i] * qs[i]));
+            let minimum = lanes!(i => clamp((free[i] * qs[i] - sum[i]) / count, 0.0, f32::MAX));
+            let scale = lanes!(i => choose(minimum[i] > 0.0, free[i], ratio(qx[i], qq[i])));
+            best.offer(Fit { scale, minimum }, lanes!(i => minimum[i] * sum[i] - scale[i] * qx[i]));
+        }
+    }
+    best.fit
+}
+
+#[inline(always)]
+fn fit_group(spec: &Spec, values: &[Lanes]) -> Fit {
+    if spec.minimum { fit_scale_and_minimum(spec, values) } else { fit_scale(spec, values) }
+}
+
+/// The stored scale of a block that is one group.
+#[inline(always)]
+fn search_block_scale(spec: &Spec, values: &[Lanes]) -> Fit {
+    // The plain choice competes too, so the search can only gain on it.
+    let peak = peak(values);
+    let plain = lanes!(i => peak[i] / level_range(spec).0);
+    let mut best = Best::new(Fit::ZERO);
+    for scale in [plain, fit_group(spec, values).scale] {
+        let fit = Fit { scale: to_f16(scale), minimum: ZERO };
+        best.offer(fit, fit.squared_error(spec, values));
+    }
+    best.fit
+}
+
+/// The f16 unit in which `widest` reaches the largest of `ideals`.
+#[inline(always)]
+fn unit(ideals: &[Lanes], widest: f32) -> Lanes {
+    let peak = peak(ideals);
+    // Among the subnormals, rounding down could clip the largest groups or lose the whole block.
+    let (normal, half_step) = (f16::MIN_POSITIVE.to_f32_const(), 2f32.powi(-25));
+    let exact = lanes!(i => peak[i] / widest);
+    let lift = lanes!(i => choose(exact[i].abs() < normal, half_step.copysign(exact[i]), 0.0));
+    to_f16(lanes!(i => exact[i] + lift[i]))
+}
+
+/// The stored scale of a block, and in `subs` the sub-scales of its groups.
+#[inline(always)]
+fn search_sub_scales(spec: &Spec, range: (i8, i8), values: &[Lanes], subs: &mut [Fit]) -> Fit {
+    let (low, high) = (f32::from(range.0), f32::from(range.1));
+    let (mut scales, mut minimums) = ([ZERO; MAX_GROUPS], [ZERO; MAX_GROUPS]);
+    for (group, values) in values.chunks(spec.group).enumerate() {
+        let ideal = fit_group(spec, values);
+        (scales[group], minimums[group]) = (ideal.scale, ideal.minimum);
+    }
+    let widest = if low < 0.0 { low } else { high };
+    let minimum = if spec.minimum { unit(&minimums, high) } else { ZERO };
+    let block = Fit { scale: unit(&scales, widest), minimum };
+
+    let minimum_moves: &[f32] = if spec.minimum { &[0.0, -1.0, 1.0] } else { &[0.0] };
+    for (group, values) in values.chunks(spec.group).enumerate() {
+        let scale = lanes!(i => round(ratio(scales[group][i], block.scale[i])));
+        let minimum = lanes!(i => round(ratio(minimums[group][i], block.minimum[i])));
+        let mut best = Best::new(Fit::ZERO);
+        for scale_move in [0.0, -1.0, 1.0] {
+            for minimum_move in minimum_moves {
+                let sub = Fit {
+                    scale: lanes!(i => clamp(scale[i] + scale_move, low, high)),
+                    minimum: lanes!(i => clamp(minimum[i] + minimum_move, 0.0, high)),
+                };
+                best.offer(sub, block.times(&sub).squared_error(spec, values));
+            }
+        }
+        subs[group] = best.fit;
+    }
+    block
+}
+
+/// Encodes one block of each of sixteen rows. `values` may be short, and must be within the
+/// format's limit.
+#[inline(always)]
+pub fn encode_blocks(spec: &Spec, values: &[Lanes], blocks: &mut [Block; LANES]) {
+    let mut subs = [Fit { scale: [1.0; LANES], minimum: [1.0; LANES] }; MAX_GROUPS];
+    let stored = match spec.sub_scales {
+        Some(range) => search_sub_scales(spec, range, values, &mut subs),
+        None => search_block_scale(spec, values),
+    };
+    for (lane, block) in blocks.iter_mut().enumerate() {
+        block.scale = f16::from_f32(stored.scale[lane]);
+        block.minimum = f16::from_f32(stored.minimum[lane]);
+        for (group, sub) in subs[..spec.groups()].iter().enumerate() {
+            block.sub_scales[group] = sub.scale[lane] as i8;
+            block.sub_minimums[group] = sub.minimum[lane] as i8;
+        }
+        block.codes[values.len()..spec.block].fill(0);
+    }
+    for (group, values) in values.chunks(spec.group).enumerate() {
+        let fit = stored.times(&subs[group]);
+        let inverse = lanes!(i => ratio(1.0, fit.scale[i]));
+        for (index, x) in values.iter().enumerate() {
+            let codes = nearest::<true>(spec, lanes!(i => (x[i] + fit.minimum[i]) * inverse[i]));
+            for (block, code) in blocks.iter_mut().zip(codes) {
+                block.codes[group * spec.group + index] = low_byte(code);
+            }
+        }
+    }
+}
+
+/// Rounds as [`round`] does, and gives the two's complement low byte of the result.
+#[inline(always)]
+pub fn low_byte(value: f32) -> u8 {
+    (value + NO_FRACTION).to_bits() as u8
+}

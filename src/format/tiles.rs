@@ -1,0 +1,191 @@
+//! How block formats lie in memory: sixteen rows side by side, so that a vector lane is a row.
+//!
+//! The buffer holds the codes of every tile, then the headers of every tile.
+//!
+//! - A step of 32 codes takes one 64-byte line for each bit of a code, low plane first. A line
+//!   gives four bytes to each row. In a plane of `b` bits, the `q`th four codes stand in line
+//!   `q % b`, one to a byte, from bit `q / b * b`.
+//! - A block's header is its 16 scales, its 16 minimums, and for each group 16 sub-scales and 16
+//!   sub-minimums of a byte each. Fields that the format lacks take no room.
+//!
+//! The layout is the same on every device and is never written to a file.
+
+use half::f16;
+
+use super::{Block, BlockCodec, STEP, Spec, TiledFormat, with_tiled_codec};
+
+/// The rows of a tile.
+pub const LANES: usize = 16;
+
+/// A float for each row of a tile.
+pub type Lanes = [f32; LANES];
+
+/// Four bytes for each row of a tile.
+pub type Line = [u8; 4 * LANES];
+
+impl TiledFormat {
+    pub fn spec(self) -> Spec {
+        with_tiled_codec!(self, C => C::SPEC)
+    }
+
+    /// The size of a block in a file.
+    pub fn block_bytes(self) -> usize {
+        with_tiled_codec!(self, C => size_of::<C>())
+    }
+}
+
+/// Byte offsets within a block's header.
+impl Spec {
+    pub const MINIMUMS_AT: usize = 2 * LANES;
+
+    const fn fields(&self) -> usize {
+        1 + self.minimum as usize
+    }
+
+    pub const fn sub_scales_at(&self, group: usize) -> usize {
+        (2 + group) * self.fields() * LANES
+    }
+
+    pub const fn sub_minimums_at(&self, group: usize) -> usize {
+        self.sub_scales_at(group) + LANES
+    }
+
+    pub const fn header_bytes(&self) -> usize {
+        self.sub_scales_at(if self.sub_scales.is_some() { self.groups() } else { 0 })
+    }
+}
+
+/// A matrix in a tiled format. Rows beyond the last fill its tile with zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tiles {
+    pub format: TiledFormat,
+    pub rows: usize,
+    pub cols: usize,
+}
+
+impl Tiles {
+    pub fn count(&self) -> usize {
+        self.rows.div_ceil(LANES)
+    }
+
+    pub fn steps(&self) -> usize {
+        self.cols.div_ceil(STEP)
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.cols.div_ceil(self.format.spec().block)
+    }
+
+    /// The bytes that one tile takes for its codes and for its headers.
+    pub fn tile_bytes(&self) -> (usize, usize) {
+        let spec = self.format.spec();
+        (self.steps() * spec.bits * size_of::<Line>(), self.blocks() * spec.header_bytes())
+    }
+
+    pub fn byte_len(&self) -> usize {
+        let (codes, headers) = self.tile_bytes();
+        self.count() * (codes + headers)
+    }
+
+    #[inline]
+    pub fn tile<'a>(&self, bytes: &'a [u8], index: usize) -> Tile<'a> {
+        let (codes, headers) = self.tile_bytes();
+        Tile {
+            lines: bytes[index * codes..][..codes].as_chunks().0,
+            headers: &bytes[self.count() * codes + index * headers..][..headers],
+        }
+    }
+
+    pub fn tiles_mut<'a>(&self, bytes: &'a mut [u8]) -> Vec<TileMut<'a>> {
+        let (codes, headers) = self.tile_bytes();
+        let (all_codes, all_headers) = bytes.split_at_mut(self.count() * codes);
+        let tiles = all_codes.chunks_mut(codes.max(1)).zip(all_headers.chunks_mut(headers.max(1)));
+        tiles.map(|(codes, headers)| TileMut { lines: codes.as_chunks_mut().0, headers }).collect()
+    }
+}
+
+/// Calls `visit(line, shift_in_line, shift_in_code, mask)` for each plane of four codes.
+#[inline(always)]
+fn for_each_plane(spec: &Spec, quad: usize, mut visit: impl FnMut(usize, usize, usize, u32)) {
+    let (low, high) = spec.planes();
+    for (bits, below) in [(low, 0), (high, low)] {
+        if bits > 0 {
+            let mask = ((1 << bits) - 1) * 0x0101_0101;
+            visit(below + quad % bits, quad / bits * bits, below, mask);
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Tile<'a> {
+    pub lines: &'a [Line],
+    pub headers: &'a [u8],
+}
+
+impl Tile<'_> {
+    /// Reads block `index` of the row in `lane`. Codes beyond the row's last step become zero.
+    #[inline(always)]
+    pub fn read(&self, spec: &Spec, lane: usize, index: usize, block: &mut Block) {
+        let header = &self.headers[index * spec.header_bytes()..][..spec.header_bytes()];
+        let float = |at: usize| f16::from_le_bytes(header[at..].as_chunks().0[lane]);
+        block.scale = float(0);
+        if spec.minimum {
+            block.minimum = float(Spec::MINIMUMS_AT);
+        }
+        for group in (0..spec.groups()).filter(|_| spec.sub_scales.is_some()) {
+            block.sub_scales[group] = header[spec.sub_scales_at(group) + lane] as i8;
+            if spec.minimum {
+                block.sub_minimums[group] = header[spec.sub_minimums_at(group) + lane] as i8;
+            }
+        }
+
+        block.codes[..spec.block].fill(0);
+        let steps = self.lines[index * spec.block / STEP * spec.bits..].chunks_exact(spec.bits);
+        for (codes, lines) in block.codes[..spec.block].chunks_exact_mut(STEP).zip(steps) {
+            for (quad, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
+                let mut four = 0;
+                for_each_plane(spec, quad, |line, shift, below, mask| {
+                    let word = u32::from_le_bytes(lines[line].as_chunks().0[lane]);
+                    four |= (word >> shift & mask) << below;
+                });
+                *codes = four.to_le_bytes();
+            }
+        }
+    }
+}
+
+pub struct TileMut<'a> {
+    lines: &'a mut [Line],
+    headers: &'a mut [u8],
+}
+
+impl TileMut<'_> {
+    /// The inverse of [`Tile::read`].
+    #[inline(always)]
+    pub fn write(&mut self, spec: &Spec, lane: usize, index: usize, block: &Block) {
+        let header = &mut self.headers[index * spec.header_bytes()..][..spec.header_bytes()];
+        header.as_chunks_mut().0[lane] = block.scale.to_le_bytes();
+        if spec.minimum {
+            header[Spec::MINIMUMS_AT..].as_chunks_mut().0[lane] = block.minimum.to_le_bytes();
+        }
+        for group in (0..spec.groups()).filter(|_| spec.sub_scales.is_some()) {
+            header[spec.sub_scales_at(group) + lane] = block.sub_scales[group] as u8;
+            if spec.minimum {
+                header[spec.sub_minimums_at(group) + lane] = block.sub_minimums[group] as u8;
+            }
+        }
+
+        let steps = self.lines[index * spec.block / STEP * spec.bits..].chunks_exact_mut(spec.bits);
+        for (codes, lines) in block.codes[..spec.block].chunks_exact(STEP).zip(steps) {
+            let mut words = [0u32; 8];
+            for (quad, codes) in codes.as_chunks().0.iter().enumerate() {
+                for_each_plane(spec, quad, |line, shift, below, mask| {
+                    words[line] |= (u32::from_le_bytes(*codes) >> below & mask) << shift;
+                });
+            }
+            for (line, word) in lines.iter_mut().zip(words) {
+                line.as_chunks_mut().0[lane] = word.to_le_bytes();
+            }
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Quantization for [Burn](https://burn.dev) that saves memory and time.
+//!
+//! Put [`QLinear`] where `Linear` stood and [`QEmbedding`] where `Embedding` stood. The model
+//! trains and loads as before, and [`QuantizeModule::quantize`] packs its weights in a [`Format`].
+//! They stay packed: kernels multiply them as they are. [`QTensor`] is such a weight on its own.
+//!
+//! ```
+#![doc = include_str!("../examples/quickstart.rs")]
+//! ```
+
+#[cfg(target_endian = "big")]
+compile_error!("burn-quant's formats and kernels are little-endian");
+
+mod cpu;
+mod error;
+mod format;
+mod nn;
+mod ops;
+mod policy;
+mod tensor;
+
+pub use error::{Error, Result};
+pub use format::{Compute, Format};
+pub use nn::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};
+pub use policy::{LayerReport, QuantizeModule, Report};
+pub use tensor::QTensor;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

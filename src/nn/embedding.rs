@@ -1,0 +1,135 @@
+use burn::config::Config;
+use burn::module::{Content, Initializer, ParamId};
+use burn::nn::Embedding;
+use burn::tensor::{Device, Int, Tensor, module::embedding};
+
+use super::layer_module;
+use super::weight::{Role, Values, Weight};
+use crate::error::or_panic;
+use crate::tensor::{check_indices, with_dims};
+use crate::{Compute, Format, QTensor};
+
+/// The settings of a [`QEmbedding`], which are those of Burn's `EmbeddingConfig`.
+#[derive(Config, Debug)]
+#[non_exhaustive]
+pub struct QEmbeddingConfig {
+    /// The number of rows.
+    pub n_embedding: usize,
+    /// The length of a row.
+    pub d_model: usize,
+    /// How the float table starts.
+    #[config(default = "Initializer::Normal { mean: 0.0, std: 1.0 }")]
+    pub initializer: Initializer,
+}
+
+impl QEmbeddingConfig {
+    /// A float table, which takes no memory until it is used or loaded.
+    pub fn init(&self, device: &Device) -> QEmbedding {
+        Embedding { weight: self.initializer.init([self.n_embedding, self.d_model], device) }.into()
+    }
+}
+
+/// A lookup table that stands in for Burn's `Embedding`, and can be held packed.
+///
+/// It also serves as the output head of a model whose head is tied to its embedding.
+///
+/// ```
+/// use burn::tensor::{Device, Tensor};
+/// use burn_quant::{Format, QEmbeddingConfig, QuantizeModule};
+///
+/// let device = Device::flex();
+/// let mut table = QEmbeddingConfig::new(1000, 64).init(&device);
+/// table.quantize(Format::Q8_0)?;
+/// let hidden = table.forward(Tensor::from_data([[7, 999]], &device));
+/// assert_eq!(table.project(hidden).dims(), [1, 2, 1000]);
+/// # Ok::<(), burn_quant::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct QEmbedding {
+    weight: Weight,
+}
+
+layer_module!(QEmbedding { weight });
+
+impl QEmbedding {
+    /// A layer around a table of shape `[n_embedding, d_model]`, whose memory it shares.
+    pub fn from_packed(table: QTensor) -> Self {
+        Self { weight: Weight::new(Values::Packed(ParamId::new(), table), Role::Embedding) }
+    }
+
+    /// Turns `[batch, length]` indices into `[batch, length, d_model]`, decoding only those rows.
+    ///
+    /// # Panics
+    ///
+    /// Where [`QEmbedding::try_forward`] returns an error.
+    #[track_caller]
+    pub fn forward(&self, indices: Tensor<2, Int>) -> Tensor<3> {
+        or_panic(self.try_forward(indices), "QEmbedding::forward")
+    }
+
+    /// As [`QEmbedding::forward`].
+    ///
+    /// # Errors
+    ///
+    /// If an index is negative or beyond the last row.
+    pub fn try_forward(&self, indices: Tensor<2, Int>) -> crate::Result<Tensor<3>> {
+        let ([batch, length], [rows, d_model]) = (indices.dims(), self.weight.dims());
+        let flat = with_dims(indices.clone(), [batch * length]);
+        match self.packed() {
+            Some(table) => Ok(with_dims(table.select_rows(flat)?, [batch, length, d_model])),
+            None => check_indices(&flat, rows).map(|()| embedding(self.weight.to_float(), indices)),
+        }
+    }
+
+    /// The tied output head: turns `[.., d_model]` into `[.., n_embedding]` scores.
+    ///
+    /// # Panics
+    ///
+    /// Where [`QEmbedding::try_project`] returns an error.
+    #[track_caller]
+    pub fn project<const D: usize>(&self, hidden: Tensor<D>) -> Tensor<D> {
+        or_panic(self.try_project(hidden), "QEmbedding::project")
+    }
+
+    /// As [`QEmbedding::project`].
+    ///
+    /// # Errors
+    ///
+    /// If the input's last axis is not `d_model`.
+    pub fn try_project<const D: usize>(&self, hidden: Tensor<D>) -> crate::Result<Tensor<D>> {
+        self.weight.linear(hidden)
+    }
+
+    /// The whole table as floats of shape `[n_embedding, d_model]`.
+    pub fn float_weight(&self) -> Tensor<2> {
+        self.weight.to_float()
+    }
+
+    /// The table, once it is packed.
+    pub fn packed(&self) -> Option<&QTensor> {
+        self.weight.packed()
+    }
+
+    /// The format of the table, once it is packed.
+    pub fn format(&self) -> Option<Format> {
+        self.packed().map(QTensor::format)
+    }
+
+    /// Sets how [`QEmbedding::project`] multiplies. The default is [`Compute::Int8`].
+    #[must_use]
+    pub fn with_compute(mut self, compute: Compute) -> Self {
+        self.weight.compute = compute;
+        self
+    }
+
+    fn describe(&self, content: Content) -> Content {
+        let [n_embedding, d_model] = self.weight.dims();
+        content.add("n_embedding", &n_embedding).add("d_model", &d_model)
+    }
+}
+
+impl From<Embedding> for QEmbedding {
+    fn from(embedding: Embedding) -> Self {
+        Self { weight: Weight::new(Values::Float(embedding.weight), Role::Embedding) }
+    }
+}

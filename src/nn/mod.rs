@@ -1,0 +1,95 @@
+//! Layers that start as float and can hold their weights packed.
+
+mod embedding;
+mod linear;
+mod stored;
+pub(crate) mod walk;
+mod weight;
+
+pub use embedding::{QEmbedding, QEmbeddingConfig};
+pub use linear::{QLinear, QLinearConfig};
+pub(crate) use stored::{HEADER, Header};
+pub(crate) use weight::Weight;
+
+/// Implements `Module` and its display for a layer made of a [`Weight`] and other modules.
+///
+/// A derived `Module` would name the layer's own type as the container of its parameters. Stores
+/// adapt checkpoints by that name, so a layer goes by the name of the one that it replaces.
+macro_rules! layer_module {
+    ($layer:ident { weight $(, $field:ident)* }) => {
+        impl burn::module::Module for $layer {
+            fn collect_devices(&self, devices: Vec<Device>) -> Vec<Device> {
+                $(let devices = self.$field.collect_devices(devices);)*
+                self.weight.collect_devices(devices)
+            }
+
+            fn fork(self, device: &Device) -> Self {
+                Self { weight: self.weight.fork(device), $($field: self.$field.fork(device),)* }
+            }
+
+            fn to_device(self, device: &Device) -> Self {
+                Self { weight: self.weight.to_device(device), $($field: self.$field.to_device(device),)* }
+            }
+
+            fn train(self) -> Self {
+                Self { weight: self.weight.train(), $($field: self.$field.train(),)* }
+            }
+
+            fn valid(&self) -> Self {
+                Self { weight: self.weight.valid(), $($field: self.$field.valid(),)* }
+            }
+
+            fn materialize(self) -> Self {
+                Self { weight: self.weight.materialize(), $($field: self.$field.materialize(),)* }
+            }
+
+            fn num_params(&self) -> usize {
+                self.weight.num_params() $(+ self.$field.num_params())*
+            }
+
+            fn visit<V: burn::module::ModuleVisitor>(&self, visitor: &mut V) {
+                self.weight.visit(visitor);
+                $(
+                    visitor.enter_module(stringify!($field), self.weight.container());
+                    self.$field.visit(visitor);
+                    visitor.exit_module(stringify!($field), self.weight.container());
+                )*
+            }
+
+            fn map<M: burn::module::ModuleMapper>(self, mapper: &mut M) -> Self {
+                let weight = self.weight.map(mapper);
+                $(
+                    mapper.enter_module(stringify!($field), weight.container());
+                    let $field = burn::module::Module::map(self.$field, mapper);
+                    mapper.exit_module(stringify!($field), weight.container());
+                )*
+                Self { weight, $($field,)* }
+            }
+        }
+
+        impl burn::module::ModuleDisplayDefault for $layer {
+            fn content(&self, content: burn::module::Content) -> Option<burn::module::Content> {
+                let content = self.describe(content).set_top_level_type(stringify!($layer));
+                let format = self.format().map_or("float".to_owned(), |format| format.to_string());
+                content.add("format", &format).optional()
+            }
+
+            fn num_params(&self) -> usize {
+                burn::module::Module::num_params(self)
+            }
+        }
+
+        impl burn::module::ModuleDisplay for $layer {
+            fn custom_settings(&self) -> Option<burn::module::DisplaySettings> {
+                burn::module::DisplaySettings::new().with_new_line_after_attribute(false).optional()
+            }
+        }
+
+        impl core::fmt::Display for $layer {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                f.write_str(&burn::module::ModuleDisplay::format(self, Default::default()))
+            }
+        }
+    };
+}
+use layer_module;

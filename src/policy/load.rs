@@ -1,0 +1,40 @@
+//! Loads a burn-store checkpoint whose layers may be packed.
+
+use core::fmt::Display;
+
+use burn::module::Module;
+use burn::store::{ApplyResult, ModuleSnapshot, ModuleStore};
+
+use crate::nn::{HEADER, Header, walk::edit_weights};
+use crate::{Error, QTensor, Result};
+
+fn unreadable(cause: impl Display) -> Error {
+    Error::Checkpoint(cause.to_string())
+}
+
+/// A copy of `module` with the store's tensors.
+pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, ApplyResult)> {
+    let tensors = store.get_all_tensors().map_err(unreadable)?;
+    let mut module = edit_weights(module, |path, weight| {
+        let name = if path.is_empty() { "weight".to_owned() } else { format!("{path}.weight") };
+        if let Some(header) = tensors.get(&format!("{name}.{HEADER}")) {
+            let header = Header::parse(&header.to_data().map_err(unreadable)?, weight.dims())?;
+            weight.set_packed(QTensor::awaiting(weight.dims(), header.format, &weight.device())?);
+        } else if tensors.contains_key(&name) && weight.packed().is_some() {
+            return Err(unreadable("its weight is float, so load it before quantizing"));
+        }
+        Ok(())
+    })?;
+
+    let result = module.load_from(store).map_err(unreadable)?;
+    // A store may be set to let missing and filtered tensors pass.
+    let module = edit_weights(&module, |_, weight| {
+        match weight.packed().is_some_and(QTensor::is_awaiting) {
+            true => {
+                Err(unreadable(format!("its weight was not loaded; missing: {:?}", result.missing)))
+            }
+            false => Ok(()),
+        }
+    })?;
+    Ok((module, result))
+}

@@ -1,0 +1,55 @@
+//! Packed tensors as the bytes that files hold.
+
+use burn::backend::Flex;
+use burn::tensor::{DType, Device, Tensor};
+
+use super::{QTensor, check_device, upload};
+use crate::format::Layout;
+use crate::ops::{as_bytes, packed_words};
+use crate::{Error, Format, Result, cpu};
+
+impl<const D: usize> QTensor<D> {
+    /// Takes blocks as GGUF stores them, row after row, without encoding them again.
+    ///
+    /// A row that the block does not divide is padded to whole blocks.
+    ///
+    /// # Errors
+    ///
+    /// If the length does not fit the shape, or a block would decode to NaN or an infinity.
+    pub fn from_bytes(
+        bytes: &[u8],
+        dims: [usize; D],
+        format: Format,
+        device: &Device,
+    ) -> Result<Self> {
+        let layout = Layout::new(format, &dims)?;
+        check_device(device)?;
+        let (expected, found) = (layout.file_bytes(), bytes.len());
+        if expected != found {
+            return Err(Error::ByteLength { format, shape: dims.to_vec(), expected, found });
+        }
+        let words = packed_words(layout.words(), |buffer| cpu::from_file(&layout, bytes, buffer))
+            .map_err(|row| Error::NotFiniteData { format, row })?;
+        Ok(Self { words: upload(words, device), layout, dims })
+    }
+
+    /// The bytes that [`QTensor::from_bytes`] takes.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let words = self.words.clone().without_autodiff().to_device(&Device::flex());
+        let words = words.try_into_primitive::<Flex>().expect("the words are on Flex");
+        cpu::to_file(&self.layout, as_bytes(&words))
+    }
+
+    /// A tensor with no values yet, which only a load may see.
+    pub(crate) fn awaiting(dims: [usize; D], format: Format, device: &Device) -> Result<Self> {
+        Ok(Self {
+            words: Tensor::empty([0], (device, DType::U32)),
+            layout: Layout::new(format, &dims)?,
+            dims,
+        })
+    }
+
+    pub(crate) fn is_awaiting(&self) -> bool {
+        self.words.dims() != [self.layout.words()]
+    }
+}

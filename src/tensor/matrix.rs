@@ -1,0 +1,75 @@
+//! What a packed matrix does as a weight.
+
+use burn::backend::Dispatch;
+use burn::tensor::{DType, Device, Int, Tensor};
+
+use super::QTensor;
+use crate::format::Product;
+use crate::ops::PackedOps;
+use crate::{Compute, Error, Result};
+
+impl QTensor<2> {
+    /// `input · selfᵀ`: turns `[.., cols]` into `[.., rows]`, in the input's float type.
+    ///
+    /// Sums are kept in f32, and the float matrix is never built.
+    ///
+    /// # Errors
+    ///
+    /// If the input's last axis is not the matrix's, or it is on another device.
+    pub fn linear<const D: usize>(&self, input: Tensor<D>, compute: Compute) -> Result<Tensor<D>> {
+        check_last_axis("input", &input.dims(), self.dims[1])?;
+        self.check_same_device("input", input.device())?;
+        let (input, words) =
+            (input.dequantize().into_dispatch(), self.words.clone().into_dispatch());
+        let output = Dispatch::packed_matmul(input, words, &self.layout, Product::forward(compute));
+        Ok(Tensor::from_dispatch(output))
+    }
+
+    /// Decodes the given rows and no others, in the device's default float type.
+    ///
+    /// # Errors
+    ///
+    /// If an index is negative or beyond the last row, or the indices are on another device.
+    pub fn select_rows(&self, indices: Tensor<1, Int>) -> Result<Tensor<2>> {
+        self.check_same_device("indices", indices.device())?;
+        check_indices(&indices, self.dims[0])?;
+        let (words, dtype) =
+            (self.words.clone().into_dispatch(), self.device().settings().float_dtype);
+        Ok(Tensor::from_dispatch(Dispatch::packed_rows(
+            words,
+            &self.layout,
+            indices.into_dispatch(),
+            dtype,
+        )))
+    }
+
+    fn check_same_device(&self, operand: &str, device: Device) -> Result<()> {
+        match self.device() {
+            own if own == device => Ok(()),
+            own => Err(Error::Device(format!(
+                "the weight is on {own:?}, but its {operand} on {device:?}"
+            ))),
+        }
+    }
+}
+
+pub(crate) fn check_last_axis(
+    operand: &'static str,
+    shape: &[usize],
+    expected: usize,
+) -> Result<()> {
+    match shape.last() == Some(&expected) {
+        true => Ok(()),
+        false => Err(Error::ShapeMismatch { operand, shape: shape.to_vec(), expected }),
+    }
+}
+
+pub(crate) fn check_indices(indices: &Tensor<1, Int>, rows: usize) -> Result<()> {
+    let data = indices.to_data();
+    let outside = |index: &i128| !(0..rows as i128).contains(index);
+    let bad = match data.dtype() {
+        DType::U64 => data.iter::<u64>().map(i128::from).find(outside),
+        _ => data.iter::<i64>().map(i128::from).find(outside),
+    };
+    bad.map_or(Ok(()), |index| Err(Error::IndexOutOfRange { index, rows }))
+}

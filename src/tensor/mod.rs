@@ -1,0 +1,153 @@
+//! Packed tensors for code that uses Burn's `Tensor<D>`.
+
+mod bytes;
+mod matrix;
+
+use core::fmt;
+use core::ops::Range;
+
+use burn::backend::{Dispatch, DispatchDevice, Flex};
+use burn::tensor::{Device, FloatDType, Int, Tensor, kind::Basic};
+use burn_flex::FlexTensor;
+
+use crate::cpu::{self, AnyIsa};
+use crate::format::Layout;
+use crate::ops::{PackedOps, as_f32, packed_words};
+use crate::{Error, Format, Result};
+
+pub(crate) use matrix::{check_indices, check_last_axis};
+
+/// A tensor whose values stay packed in a [`Format`].
+///
+/// It is immutable, and clones share their memory. As a weight it has one row for each output, as
+/// in GGUF and PyTorch.
+///
+/// ```
+/// use burn::tensor::{kind::Basic, Device, Distribution, Tensor};
+/// use burn_quant::{Compute, Format, QTensor};
+///
+/// let device = Device::flex();
+/// let weight = Tensor::<2>::random([64, 256], Distribution::Default, &device);
+/// let weight = QTensor::quantize(weight, Format::Q4_0)?;
+/// assert_eq!(weight.size_in_bytes(), 64 * 256 * 9 / 16);
+///
+/// let output = weight.linear(Tensor::<3>::ones([2, 5, 256], &device), Compute::Int8)?;
+/// assert_eq!(output.dims(), [2, 5, 64]);
+/// # Ok::<(), burn_quant::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct QTensor<const D: usize = 2> {
+    words: Tensor<1, Int>,
+    layout: Layout,
+    dims: [usize; D],
+}
+
+impl<const D: usize> QTensor<D> {
+    /// Encodes a tensor of any float type, on all cores.
+    ///
+    /// # Errors
+    ///
+    /// If a value is NaN, infinite or too large for the format.
+    pub fn quantize(tensor: Tensor<D>, format: Format) -> Result<Self> {
+        let (dims, device) = (tensor.dims(), tensor.device());
+        let layout = Layout::new(format, &dims)?;
+        check_device(&device)?;
+        let matrix = to_host(with_dims(tensor.dequantize(), layout.matrix()));
+        // A few rows at a time, so that a half-precision or transposed tensor is never copied whole.
+        let values = |rows: Range<usize>| {
+            let values = as_f32(&matrix.narrow(0, rows.start, rows.len())).into_owned();
+            format.check_values(&values, rows.start * dims[D - 1], &dims).map(|()| values)
+        };
+        let words = packed_words(layout.words(), |buffer| {
+            cpu::encode(AnyIsa::selected(), &layout, values, buffer)
+        })?;
+        Ok(Self { words: upload(words, &device), layout, dims })
+    }
+
+    /// The values, in the device's default float type.
+    pub fn dequantize(&self) -> Tensor<D> {
+        self.dequantize_as(self.device().settings().float_dtype)
+    }
+
+    /// The values, in the given float type.
+    pub fn dequantize_as(&self, dtype: FloatDType) -> Tensor<D> {
+        let matrix =
+            Dispatch::packed_decode(self.words.clone().into_dispatch(), &self.layout, dtype);
+        with_dims(Tensor::<2>::from_dispatch(matrix), self.dims)
+    }
+
+    /// The length of each axis.
+    pub fn dims(&self) -> [usize; D] {
+        self.dims
+    }
+
+    /// How the values are stored.
+    pub fn format(&self) -> Format {
+        self.layout.format()
+    }
+
+    /// The memory that the values take on their device, scales and padding included.
+    pub fn size_in_bytes(&self) -> usize {
+        4 * self.layout.words()
+    }
+
+    /// Where the values are.
+    pub fn device(&self) -> Device {
+        self.words.device()
+    }
+
+    /// Moves the tensor, keeping every code.
+    #[must_use]
+    pub fn to_device(self, device: &Device) -> Self {
+        self.map_words(|words| words.to_device(device))
+    }
+
+    pub(crate) fn map_words(self, map: impl FnOnce(Tensor<1, Int>) -> Tensor<1, Int>) -> Self {
+        Self { words: map(self.words), ..self }
+    }
+}
+
+impl<const D: usize> fmt::Debug for QTensor<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("QTensor");
+        fields
+            .field("dims", &self.dims)
+            .field("format", &self.format())
+            .field("device", &self.device())
+            .finish()
+    }
+}
+
+/// A reshape in which zero means an empty axis. Burn reads it as "keep this axis".
+pub(crate) fn with_dims<const FROM: usize, const TO: usize, K: Basic>(
+    tensor: Tensor<FROM, K>,
+    dims: [usize; TO],
+) -> Tensor<TO, K> {
+    match dims.contains(&0) {
+        true => Tensor::empty(dims, (&tensor.device(), tensor.dtype())),
+        false => tensor.reshape(dims),
+    }
+}
+
+fn check_device(device: &Device) -> Result<()> {
+    match device.clone().without_autodiff().as_dispatch() {
+        DispatchDevice::Flex(_) => Ok(()),
+        #[allow(unreachable_patterns)]
+        _ => Err(Error::Device(format!("this build of burn-quant has no kernels for {device:?}"))),
+    }
+}
+
+/// Shares the memory of a tensor that is on the host already.
+fn to_host<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
+    let tensor = tensor.without_autodiff().to_device(&Device::flex());
+    tensor.try_into_primitive::<Flex>().expect("the tensor is a float tensor on Flex")
+}
+
+fn upload(words: FlexTensor, device: &Device) -> Tensor<1, Int> {
+    let words = Tensor::from_primitive::<Flex>(words).to_device(device);
+    #[cfg(feature = "autodiff")]
+    if device.is_autodiff() {
+        return Tensor::from_inner(words);
+    }
+    words
+}

@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
-use hf_hub::{Cache, CacheRepo};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use tokenizers::Tokenizer;
+
+use crate::hub::HubModel;
 
 pub struct ModelFiles {
     name: String,
@@ -16,7 +16,7 @@ pub struct ModelFiles {
 
 enum Place {
     Folder(PathBuf),
-    Hub(Box<ApiRepo>, CacheRepo),
+    Hub(HubModel),
 }
 
 impl ModelFiles {
@@ -30,13 +30,7 @@ impl ModelFiles {
                 is_hub_id(name),
                 "there is no model folder {name}, and that is no hub id (owner/name)"
             );
-            let cache = std::env::var_os("HF_HUB_CACHE")
-                .map_or_else(Cache::from_env, |path| Cache::new(path.into()));
-            let mut hub = ApiBuilder::from_env().with_cache_dir(cache.path().clone());
-            if let Ok(token) = std::env::var("HF_TOKEN") {
-                hub = hub.with_token(Some(token));
-            }
-            Place::Hub(Box::new(hub.build()?.model(name.to_owned())), cache.model(name.to_owned()))
+            Place::Hub(HubModel::new(name))
         };
         Ok(Self { name: name.to_owned(), place })
     }
@@ -45,33 +39,15 @@ impl ModelFiles {
     pub fn local(&self, file: &str) -> Option<PathBuf> {
         match &self.place {
             Place::Folder(folder) => Some(folder.join(file)).filter(|path| path.exists()),
-            Place::Hub(_, cache) => cache.get(file),
+            Place::Hub(hub) => hub.cached(file),
         }
     }
 
     /// The file, downloaded if need be, or `None` if the model does not have it.
     pub fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
-        let (None, Place::Hub(hub, _)) = (self.local(file), &self.place) else {
-            return Ok(self.local(file));
-        };
-        let name = &self.name;
-        match hub.download(file) {
-            Ok(path) => Ok(Some(path)),
-            Err(ApiError::RequestError(error)) => match *error {
-                ureq::Error::Status(404, _) => Ok(None),
-                ureq::Error::Status(status @ (401 | 403), _) => {
-                    bail!(
-                        "{name} is no folder, and the hub has no such model or wants an HF_TOKEN for it (HTTP {status})"
-                    )
-                }
-                ureq::Error::Transport(cause) => {
-                    bail!(
-                        "cannot reach the hub for {file} of {name}; check the network or pass a folder as --model: {cause}"
-                    )
-                }
-                other => bail!("cannot download {file} of {name}: {other}"),
-            },
-            Err(other) => bail!("cannot download {file} of {name}: {other}"),
+        match (self.local(file), &self.place) {
+            (None, Place::Hub(hub)) => hub.download(file),
+            (local, _) => Ok(local),
         }
     }
 

@@ -5,6 +5,7 @@ mod chat;
 mod config;
 mod files;
 mod generate;
+mod hub;
 mod load;
 mod model;
 mod perplexity;

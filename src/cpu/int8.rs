@@ -98,7 +98,14 @@ impl Job<'_> {
             1 if const { I::VECTORS >= 8 } => self.pair::<I, C, 1, 2>(isa, band, first, out),
             2 if const { I::VECTORS >= 32 } => self.pair::<I, C, 2, 2>(isa, band, first, out),
             4 if const { I::VECTORS >= 32 } => self.pair::<I, C, 4, 2>(isa, band, first, out),
-            8 if const { I::VECTORS >= 32 } => self.pair::<I, C, 8, 1>(isa, band, first, out),
+            // Two tiles halve the loads of activations. Their totals leave the registers, which
+            // only pays if they are touched once a step.
+            8 if const { I::VECTORS >= 32 && C::SPEC.group == STEP } => {
+                self.pair::<I, C, 8, 2>(isa, band, first, out)
+            }
+            8 if const { I::VECTORS >= 32 && C::SPEC.group < STEP } => {
+                self.pair::<I, C, 8, 1>(isa, band, first, out)
+            }
             1 if const { I::VECTORS < 8 } => self.pair::<I, C, 1, 1>(isa, band, first, out),
             2 if const { I::VECTORS < 32 } => self.pair::<I, C, 2, 1>(isa, band, first, out),
             4 if const { I::VECTORS < 32 && I::VECTORS >= 8 } => {

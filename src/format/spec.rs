@@ -34,15 +34,18 @@ pub enum Levels {
 }
 
 impl Spec {
+    #[inline(always)]
     pub const fn groups(&self) -> usize {
         self.block / self.group
     }
 
+    #[inline(always)]
     pub const fn max_code(&self) -> u8 {
         ((1u32 << self.bits) - 1) as u8
     }
 
     /// The bits in the low and the high plane. Each divides a byte, so no code is widened.
+    #[inline(always)]
     pub const fn planes(&self) -> (usize, usize) {
         let low = 1 << self.bits.ilog2();
         (low, self.bits - low)

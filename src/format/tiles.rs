@@ -38,18 +38,22 @@ impl TiledFormat {
 impl Spec {
     pub const MINIMUMS_AT: usize = 2 * LANES;
 
+    #[inline(always)]
     const fn fields(&self) -> usize {
         1 + self.minimum as usize
     }
 
+    #[inline(always)]
     pub const fn sub_scales_at(&self, group: usize) -> usize {
         (2 + group) * self.fields() * LANES
     }
 
+    #[inline(always)]
     pub const fn sub_minimums_at(&self, group: usize) -> usize {
         self.sub_scales_at(group) + LANES
     }
 
+    #[inline(always)]
     pub const fn header_bytes(&self) -> usize {
         self.sub_scales_at(if self.sub_scales.is_some() { self.groups() } else { 0 })
     }

@@ -41,7 +41,9 @@ impl Header {
         let text = String::from_utf8_lossy(data.as_bytes());
         let words: Vec<_> = text.split_ascii_whitespace().collect();
         let (format, dims) = match words[..] {
-            [MAGIC, VERSION, format, rows, cols] => (format.parse()?, [rows, cols].map(str::parse::<usize>)),
+            [MAGIC, VERSION, format, rows, cols] => {
+                (format.parse()?, [rows, cols].map(str::parse::<usize>))
+            }
             [MAGIC, version, ..] if version != VERSION => {
                 return refuse(format!(
                     "it has version {version:?}, and this release reads {VERSION}"

@@ -5,7 +5,6 @@ mod autodiff;
 mod buffer;
 mod flex;
 
-
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
 use burn::tensor::FloatDType;

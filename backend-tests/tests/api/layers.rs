@@ -41,7 +41,7 @@ fn inputs_of_any_rank_match_the_decoded_weight_in_either_orientation() {
     for (format, (k, n)) in formats().flat_map(|format| [(format, (64, 10)), (format, (10, 64))]) {
         let layer = packed(k, n, format);
         let by_output = QTensor::quantize(dense(k, n).weight.val().transpose(), format).unwrap();
-assert_eq!(values(layer.float_weight()), values(by_output.dequantize().transpose()));
+        assert_eq!(values(layer.float_weight()), values(by_output.dequantize().transpose()));
         check(&layer, uneven([k], 4));
         check(&layer, uneven([2, k], 5));
         check(&layer, uneven([k, 7], 6).transpose());

@@ -36,6 +36,18 @@ macro_rules! both {
     };
 }
 
+/// Keeps a running sum where it is written. Left alone, LLVM regroups the additions of a whole
+/// step into trees, which need far more than sixteen registers.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pin(mut sum: __m256i) -> __m256i {
+    // SAFETY: the assembly is empty.
+    unsafe {
+        core::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
 impl Isa for Avx2 {
     const NAME: &'static str = "avx2";
     const VECTORS: usize = 8;
@@ -109,7 +121,7 @@ impl Isa for Avx2 {
         }
         fn dot(sum: Sum, codes: Int, inputs: Int) -> Sum {
             let pairs = both!(i => _mm256_maddubs_epi16(codes[i], inputs[i]));
-            Sum { pairs: both!(i => _mm256_add_epi16(sum.pairs[i], pairs[i])), ..sum }
+            Sum { pairs: both!(i => pin(_mm256_add_epi16(sum.pairs[i], pairs[i]))), ..sum }
         }
         fn dot_wide(sum: Sum, levels: Int, inputs: Int) -> Sum {
             // The instruction wants one unsigned operand, so the signs move to the other.
@@ -119,7 +131,7 @@ impl Isa for Avx2 {
         }
         fn carry(sum: Sum) -> Sum {
             let wide = both!(i => _mm256_madd_epi16(sum.pairs[i], _mm256_set1_epi16(1)));
-            Self(()).start_sum(both!(i => _mm256_add_epi32(sum.total[i], wide[i])))
+            Self(()).start_sum(both!(i => pin(_mm256_add_epi32(sum.total[i], wide[i]))))
         }
         fn to_float(a: Int) -> Float { both!(i => _mm256_cvtepi32_ps(a[i])) }
         fn splat(value: f32) -> Float { [_mm256_set1_ps(value); 2] }

@@ -4,8 +4,9 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::Result;
-use burn::tensor::{Device, Distribution, Tensor};
-use burn_quant::{Compute, Format, QLinear, QTensor};
+use burn::backend::{Backend, Flex, TensorPrimitive};
+use burn::tensor::{DType, Device, Distribution, Tensor, TensorData, quantization::QuantScheme};
+use burn_quant::{Compute, Format, Packed, QLinear, QTensor};
 use clap::Parser;
 
 const SAMPLES: usize = 7;
@@ -18,6 +19,7 @@ const COLD_BYTES: usize = 400_000_000;
 /// Prints the median time of a product of ROWS x K activations with an N x K weight.
 #[derive(Parser)]
 struct Args {
+    /// A named format, or one of Burn's schemes such as Q4S:block=32.
     #[arg(long, default_value = "Q4_0")]
     format: String,
     #[arg(long, default_value_t = 4096, value_parser = positive)]
@@ -37,6 +39,12 @@ struct Args {
     bench: bool,
 }
 
+impl Args {
+    fn compute(&self) -> Compute {
+        if self.exact { Compute::Exact } else { Compute::Int8 }
+    }
+}
+
 fn positive(text: &str) -> Result<usize, std::num::ParseIntError> {
     text.parse().map(std::num::NonZero::get)
 }
@@ -51,11 +59,51 @@ fn main() -> Result<()> {
     let device = Device::flex();
     device.seed(1);
 
-    let layers = layers(&args, args.format.parse()?, &device)?;
     let input = Tensor::<2>::random([rows, k], Distribution::Normal(0.0, 1.0), &device);
-    let micros = median_micros(&layers, |layer| drop(black_box(layer.forward(input.clone()))));
-    println!("format={} k={k} n={n} rows={rows} micros={micros:.1}", args.format);
+    let figures = match args.format.parse()? {
+        Format::Scheme(scheme) => scheme_figures(&args, scheme, &input)?,
+        format => format!("micros={:.1}", time_layers(&layers(&args, format, &device)?, &input)),
+    };
+    println!("format={} k={k} n={n} rows={rows} {figures}", args.format);
     Ok(())
+}
+
+fn time_layers(layers: &[QLinear], input: &Tensor<2>) -> f64 {
+    median_micros(layers, |layer| layer.forward(input.clone()))
+}
+
+/// A `[k, n]` weight in one of Burn's schemes: through `QLinear`, through `Packed<Flex>`, and on
+/// stock Flex in f32 and quantized.
+fn scheme_figures(args: &Args, scheme: QuantScheme, input: &Tensor<2>) -> Result<String> {
+    let device = input.device();
+    let values = Tensor::<2>::random([args.k, args.n], Distribution::Normal(0.0, 0.02), &device);
+    let quantized = QTensor::quantize(values.clone(), scheme.into())?.to_data()?;
+    let count = copies(args.rows, quantized.as_bytes().len());
+
+    let layer = |_| {
+        let weight = QTensor::from_data(&quantized, &device)?.transpose()?;
+        Ok(QLinear::from_packed(weight, None)?.with_compute(args.compute()))
+    };
+    let micros = time_layers(&(0..count).map(layer).collect::<Result<Vec<_>>>()?, input);
+    let (input, values) = (input.to_data(), values.into_data());
+    let packed = time_backend::<Packed<Flex>>(&input, &quantized, count);
+    let float = time_backend::<Flex>(&input, &values, copies(args.rows, values.as_bytes().len()));
+    // It decodes the whole weight on every call, so one copy is as cold as many.
+    let stock = time_backend::<Flex>(&input, &quantized, 1);
+    Ok(format!(
+        "micros={micros:.1} packed_micros={packed:.1} flex_f32_micros={float:.1} flex_quantized_micros={stock:.1}"
+    ))
+}
+
+fn time_backend<B: Backend>(input: &TensorData, weight: &TensorData, copies: usize) -> f64 {
+    let load = |data: &TensorData| match data.dtype() {
+        DType::QFloat(_) => {
+            TensorPrimitive::<B>::QFloat(B::q_from_data(data.clone(), &Default::default()))
+        }
+        _ => TensorPrimitive::Float(B::float_from_data(data.clone(), &Default::default())),
+    };
+    let (input, weights) = (load(input), (0..copies).map(|_| load(weight)).collect::<Vec<_>>());
+    median_micros(&weights, |weight| B::q_matmul(input.clone(), weight.clone()))
 }
 
 /// Copies of one layer, each in memory of its own.
@@ -66,10 +114,9 @@ fn layers(args: &Args, format: Format, device: &Device) -> Result<Vec<QLinear>> 
     let bytes: Vec<u8> =
         rows.iter().copied().cycle().take(rows.len() / distinct * args.n).collect();
 
-    let compute = if args.exact { Compute::Exact } else { Compute::Int8 };
     let copy = |_| {
         let weight = QTensor::from_bytes(&bytes, [args.n, args.k], format, device)?;
-        Ok(QLinear::from_packed(weight, None)?.with_compute(compute))
+        Ok(QLinear::from_packed(weight, None)?.with_compute(args.compute()))
     };
     (0..copies(args.rows, bytes.len())).map(copy).collect()
 }
@@ -78,10 +125,10 @@ fn copies(rows: usize, bytes: usize) -> usize {
     if rows > 32 { 2 } else { MAX_COPIES.min(COLD_BYTES / bytes + 1) }
 }
 
-fn median_micros<W>(weights: &[W], product: impl Fn(&W)) -> f64 {
+fn median_micros<W, O>(weights: &[W], product: impl Fn(&W) -> O) -> f64 {
     let sample = || {
         let start = Instant::now();
-        weights.iter().for_each(&product);
+        weights.iter().for_each(|weight| drop(black_box(product(weight))));
         start.elapsed().as_secs_f64() * 1e6 / weights.len() as f64
     };
     sample();

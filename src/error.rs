@@ -1,3 +1,5 @@
+use burn_std::quantization::QuantScheme;
+
 use crate::Format;
 
 /// The result of this crate's fallible calls.
@@ -14,6 +16,30 @@ pub enum Error {
         /// The name as given.
         name: String,
     },
+
+    /// A scheme that the tensor cannot have.
+    #[error("the scheme {} cannot be used: {problem}", Format::Scheme(*scheme))]
+    #[non_exhaustive]
+    InvalidScheme {
+        /// The scheme given.
+        scheme: QuantScheme,
+        /// What is wrong with it.
+        problem: String,
+    },
+
+    /// Quantization parameters or codes that do not fit their scheme.
+    #[error("{0}")]
+    InvalidData(String),
+
+    /// A conversion between this crate and Burn's quantized tensors, of something in no scheme.
+    #[error(
+        "only a tensor in a QuantScheme converts to and from Burn's quantized tensors, and this one is {0}"
+    )]
+    NotAScheme(String),
+
+    /// A server that cannot start or be reached.
+    #[error("{0}")]
+    Remote(String),
 
     /// A NaN or an infinity, which no packed format can hold.
     #[error("the value at {position:?} is {value}, and only finite values can be quantized")]

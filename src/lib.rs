@@ -4,6 +4,9 @@
 //! trains and loads as before, and [`QuantizeModule::quantize`] packs its weights in a [`Format`].
 //! They stay packed: kernels multiply them as they are. [`QTensor`] is such a weight on its own.
 //!
+//! Code that is generic over `B: Backend` uses [`Packed<B>`] instead, and the `remote` feature
+//! serves that backend to models that are not changed at all.
+//!
 //! ```
 #![doc = include_str!("../examples/quickstart.rs")]
 //! ```
@@ -11,6 +14,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("burn-quant's formats and kernels are little-endian");
 
+mod backend;
 mod cpu;
 mod error;
 mod format;
@@ -19,6 +23,9 @@ mod ops;
 mod policy;
 mod tensor;
 
+#[cfg(feature = "remote")]
+pub use backend::remote;
+pub use backend::{Packed, PackedBackend, PackedTensor, mode};
 pub use error::{Error, Result};
 pub use format::{Compute, Format};
 pub use nn::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};

@@ -5,10 +5,12 @@ use core::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 
+use super::grid::{self, Reader, Scales};
 use super::isa::{AnyIsa, Isa, with_isa};
+use crate::Error;
 use crate::format::{
-    Block, BlockCodec, LANES, Layout, Plain, PlainCodec, TileMut, Tiles, search, with_plain_codec,
-    with_tiled_codec,
+    Block, BlockCodec, LANES, Layout, Parts, Plain, PlainCodec, TileMut, Tiles, search,
+    with_plain_codec, with_tiled_codec,
 };
 
 /// The values that are worth a task of their own.
@@ -26,7 +28,7 @@ pub fn encode<E: Send>(
     let [rows, cols] = layout.matrix();
     let part = |index: usize| values(index * LANES..rows.min((index + 1) * LANES));
     let error = match layout {
-        _ if rows == 0 || cols == 0 => None,
+        Layout::Tiled(_) | Layout::Plain(_) if rows == 0 || cols == 0 => None,
         Layout::Tiled(tiles) => tiles.tiles_mut(buffer).into_par_iter().enumerate().find_map_first(|(index, tile)| {
             let encode = |values: Vec<f32>| {
                 with_tiled_codec!(tiles.format, C => with_isa!(isa, isa => encode_tile::<_, C>(isa, &values, cols, tile)));
@@ -37,10 +39,9 @@ pub fn encode<E: Send>(
             let parts = buffer[..layout.file_bytes()].par_chunks_mut(LANES * plain.row_bytes());
             parts.enumerate().find_map_first(|(index, out)| {
                 let encode = |values: Vec<f32>| with_plain_codec!(plain.format, C => C::encode(&values, cast_slice_mut(out)));
-                part(index).map(encode).err()
-            })
-        }
-    };
+                part(index).map(encode).err() }) }
+Layout::Grid(view) => values(0..rows).map(|values| grid::encode(view, &values, Scales::Dynamic, buffer)).err(),
+};
     error.map_or(Ok(()), Err)
 }
 
@@ -64,9 +65,15 @@ fn encode_tile<I: Isa, C: BlockCodec>(isa: I, rows: &[f32], cols: usize, mut til
     }
 }
 
-/// Moves a file's bytes into a buffer of zeros. The error is the first row that is not finite.
-pub fn from_file(layout: &Layout, file: &[u8], buffer: &mut [u8]) -> Result<(), usize> {
+/// Moves a file's bytes into a buffer of zeros, unless they would decode to NaN or an infinity.
+pub fn from_file(layout: &Layout, file: &[u8], buffer: &mut [u8]) -> crate::Result<()> {
     let bad_row = match layout {
+        Layout::Grid(view) => {
+            let parts = Parts::read(view, file)?;
+            parts.check_finite(view)?;
+            grid::write_parts(view, &parts, buffer);
+            None
+        }
         _ if file.is_empty() => None,
         Layout::Tiled(tiles) => {
             with_tiled_codec!(tiles.format, C => tile_blocks::<C>(tiles, cast_slice(file), buffer))
@@ -76,7 +83,7 @@ pub fn from_file(layout: &Layout, file: &[u8], buffer: &mut [u8]) -> Result<(), 
             with_plain_codec!(plain.format, C => first_bad_row::<C>(plain, buffer))
         }
     };
-    bad_row.map_or(Ok(()), Err)
+    bad_row.map_or(Ok(()), |row| Err(Error::NotFiniteData { format: layout.format(), row }))
 }
 
 fn tile_blocks<C: BlockCodec>(tiles: &Tiles, file: &[C], buffer: &mut [u8]) -> Option<usize> {
@@ -112,6 +119,9 @@ fn first_bad_row<C: PlainCodec>(plain: &Plain, buffer: &[u8]) -> Option<usize> {
 pub fn to_file(layout: &Layout, buffer: &[u8]) -> Vec<u8> {
     let mut file = vec![0; layout.file_bytes()];
     match layout {
+        Layout::Grid(view) => {
+            file.copy_from_slice(Reader::new(view, buffer).parts().into_data(view).as_bytes())
+        }
         _ if file.is_empty() => {}
         Layout::Tiled(tiles) => with_tiled_codec!(tiles.format, C => {
             let rows = cast_slice_mut::<_, C>(&mut file).par_chunks_mut(tiles.blocks());
@@ -137,31 +147,27 @@ fn for_each_block<C: BlockCodec>(
     }
 }
 
-/// Decodes row `row_of(i)` of the matrix to row `i` of `out`.
-pub fn decode_rows(
-    layout: &Layout,
-    buffer: &[u8],
-    row_of: impl Fn(usize) -> usize + Sync,
-    out: &mut [f32],
-) {
-    if out.is_empty() {
-        return;
-    }
-    let [_, cols] = layout.matrix();
-    let rows = out.par_chunks_mut(cols).enumerate().with_min_len(TASK.div_ceil(cols));
-    rows.for_each(|(index, out)| decode_row(layout, buffer, row_of(index), out));
-}
-
-fn decode_row(layout: &Layout, buffer: &[u8], row: usize, out: &mut [f32]) {
+/// Decodes everything, or the given positions of the first axis.
+pub fn decode(layout: &Layout, buffer: &[u8], rows: Option<&[usize]>, out: &mut [f32]) {
+    let for_each_row = |out: &mut [f32], decode: &(dyn Fn(usize, &mut [f32]) + Sync)| {
+        let cols = layout.matrix()[1].max(1);
+        let lines = out.par_chunks_mut(cols).enumerate().with_min_len(TASK.div_ceil(cols));
+        lines.for_each(|(index, out)| decode(rows.map_or(index, |rows| rows[index]), out));
+    };
     match layout {
         Layout::Tiled(tiles) => with_tiled_codec!(tiles.format, C => {
-            for_each_block::<C>(tiles, buffer, row, |index, block| {
-                let first = index * C::SPEC.block;
-                block.decode(&C::SPEC, &mut out[first..tiles.cols.min(first + C::SPEC.block)]);
-            });
+            for_each_row(out, &|row, out| decode_row::<C>(tiles, buffer, row, out));
         }),
-        Layout::Plain(plain) => {
-            with_plain_codec!(plain.format, C => C::decode(plain.row(buffer, row), out))
-        }
+        Layout::Plain(plain) => with_plain_codec!(plain.format, C => {
+            for_each_row(out, &|row, out| C::decode(plain.row(buffer, row), out));
+        }),
+        Layout::Grid(view) => Reader::new(view, buffer).values(rows, out),
     }
+}
+
+fn decode_row<C: BlockCodec>(tiles: &Tiles, buffer: &[u8], row: usize, out: &mut [f32]) {
+    for_each_block::<C>(tiles, buffer, row, |index, block| {
+        let first = index * C::SPEC.block;
+        block.decode(&C::SPEC, &mut out[first..tiles.cols.min(first + C::SPEC.block)]);
+    });
 }

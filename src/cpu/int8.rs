@@ -2,10 +2,11 @@
 
 use super::activations::{self, Step, Term};
 use super::bands::Band;
+use super::float::Vector;
 use super::isa::Isa;
 use super::patches::{Patch, for_each_patch, threads_for};
-use super::unpack::{QUADS, StepOf, narrow_offset, unroll};
-use crate::format::{BlockCodec, LANES, STEP, Spec, Tile, Tiles};
+use super::unpack::{QUADS, StepOf, Stored, narrow_offset, unroll};
+use crate::format::{Described, LANES, STEP, Spec, Tile, Tiles};
 
 /// The activations that one pass over the weights serves, sized to stay in the level 2 cache.
 const PASS_BYTES: usize = 400 * 1024;
@@ -39,102 +40,126 @@ const fn term<I: Isa>(spec: &Spec) -> Term {
     }
 }
 
-/// Writes `input · weightᵀ` to `out`. No dimension is zero.
-pub fn product<I: Isa, C: BlockCodec>(
-    isa: I,
-    tiles: &Tiles,
-    bytes: &[u8],
-    input: &[f32],
-    out: &mut [f32],
-) {
-    let tallest = tallest::<I>();
-    let steps = activations::quantize(
-        isa,
-        input,
-        tiles.cols,
-        tallest,
-        C::SPEC.group,
-        const { term::<I>(&C::SPEC) },
-    );
+/// Where the kernel gets its weights, two tiles at a time.
+pub trait Weights: Sync {
+    type Format: Described;
 
-    let rows = input.len() / tiles.cols;
-    let passes = (size_of_val(&steps[..])).div_ceil(PASS_BYTES);
+    /// The outputs and inputs.
+    fn extent(&self) -> [usize; 2];
+
+    /// The tiles from `first` on, which may be built in `scratch`. Past the end any tile will do.
+    fn pair<'a>(&'a self, first: usize, scratch: &'a mut Vec<Vector>) -> [Tile<'a>; 2];
+
+    /// How many bytes beyond a tile's codes and headers those of the next pair lie.
+    fn ahead(&self) -> (usize, usize) {
+        (0, 0)
+    }
+}
+
+impl<C: Described> Weights for Stored<'_, Tiles, C> {
+    type Format = C;
+
+    fn extent(&self) -> [usize; 2] {
+        [self.matrix.rows, self.matrix.cols]
+    }
+
+    fn pair<'a>(&'a self, first: usize, _: &'a mut Vec<Vector>) -> [Tile<'a>; 2] {
+        [first, first + 1]
+            .map(|index| self.matrix.tile(self.bytes, index.min(self.matrix.count() - 1)))
+    }
+
+    fn ahead(&self) -> (usize, usize) {
+        let (codes, headers) = self.matrix.tile_bytes();
+        (2 * codes, 2 * headers)
+    }
+}
+
+/// Writes `input · weightsᵀ` to `out`. No dimension is zero.
+pub fn product<I: Isa, W: Weights>(isa: I, weights: &W, input: &[f32], out: &mut [f32]) {
+    let ([outputs, inputs], tallest) = (weights.extent(), tallest::<I>());
+    let term = const { term::<I>(&W::Format::SPEC) };
+    let steps = activations::quantize(isa, input, inputs, tallest, W::Format::SPEC.group, term);
+
+    let rows = input.len() / inputs;
+    let passes = size_of_val(&steps[..]).div_ceil(PASS_BYTES);
     let patch_rows = rows.div_ceil(passes).next_multiple_of(tallest);
-    let patch_cols = (PATCH_WORK / (rows * tiles.cols)).max(1).next_multiple_of(2 * LANES);
-    let threads = threads_for(out.len().saturating_mul(tiles.cols));
-    let job = Job { tiles, bytes, steps: &steps };
+    let patch_cols = (PATCH_WORK / (rows * inputs)).max(1).next_multiple_of(2 * LANES);
+    let threads = threads_for(out.len().saturating_mul(inputs));
+    let ahead = weights.ahead();
     for_each_patch(
         out,
-        tiles.rows,
+        outputs,
         [patch_rows, patch_cols],
         threads,
-        || (),
-        |(), mut patch| {
+        Vec::new,
+        |scratch, mut patch| {
             for first in patch.cols().step_by(2 * LANES) {
+                let tiles = weights.pair(first / LANES, scratch);
+                let mut job = Job {
+                    tiles,
+                    first,
+                    steps: &steps,
+                    steps_per_row: inputs.div_ceil(STEP),
+                    ahead,
+                };
                 for band in Band::over(patch.rows(), tallest) {
-                    job.band::<I, C>(isa, band, first / LANES, &mut patch);
+                    job.band::<I, W::Format>(isa, band, &mut patch);
+                    // Later bands find their weights in the cache, and ask only for those.
+                    job.ahead = (0, 0);
                 }
             }
         },
     );
 }
 
+/// A pair of tiles, and the activations that they meet.
 struct Job<'a> {
-    tiles: &'a Tiles,
-    bytes: &'a [u8],
+    tiles: [Tile<'a>; 2],
+    /// The pair's first output.
+    first: usize,
     steps: &'a [Step],
+    steps_per_row: usize,
+    ahead: (usize, usize),
 }
 
 impl Job<'_> {
-    /// Multiplies a band by the pair of tiles that starts at `first`.
-    fn band<I: Isa, C: BlockCodec>(
-        &self,
-        isa: I,
-        band: Band,
-        first: usize,
-        out: &mut Patch<'_, f32>,
-    ) {
+    fn band<I: Isa, C: Described>(&self, isa: I, band: Band, out: &mut Patch<'_, f32>) {
         match band.height {
-            1 if const { I::VECTORS >= 8 } => self.pair::<I, C, 1, 2>(isa, band, first, out),
-            2 if const { I::VECTORS >= 32 } => self.pair::<I, C, 2, 2>(isa, band, first, out),
-            4 if const { I::VECTORS >= 32 } => self.pair::<I, C, 4, 2>(isa, band, first, out),
+            1 if const { I::VECTORS >= 8 } => self.pair::<I, C, 1, 2>(isa, band, out),
+            2 if const { I::VECTORS >= 32 } => self.pair::<I, C, 2, 2>(isa, band, out),
+            4 if const { I::VECTORS >= 32 } => self.pair::<I, C, 4, 2>(isa, band, out),
             // Two tiles halve the loads of activations. Their totals leave the registers, which
             // only pays if they are touched once a step.
             8 if const { I::VECTORS >= 32 && C::SPEC.group == STEP } => {
-                self.pair::<I, C, 8, 2>(isa, band, first, out)
+                self.pair::<I, C, 8, 2>(isa, band, out)
             }
             8 if const { I::VECTORS >= 32 && C::SPEC.group < STEP } => {
-                self.pair::<I, C, 8, 1>(isa, band, first, out)
+                self.pair::<I, C, 8, 1>(isa, band, out)
             }
-            1 if const { I::VECTORS < 8 } => self.pair::<I, C, 1, 1>(isa, band, first, out),
-            2 if const { I::VECTORS < 32 } => self.pair::<I, C, 2, 1>(isa, band, first, out),
+            1 if const { I::VECTORS < 8 } => self.pair::<I, C, 1, 1>(isa, band, out),
+            2 if const { I::VECTORS < 32 } => self.pair::<I, C, 2, 1>(isa, band, out),
             4 if const { I::VECTORS < 32 && I::VECTORS >= 8 } => {
-                self.pair::<I, C, 4, 1>(isa, band, first, out)
+                self.pair::<I, C, 4, 1>(isa, band, out)
             }
             height => unreachable!("no band has {height} rows"),
         }
     }
 
-    fn pair<I: Isa, C: BlockCodec, const ROWS: usize, const WIDTH: usize>(
+    fn pair<I: Isa, C: Described, const ROWS: usize, const WIDTH: usize>(
         &self,
         isa: I,
         band: Band,
-        first: usize,
         out: &mut Patch<'_, f32>,
     ) {
-        let last = self.tiles.count() - 1;
-        let input = band.of::<_, ROWS>(self.steps, self.tiles.steps());
-        let (codes, headers) = self.tiles.tile_bytes();
-        // Later bands find the weights in the cache, so they only ask for what is there already.
-        let ahead = if band.first == out.rows().start { (2 * codes, 2 * headers) } else { (0, 0) };
-        for first in (first..=last.min(first + 1)).step_by(WIDTH) {
-            let tiles = core::array::from_fn(|i| self.tiles.tile(self.bytes, last.min(first + i)));
+        let input = band.of::<_, ROWS>(self.steps, self.steps_per_row);
+        let firsts = (self.first..out.cols().end).step_by(WIDTH * LANES);
+        for (first, &tiles) in firsts.zip(self.tiles.as_chunks().0) {
             let mut sums = [[[0.0; LANES]; WIDTH]; ROWS];
             isa.run(
                 #[inline(always)]
-                || multiply::<I, C, ROWS, WIDTH>(isa, tiles, input, ahead, &mut sums),
+                || multiply::<I, C, ROWS, WIDTH>(isa, tiles, input, self.ahead, &mut sums),
             );
-            let offset = first * LANES - out.cols().start;
+            let offset = first - out.cols().start;
             for (row, sums) in (band.first..).zip(&sums[..band.rows]) {
                 let (out, sums) = (&mut out.row_mut(row)[offset..], sums.as_flattened());
                 match out.get_mut(..sums.len()) {
@@ -150,7 +175,7 @@ impl Job<'_> {
 /// order whatever the two are, so a row's result does not depend on its neighbours.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-fn multiply<I: Isa, C: BlockCodec, const ROWS: usize, const WIDTH: usize>(
+fn multiply<I: Isa, C: Described, const ROWS: usize, const WIDTH: usize>(
     isa: I,
     tiles: [Tile<'_>; WIDTH],
     input: &[[Step; ROWS]],

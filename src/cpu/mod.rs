@@ -4,6 +4,7 @@ mod activations;
 mod bands;
 mod convert;
 mod float;
+pub mod grid;
 mod int8;
 mod isa;
 mod matmul;
@@ -13,6 +14,6 @@ mod pool;
 mod tests;
 mod unpack;
 
-pub use convert::{decode_rows, encode, from_file, to_file};
+pub use convert::{decode, encode, from_file, to_file};
 pub use isa::AnyIsa;
 pub use matmul::matmul;

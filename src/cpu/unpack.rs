@@ -1,7 +1,9 @@
 //! Reads tiles into vectors, for any block format and instruction set.
 
+use core::marker::PhantomData;
+
 use super::isa::Isa;
-use crate::format::{BlockCodec, Levels, Line, STEP, Spec, Tile};
+use crate::format::{Described, Levels, Line, STEP, Spec, Tile};
 
 /// The groups of four codes in a step.
 pub const QUADS: usize = STEP / 4;
@@ -31,6 +33,19 @@ fn plane<I: Isa>(isa: I, lines: &[Line], bits: usize, below: usize, quad: usize)
     isa.and(moved, isa.splat_int((((1 << bits) - 1) << below) * 0x0101_0101))
 }
 
+/// A matrix in memory, with its format as a type.
+pub struct Stored<'a, M, C> {
+    pub matrix: &'a M,
+    pub bytes: &'a [u8],
+    format: PhantomData<C>,
+}
+
+impl<'a, M, C> Stored<'a, M, C> {
+    pub fn new(matrix: &'a M, bytes: &'a [u8]) -> Self {
+        Self { matrix, bytes, format: PhantomData }
+    }
+}
+
 /// One step of a tile.
 #[derive(Clone, Copy)]
 pub struct StepOf<'a, C> {
@@ -38,10 +53,10 @@ pub struct StepOf<'a, C> {
     pub header: &'a [u8],
     /// The step's first group within its block.
     first_group: usize,
-    codec: core::marker::PhantomData<C>,
+    codec: PhantomData<C>,
 }
 
-impl<'a, C: BlockCodec> StepOf<'a, C> {
+impl<'a, C: Described> StepOf<'a, C> {
     #[inline(always)]
     pub fn new(tile: &Tile<'a>, step: usize) -> Self {
         let (spec, steps) = (C::SPEC, C::SPEC.block / STEP);
@@ -49,7 +64,7 @@ impl<'a, C: BlockCodec> StepOf<'a, C> {
             lines: &tile.lines[step * spec.bits..][..spec.bits],
             header: &tile.headers[step / steps * spec.header_bytes()..][..spec.header_bytes()],
             first_group: step % steps * (STEP / spec.group),
-            codec: core::marker::PhantomData,
+            codec: PhantomData,
         }
     }
 
@@ -87,12 +102,15 @@ impl<'a, C: BlockCodec> StepOf<'a, C> {
     #[inline(always)]
     pub fn minimum<I: Isa>(&self, isa: I, group: usize) -> I::Float {
         let sub_at = C::SPEC.sub_minimums_at(self.first_group + group);
-        self.float_times_sub(isa, Spec::MINIMUMS_AT, sub_at)
+        self.float_times_sub(isa, C::SPEC.minimums_at(), sub_at)
     }
 
     #[inline(always)]
     fn float_times_sub<I: Isa>(&self, isa: I, float_at: usize, sub_at: usize) -> I::Float {
-        let float = isa.load_f16(field(self.header, float_at));
+        let float = match C::SPEC.scale_bytes {
+            2 => isa.load_f16(field(self.header, float_at)),
+            _ => isa.load(&bytemuck::cast::<Line, _>(*field(self.header, float_at))),
+        };
         match C::SPEC.sub_scales {
             Some(_) => isa.mul(float, isa.to_float(isa.load_i8(field(self.header, sub_at)))),
             None => float,

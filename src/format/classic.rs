@@ -3,10 +3,10 @@
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-use super::spec::{Block, BlockCodec, Levels, Spec, join_nibbles, split_nibbles};
+use super::spec::{Block, BlockCodec, Described, Levels, Spec, join_nibbles, split_nibbles};
 
 pub(super) const fn per_32(bits: usize, levels: Levels) -> Spec {
-    Spec { bits, levels, block: 32, group: 32, sub_scales: None, minimum: false }
+    Spec { bits, levels, block: 32, scale_bytes: 2, group: 32, sub_scales: None, minimum: false }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -17,9 +17,11 @@ pub struct Q4_0 {
 }
 const _: () = assert!(size_of::<Q4_0>() == 18);
 
-impl BlockCodec for Q4_0 {
+impl Described for Q4_0 {
     const SPEC: Spec = per_32(4, Levels::Linear { offset: 8 });
+}
 
+impl BlockCodec for Q4_0 {
     #[inline(always)]
     fn unpack(&self, block: &mut Block) {
         block.scale = f16::from_le_bytes(self.scale);
@@ -40,9 +42,11 @@ pub struct Q8_0 {
 }
 const _: () = assert!(size_of::<Q8_0>() == 34);
 
-impl BlockCodec for Q8_0 {
+impl Described for Q8_0 {
     const SPEC: Spec = per_32(8, Levels::Linear { offset: 128 });
+}
 
+impl BlockCodec for Q8_0 {
     #[inline(always)]
     fn unpack(&self, block: &mut Block) {
         block.scale = f16::from_le_bytes(self.scale);

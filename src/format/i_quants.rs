@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 use super::classic::{Q4_0, per_32};
-use super::spec::{Block, BlockCodec, Levels, Spec, join_nibbles, split_nibbles};
+use super::spec::{Block, BlockCodec, Described, Levels, Spec, join_nibbles, split_nibbles};
 
 const LEVELS: Levels =
     Levels::Table(&[-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
@@ -17,9 +17,11 @@ const LEVELS: Levels =
 #[allow(non_camel_case_types)]
 pub struct IQ4_NL(Q4_0);
 
-impl BlockCodec for IQ4_NL {
+impl Described for IQ4_NL {
     const SPEC: Spec = per_32(4, LEVELS);
+}
 
+impl BlockCodec for IQ4_NL {
     #[inline(always)]
     fn unpack(&self, block: &mut Block) {
         self.0.unpack(block);
@@ -42,9 +44,11 @@ pub struct IQ4_XS {
 }
 const _: () = assert!(size_of::<IQ4_XS>() == 136);
 
-impl BlockCodec for IQ4_XS {
+impl Described for IQ4_XS {
     const SPEC: Spec = Spec { block: 256, sub_scales: Some((-32, 31)), ..IQ4_NL::SPEC };
+}
 
+impl BlockCodec for IQ4_XS {
     #[inline(always)]
     fn unpack(&self, block: &mut Block) {
         block.scale = f16::from_le_bytes(self.scale);

@@ -5,7 +5,7 @@ use core::array::from_fn;
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-use super::spec::{Block, BlockCodec, Levels, Spec, join_nibbles, split_nibbles};
+use super::spec::{Block, BlockCodec, Described, Levels, Spec, join_nibbles, split_nibbles};
 
 /// Eight sub-scales and eight sub-minimums of six bits each.
 ///
@@ -53,16 +53,19 @@ pub struct Q4_K {
 }
 const _: () = assert!(size_of::<Q4_K>() == 144);
 
-impl BlockCodec for Q4_K {
+impl Described for Q4_K {
     const SPEC: Spec = Spec {
         bits: 4,
         levels: Levels::Linear { offset: 0 },
         block: 256,
+        scale_bytes: 2,
         group: 32,
         sub_scales: Some((0, 63)),
         minimum: true,
     };
+}
 
+impl BlockCodec for Q4_K {
     #[inline(always)]
     fn unpack(&self, block: &mut Block) {
         block.scale = f16::from_le_bytes(self.scale);
@@ -96,16 +99,19 @@ pub struct Q6_K {
 }
 const _: () = assert!(size_of::<Q6_K>() == 210);
 
-impl BlockCodec for Q6_K {
+impl Described for Q6_K {
     const SPEC: Spec = Spec {
         bits: 6,
         levels: Levels::Linear { offset: 32 },
         block: 256,
+        scale_bytes: 2,
         group: 16,
         sub_scales: Some((-128, 127)),
         minimum: false,
     };
+}
 
+impl BlockCodec for Q6_K {
     #[inline(always)]
     fn unpack(&self, block: &mut Block) {
         block.scale = f16::from_le_bytes(self.scale);

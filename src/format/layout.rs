@@ -1,6 +1,7 @@
 //! Everything needed to read a packed buffer.
 
-use super::{Family, Format, LANES, Plain, Tiles, spec::MAX_BLOCK, with_plain_codec};
+use super::scheme::Coding;
+use super::{Family, Format, Grid, LANES, Plain, Tiles, spec::MAX_BLOCK, with_plain_codec};
 use crate::{Error, Result};
 
 /// The format and extent of a packed buffer.
@@ -8,6 +9,7 @@ use crate::{Error, Result};
 pub enum Layout {
     Tiled(Tiles),
     Plain(Plain),
+    Grid(Grid),
 }
 
 impl Layout {
@@ -16,15 +18,16 @@ impl Layout {
         let invalid = |problem| Error::InvalidShape { shape: shape.to_vec(), problem };
         let (&cols, leading) = shape.split_last().ok_or_else(|| invalid("has no axis"))?;
         let rows = leading.iter().try_fold(1usize, |rows, &len| rows.checked_mul(len));
-        // No format takes more than four bytes a value, a tile of rows and a block of columns.
+        // No format takes more than eight bytes a value, a tile of rows and a block of columns.
         let fits = |rows: &usize| {
             let values = rows.saturating_add(LANES).saturating_mul(cols.saturating_add(MAX_BLOCK));
-            values <= usize::MAX / 4
+            values <= usize::MAX / 8
         };
         let rows = rows.filter(fits).ok_or_else(|| invalid("is too large"))?;
         Ok(match format.family() {
             Family::Tiled(format) => Self::Tiled(Tiles { format, rows, cols }),
             Family::Plain(format) => Self::Plain(Plain { format, rows, cols }),
+            Family::Scheme(scheme) => Self::Grid(Grid::new(&scheme, shape)?),
         })
     }
 
@@ -32,6 +35,7 @@ impl Layout {
         match self {
             Self::Tiled(tiles) => tiles.format.into(),
             Self::Plain(plain) => plain.format.into(),
+            Self::Grid(grid) => grid.scheme.into(),
         }
     }
 
@@ -41,6 +45,18 @@ impl Layout {
             Self::Tiled(Tiles { rows, cols, .. }) | Self::Plain(Plain { rows, cols, .. }) => {
                 [*rows, *cols]
             }
+            Self::Grid(grid) => {
+                let (leading, last) = grid.lines();
+                [leading.iter().map(|axis| axis.len).product(), last.len]
+            }
+        }
+    }
+
+    /// The shape that the buffer decodes to. Only a grid knows more axes than two.
+    pub(crate) fn dims(&self) -> Vec<usize> {
+        match self {
+            Self::Grid(grid) => grid.dims(),
+            _ => self.matrix().to_vec(),
         }
     }
 
@@ -49,8 +65,20 @@ impl Layout {
         let bytes = match self {
             Self::Tiled(tiles) => tiles.byte_len(),
             Self::Plain(plain) => plain.rows * plain.row_bytes(),
+            Self::Grid(grid) => grid.byte_len(),
         };
         bytes.div_ceil(4)
+    }
+
+    /// Refuses a file's bytes if they are not as many as [`Layout::file_bytes`].
+    pub(crate) fn check_file(&self, file: &[u8], shape: &[usize]) -> Result<()> {
+        let (format, expected, found) = (self.format(), self.file_bytes(), file.len());
+        (expected == found).then_some(()).ok_or_else(|| Error::ByteLength {
+            format,
+            shape: shape.to_vec(),
+            expected,
+            found,
+        })
     }
 
     /// The size in a file, where a short last block is padded to a whole one.
@@ -58,16 +86,26 @@ impl Layout {
         match self {
             Self::Tiled(tiles) => tiles.rows * tiles.blocks() * tiles.format.block_bytes(),
             Self::Plain(plain) => plain.rows * plain.row_bytes(),
+            Self::Grid(grid) => {
+                burn_std::quantization::quantized_data_len(&grid.scheme, &grid.dims().into())
+            }
         }
     }
 }
 
 impl Format {
-    /// The bits that a weight takes in a file, scales included, when rows are whole blocks.
+    /// The bits that a weight takes when packed in whole blocks, their scales included.
     pub fn bits_per_weight(self) -> f64 {
         let (bytes, values) = match self.family() {
             Family::Tiled(format) => (format.block_bytes(), format.spec().block),
             Family::Plain(format) => (with_plain_codec!(format, C => size_of::<C>()), 1),
+            Family::Scheme(scheme) => {
+                let scale_bits = 8.0 * Coding::of(&scheme).scale_bytes() as f64;
+                let shared = scheme
+                    .block_size()
+                    .map_or(0.0, |block| scale_bits / block.num_elements() as f64);
+                return scheme.size_bits_value() as f64 + shared;
+            }
         };
         8.0 * bytes as f64 / values as f64
     }

@@ -1,5 +1,7 @@
 //! The one list of formats.
 
+use super::scheme::QuantScheme;
+
 /// Declares a family's enum, and a macro that names the codec type of one of its members.
 macro_rules! family {
     ($d:tt $family:ident, $with_codec:ident: $($name:ident)*) => {
@@ -38,8 +40,8 @@ macro_rules! formats {
     ) => {
         /// How the values of a tensor are stored.
         ///
-        /// The names and bytes are those of GGUF. Blocks run along a tensor's last axis, and a row
-        /// that the block does not divide ends in a short block.
+        /// The named formats and their bytes are those of GGUF, and their blocks run along a
+        /// tensor's last axis. An axis that the block does not divide ends in a short block.
         ///
         /// ```
         /// use burn_quant::Format;
@@ -55,6 +57,11 @@ macro_rules! formats {
         pub enum Format {
             $($(#[$tiled_doc])* $tiled,)*
             $($(#[$plain_doc])* $plain,)*
+            /// One of Burn's own schemes, whose blocks may run along any axes.
+            ///
+            /// As text it is the value type and any of `:block=2x16`, `:scale=f16`, `:global=f32`
+            /// and `:store=native`, `:store=u32@AXIS` or `:store=packed@AXIS`.
+            Scheme(QuantScheme),
         }
 
         impl Format {
@@ -65,6 +72,7 @@ macro_rules! formats {
                 match self {
                     $(Self::$tiled => Family::Tiled(TiledFormat::$tiled),)*
                     $(Self::$plain => Family::Plain(PlainFormat::$plain),)*
+                    Self::Scheme(scheme) => Family::Scheme(scheme),
                 }
             }
         }
@@ -105,4 +113,11 @@ formats! {
 pub(crate) enum Family {
     Tiled(TiledFormat),
     Plain(PlainFormat),
+    Scheme(QuantScheme),
+}
+
+impl From<QuantScheme> for Format {
+    fn from(scheme: QuantScheme) -> Self {
+        Self::Scheme(scheme)
+    }
 }

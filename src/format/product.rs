@@ -8,8 +8,8 @@ pub enum Compute {
     /// decoded weight.
     Exact,
     /// Activations are rounded to eight bits, with a scale for each 32, and multiplied as integers.
-    /// The normalised mean squared error is below 5e-4. Formats without an integer kernel compute
-    /// as [`Compute::Exact`] does.
+    /// The normalised mean squared error is below 5e-4. Where no integer kernel is faster, it
+    /// computes as [`Compute::Exact`] does.
     #[default]
     Int8,
 }

@@ -1,6 +1,6 @@
 //! Which values a format can hold.
 
-use super::{Family, Format, PlainCodec, with_plain_codec};
+use super::{Family, Format, PlainCodec, scheme::Coding, with_plain_codec};
 use crate::{Error, Result};
 
 impl Format {
@@ -9,14 +9,30 @@ impl Format {
         match self.family() {
             Family::Tiled(format) => (format.spec().limit(), "f16 scales"),
             Family::Plain(format) => with_plain_codec!(format, C => (C::LIMIT, C::NUMBERS)),
+            Family::Scheme(scheme) => Coding::of(&scheme).limit(),
         }
     }
 
     /// Refuses the first of `values` that the format cannot hold. They start at row-major index
     /// `first` of a tensor.
     pub(crate) fn check_values(self, values: &[f32], first: usize, shape: &[usize]) -> Result<()> {
+        self.check_with(values, first, shape, false)
+    }
+
+    /// As [`Format::check_values`], but lets NaN and infinities pass.
+    pub(crate) fn check_finite_values(self, values: &[f32], shape: &[usize]) -> Result<()> {
+        self.check_with(values, 0, shape, true)
+    }
+
+    fn check_with(
+        self,
+        values: &[f32],
+        first: usize,
+        shape: &[usize],
+        only_finite: bool,
+    ) -> Result<()> {
         let (limit, scale_type) = self.limit();
-        let fits = |value: &f32| value.abs() <= limit;
+        let fits = |value: &f32| (value.abs() <= limit) | (only_finite & !value.is_finite());
         // Folding without an early exit vectorizes.
         if values.iter().fold(true, |all, value| all & fits(value)) {
             return Ok(());

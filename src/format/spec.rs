@@ -16,6 +16,8 @@ pub struct Spec {
     pub levels: Levels,
     /// The values that share a float scale.
     pub block: usize,
+    /// The bytes of that scale: an f16, or an f32 in tiles that are made on the fly.
+    pub scale_bytes: usize,
     /// The values that share a sub-scale: a step or half of one.
     pub group: usize,
     /// The lowest and highest integer sub-scale, if groups have one.
@@ -108,10 +110,13 @@ impl Block {
     }
 }
 
-/// A block as files store it. Implementors are `repr(C)` and have no alignment.
-pub trait BlockCodec: bytemuck::Pod + Send + Sync {
+/// A description that is known at compile time, which is all that a kernel needs.
+pub trait Described: Copy + Send + Sync {
     const SPEC: Spec;
+}
 
+/// A block as files store it. Implementors are `repr(C)` and have no alignment.
+pub trait BlockCodec: Described + bytemuck::Pod {
     /// Fills the fields that the format has, and leaves the others.
     fn unpack(&self, block: &mut Block);
 

@@ -12,7 +12,7 @@
 
 use half::f16;
 
-use super::{Block, BlockCodec, STEP, Spec, TiledFormat, with_tiled_codec};
+use super::{Block, Described, STEP, Spec, TiledFormat, with_tiled_codec};
 
 /// The rows of a tile.
 pub const LANES: usize = 16;
@@ -36,7 +36,10 @@ impl TiledFormat {
 
 /// Byte offsets within a block's header.
 impl Spec {
-    pub const MINIMUMS_AT: usize = 2 * LANES;
+    #[inline(always)]
+    pub const fn minimums_at(&self) -> usize {
+        self.scale_bytes * LANES
+    }
 
     #[inline(always)]
     const fn fields(&self) -> usize {
@@ -45,7 +48,7 @@ impl Spec {
 
     #[inline(always)]
     pub const fn sub_scales_at(&self, group: usize) -> usize {
-        (2 + group) * self.fields() * LANES
+        (self.scale_bytes + group) * self.fields() * LANES
     }
 
     #[inline(always)]
@@ -134,7 +137,7 @@ impl Tile<'_> {
         let float = |at: usize| f16::from_le_bytes(header[at..].as_chunks().0[lane]);
         block.scale = float(0);
         if spec.minimum {
-            block.minimum = float(Spec::MINIMUMS_AT);
+            block.minimum = float(spec.minimums_at());
         }
         for group in (0..spec.groups()).filter(|_| spec.sub_scales.is_some()) {
             block.sub_scales[group] = header[spec.sub_scales_at(group) + lane] as i8;
@@ -170,7 +173,7 @@ impl TileMut<'_> {
         let header = &mut self.headers[index * spec.header_bytes()..][..spec.header_bytes()];
         header.as_chunks_mut().0[lane] = block.scale.to_le_bytes();
         if spec.minimum {
-            header[Spec::MINIMUMS_AT..].as_chunks_mut().0[lane] = block.minimum.to_le_bytes();
+            header[spec.minimums_at()..].as_chunks_mut().0[lane] = block.minimum.to_le_bytes();
         }
         for group in (0..spec.groups()).filter(|_| spec.sub_scales.is_some()) {
             header[spec.sub_scales_at(group) + lane] = block.sub_scales[group] as u8;

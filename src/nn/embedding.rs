@@ -112,7 +112,7 @@ impl QEmbedding {
 
     /// The format of the table, once it is packed.
     pub fn format(&self) -> Option<Format> {
-        self.packed().map(QTensor::format)
+        self.weight.format()
     }
 
     /// Sets how [`QEmbedding::project`] multiplies. The default is [`Compute::Int8`].
@@ -128,8 +128,16 @@ impl QEmbedding {
     }
 }
 
+/// A table that Burn has quantized is packed as it is.
 impl From<Embedding> for QEmbedding {
     fn from(embedding: Embedding) -> Self {
         Self { weight: Weight::new(Values::Float(embedding.weight), Role::Embedding) }
+    }
+}
+
+/// A table in a scheme stays quantized, code for code. One in another format is decoded.
+impl From<QEmbedding> for Embedding {
+    fn from(layer: QEmbedding) -> Self {
+        Self { weight: layer.weight.to_param() }
     }
 }

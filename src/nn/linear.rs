@@ -116,9 +116,10 @@ impl QLinear {
         self.weight.packed()
     }
 
-    /// The format of the weight, once it is packed.
+    /// The format of the weight, once it is packed. A scheme describes it as `[d_input, d_output]`,
+    /// as it does for `Linear`.
     pub fn format(&self) -> Option<Format> {
-        self.packed().map(QTensor::format)
+        self.weight.format()
     }
 
     /// Sets how the packed weight is multiplied. The default is [`Compute::Int8`].
@@ -137,11 +138,19 @@ impl QLinear {
     }
 }
 
+/// A weight that Burn has quantized is packed as it is.
 impl From<Linear> for QLinear {
     fn from(linear: Linear) -> Self {
         Self {
             weight: Weight::new(Values::Float(linear.weight), Role::RowLinear),
             bias: linear.bias,
         }
+    }
+}
+
+/// A weight in a scheme stays quantized, code for code. One in another format is decoded.
+impl From<QLinear> for Linear {
+    fn from(layer: QLinear) -> Self {
+        Self { weight: layer.weight.to_param(), bias: layer.bias }
     }
 }

@@ -5,6 +5,7 @@
 use burn::module::{ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
+use super::Weight;
 use crate::format::Layout;
 use crate::{Error, Format, QTensor, Result};
 
@@ -21,7 +22,7 @@ type Bytes = Param<Tensor<1, Int>>;
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
     pub format: Format,
-    dims: [usize; 2],
+    pub dims: [usize; 2],
 }
 
 impl Header {
@@ -35,8 +36,8 @@ impl Header {
             .into_bytes()
     }
 
-    /// Reads the header of a layer of the given shape.
-    pub fn parse(data: &TensorData, layer_dims: [usize; 2]) -> Result<Self> {
+    /// Reads a header that must fit `weight`.
+    pub fn parse(data: &TensorData, weight: &Weight) -> Result<Self> {
         let refuse = |problem: String| Err(Error::Checkpoint(problem));
         let text = String::from_utf8_lossy(data.as_bytes());
         let words: Vec<_> = text.split_ascii_whitespace().collect();
@@ -51,6 +52,7 @@ impl Header {
             }
             _ => return refuse("the format header is damaged".to_owned()),
         };
+        let layer_dims = weight.stored_dims(format);
         match dims {
             [Ok(rows), Ok(cols)] if [rows, cols] == layer_dims => {
                 Ok(Self { format, dims: layer_dims })
@@ -88,7 +90,8 @@ fn blocks_param(id: ParamId, header: Header, packed: &QTensor) -> Bytes {
     lazy_bytes(id, len, move || own.map_or(Vec::new(), |packed| packed.to_bytes()))
 }
 
-pub(super) fn visit(id: ParamId, packed: &QTensor, visitor: &mut impl ModuleVisitor) {
+pub(super) fn visit(weight: &Weight, visitor: &mut impl ModuleVisitor) {
+    let (id, Some(packed)) = (weight.id(), &weight.stored()) else { return };
     let header = Header::of(packed);
     let blocks = (header.format.to_string(), blocks_param(id, header, packed));
     for (name, param) in [(HEADER.to_owned(), header_param(id, header)), blocks] {
@@ -98,26 +101,24 @@ pub(super) fn visit(id: ParamId, packed: &QTensor, visitor: &mut impl ModuleVisi
     }
 }
 
-pub(super) fn map(id: ParamId, packed: QTensor, mapper: &mut impl ModuleMapper) -> QTensor {
-    match try_map(id, &packed, mapper) {
-        Ok(loaded) => loaded.unwrap_or(packed),
+pub(super) fn map(mut weight: Weight, mapper: &mut impl ModuleMapper) -> Weight {
+    match try_map(&weight, mapper) {
+        Ok(None) => {}
+        Ok(Some(loaded)) => weight.set_stored(&loaded),
         Err(error) => {
             // `map` has no error to return, and a panic would abort inside burn-store. Asking for
             // a tensor named after the cause fails the load with that cause in its message.
-            offer(mapper, &format!("<{error}>"), lazy_bytes(id, 0, Vec::new));
-            packed
+            offer(mapper, &format!("<{error}>"), lazy_bytes(weight.id(), 0, Vec::new));
         }
     }
+    weight
 }
 
-fn try_map(
-    id: ParamId,
-    packed: &QTensor,
-    mapper: &mut impl ModuleMapper,
-) -> Result<Option<QTensor>> {
+fn try_map(weight: &Weight, mapper: &mut impl ModuleMapper) -> Result<Option<QTensor>> {
+    let (id, Some(packed)) = (weight.id(), &weight.stored()) else { return Ok(None) };
     let own = Header::of(packed);
     let header = match offer(mapper, HEADER, header_param(id, own)) {
-        Some(data) => Header::parse(&data, own.dims)?,
+        Some(data) => Header::parse(&data, weight)?,
         None => own,
     };
     let blocks = offer(mapper, &header.format.to_string(), blocks_param(id, header, packed));

@@ -18,6 +18,7 @@ pub enum Role {
 }
 
 #[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant)] // A layer holds one, and a box would only add a hop.
 pub enum Values {
     /// As the Burn layer stores it.
     Float(Param<Tensor<2>>),
@@ -34,7 +35,7 @@ pub struct Weight {
 
 impl Weight {
     pub(super) fn new(values: Values, role: Role) -> Self {
-        Self { values, role, compute: Compute::default() }
+        Self { values, role, compute: Compute::default() }.adopt()
     }
 
     pub fn container(&self) -> &'static str {
@@ -87,16 +88,80 @@ impl Weight {
         }
     }
 
-    pub fn set_packed(&mut self, packed: QTensor) {
+    /// Whether `format` speaks of this weight as `[inputs, outputs]`: a scheme in a linear layer
+    /// means what it means for Burn's `Linear`.
+    fn turns(&self, format: Format) -> bool {
+        matches!(format, Format::Scheme(_)) && self.role != Role::Embedding
+    }
+
+    /// Turns a packed weight from a row for each output to the way that its format is meant, or back.
+    fn turned(&self, packed: &QTensor) -> QTensor {
+        packed
+            .transpose()
+            .ok()
+            .filter(|_| self.turns(packed.format()))
+            .unwrap_or_else(|| packed.clone())
+    }
+
+    /// The packed weight as it is saved and as its format describes it.
+    pub fn stored(&self) -> Option<QTensor> {
+        self.packed().map(|packed| self.turned(packed))
+    }
+
+    pub fn stored_dims(&self, format: Format) -> [usize; 2] {
+        let [outputs, inputs] = self.dims();
+        if self.turns(format) { [inputs, outputs] } else { [outputs, inputs] }
+    }
+
+    pub fn set_stored(&mut self, stored: &QTensor) {
+        self.values = Values::Packed(self.id(), self.turned(stored));
+    }
+
+    pub fn id(&self) -> ParamId {
         let (Values::Float(Param { id, .. }) | Values::Packed(id, _)) = self.values;
-        self.values = Values::Packed(id, packed);
+        id
+    }
+
+    pub fn format(&self) -> Option<Format> {
+        self.stored().map(|stored| stored.format())
     }
 
     pub fn quantize(&mut self, format: Format) -> Result<()> {
-        if self.packed().is_none_or(|packed| packed.format() != format) {
-            self.set_packed(QTensor::quantize(self.to_float(), format)?);
+        if self.format() != Some(format) {
+            let values =
+                if self.turns(format) { self.to_float().transpose() } else { self.to_float() };
+            self.set_stored(&QTensor::quantize(values, format)?);
         }
         Ok(())
+    }
+
+    /// Packs a parameter that Burn has quantized, or a checkpoint has filled with quantized data.
+    fn adopt(mut self) -> Self {
+        if let Values::Float(param) = &self.values
+&& param.is_initialized()
+&& matches!(param.dtype(), DType::QFloat(_))
+&& param.adapter().is_none()
+// What cannot be packed, such as a NaN scale, goes on working as Burn holds it.
+&& let Ok(packed) = QTensor::from_tensor(param.val())
+        {
+            let by_output =
+                if self.role == Role::RowLinear { self.turned(&packed) } else { packed };
+            self.values = Values::Packed(param.id, by_output);
+        }
+        self
+    }
+
+    /// The parameter of the Burn layer: quantized if the format is a scheme, and otherwise float.
+    pub fn to_param(&self) -> Param<Tensor<2>> {
+        if let (Values::Float(param), Role::RowLinear | Role::Embedding) = (&self.values, self.role)
+        {
+            return param.clone();
+        }
+        let quantized = self.stored().and_then(|stored| stored.to_tensor().ok());
+        let float = || {
+            if self.role == Role::Embedding { self.to_float() } else { self.to_float().transpose() }
+        };
+        Param::initialized(self.id(), quantized.unwrap_or_else(float))
     }
 
     /// Turns `[.., inputs]` into `[.., outputs]`, in the input's float type.
@@ -164,7 +229,7 @@ impl Module for Weight {
         visitor.enter_module("weight", self.container());
         match &self.values {
             Values::Float(param) => param.visit(visitor),
-            Values::Packed(id, packed) => stored::visit(*id, packed, visitor),
+            Values::Packed(..) => stored::visit(self, visitor),
         }
         visitor.exit_module("weight", self.container());
     }
@@ -173,11 +238,13 @@ impl Module for Weight {
         let weight = walk::offer(self, mapper);
         let container = weight.container();
         mapper.enter_module("weight", container);
-        let values = match weight.values {
-            Values::Float(param) => Values::Float(Module::map(param, mapper)),
-            Values::Packed(id, packed) => Values::Packed(id, stored::map(id, packed, mapper)),
+        let weight = match weight.values {
+            Values::Float(param) => {
+                Self { values: Values::Float(Module::map(param, mapper)), ..weight }.adopt()
+            }
+            Values::Packed(..) => stored::map(weight, mapper),
         };
         mapper.exit_module("weight", container);
-        Self { values, ..weight }
+        weight
     }
 }

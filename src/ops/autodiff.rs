@@ -5,10 +5,9 @@ use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind, unary};
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Autodiff, AutodiffBackend};
-use burn::tensor::FloatDType;
 
-use super::PackedOps;
-use crate::format::{Compute, Layout, Product};
+use super::{PackedOps, Part};
+use crate::format::{Compute, Grid, Layout, Product};
 
 #[derive(Debug)]
 struct PackedMatmul;
@@ -27,21 +26,43 @@ impl<B: PackedOps> Backward<B, 1> for PackedMatmul {
 }
 
 impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
-    fn packed_decode(
-        words: IntTensor<Self>,
-        layout: &Layout,
-        dtype: FloatDType,
-    ) -> FloatTensor<Self> {
-        Self::from_inner(B::packed_decode(words, layout, dtype))
+    fn packed_decode(words: IntTensor<Self>, layout: &Layout, part: Part) -> FloatTensor<Self> {
+        Self::from_inner(B::packed_decode(words, layout, part))
     }
 
     fn packed_rows(
         words: IntTensor<Self>,
         layout: &Layout,
         indices: IntTensor<Self>,
-        dtype: FloatDType,
+        part: Part,
     ) -> FloatTensor<Self> {
-        Self::from_inner(B::packed_rows(words, layout, indices, dtype))
+        Self::from_inner(B::packed_rows(words, layout, indices, part))
+    }
+
+    fn packed_global(words: IntTensor<Self>, grid: &Grid) -> FloatTensor<Self> {
+        Self::from_inner(B::packed_global(words, grid))
+    }
+
+    fn packed_encode(values: FloatTensor<Self>, grid: &Grid, tight: bool) -> IntTensor<Self> {
+        B::packed_encode(Self::inner(values), grid, tight)
+    }
+
+    fn packed_encode_given(
+        values: FloatTensor<Self>,
+        grid: &Grid,
+        scales: FloatTensor<Self>,
+        global: FloatTensor<Self>,
+    ) -> IntTensor<Self> {
+        B::packed_encode_given(Self::inner(values), grid, Self::inner(scales), Self::inner(global))
+    }
+
+    fn packed_encode_moved(
+        values: FloatTensor<Self>,
+        grid: &Grid,
+        scales: FloatTensor<Self>,
+        global: FloatTensor<Self>,
+    ) -> IntTensor<Self> {
+        B::packed_encode_moved(Self::inner(values), grid, Self::inner(scales), Self::inner(global))
     }
 
     fn packed_matmul(

@@ -31,6 +31,15 @@ pub fn packed_words<E>(
     Ok(FlexTensor::new(Bytes::from_elems(padded), layout, DType::U32))
 }
 
+/// As [`packed_words`], where nothing can fail.
+pub fn filled_words(words: usize, fill: impl FnOnce(&mut [u8])) -> FlexTensor {
+    let Ok(words) = packed_words::<core::convert::Infallible>(words, |buffer| {
+        fill(buffer);
+        Ok(())
+    });
+    words
+}
+
 /// Memory that the kernel may back with huge pages, which spare a streaming read its page walks.
 #[cfg(target_os = "linux")]
 fn huge_pages(len: usize) -> Option<memmap2::MmapMut> {

@@ -8,9 +8,12 @@ use burn::tensor::{DType, FloatDType};
 use burn_flex::FlexTensor;
 use burn_std::{Bytes, Shape};
 
-use super::{PackedOps, as_bytes};
+use super::{PackedOps, Part, as_bytes, filled_words};
+use crate::cpu::grid::{Reader, Scales};
 use crate::cpu::{self, AnyIsa};
-use crate::format::{Layout, Product};
+use crate::error::or_panic;
+use crate::format::{Grid, Layout, Product};
+use crate::{Error, Format, Result};
 
 /// The values of any float tensor or view, in row-major order.
 pub fn as_f32(tensor: &FlexTensor) -> Cow<'_, [f32]> {
@@ -33,23 +36,81 @@ fn float_tensor(shape: Shape, dtype: FloatDType, fill: impl FnOnce(&mut [f32])) 
     Flex::float_cast(FlexTensor::new(Bytes::from_elems(values), layout, DType::F32), dtype)
 }
 
+fn decode(words: &FlexTensor, layout: &Layout, rows: Option<&[usize]>, part: Part) -> FlexTensor {
+    let (mut dims, bytes) = (layout.dims(), as_bytes(words));
+    if let Some(rows) = rows {
+        dims[0] = rows.len();
+    }
+    match (part, layout) {
+        (Part::Values(dtype), _) => {
+            float_tensor(dims.into(), dtype, |out| cpu::decode(layout, bytes, rows, out))
+        }
+        (Part::Scales, Layout::Grid(grid)) => float_tensor(dims.into(), FloatDType::F32, |out| {
+            Reader::new(grid, bytes).value_scales(rows, out)
+        }),
+        (Part::Scales, _) => unreachable!("only grids are moved"),
+    }
+}
+
+fn encode(values: &[f32], grid: &Grid, scales: Scales<'_>) -> FlexTensor {
+    filled_words(grid.byte_len() / 4, |buffer| cpu::grid::encode(grid, values, scales, buffer))
+}
+
 impl PackedOps for Flex {
-    fn packed_decode(words: FlexTensor, layout: &Layout, dtype: FloatDType) -> FlexTensor {
-        float_tensor(layout.matrix().into(), dtype, |out| {
-            cpu::decode_rows(layout, as_bytes(&words), |row| row, out)
-        })
+    fn packed_decode(words: FlexTensor, layout: &Layout, part: Part) -> FlexTensor {
+        decode(&words, layout, None, part)
     }
 
     fn packed_rows(
         words: FlexTensor,
         layout: &Layout,
         indices: FlexTensor,
-        dtype: FloatDType,
+        part: Part,
     ) -> FlexTensor {
-        let rows: Vec<u64> = indices.into_data().iter().collect();
-        float_tensor(Shape::new([rows.len(), layout.matrix()[1]]), dtype, |out| {
-            cpu::decode_rows(layout, as_bytes(&words), |index| rows[index] as usize, out);
+        let rows = layout.dims()[0];
+        let checked = |index: i64| {
+            usize::try_from(index)
+                .ok()
+                .filter(|&row| row < rows)
+                .ok_or(Error::IndexOutOfRange { index: index.into(), rows })
+        };
+        let indices: Result<Vec<_>> = indices.into_data().iter().map(checked).collect();
+        decode(&words, layout, Some(&or_panic(indices, "select")), part)
+    }
+
+    fn packed_global(words: FlexTensor, grid: &Grid) -> FlexTensor {
+        float_tensor(Shape::new([1]), FloatDType::F32, |out| {
+            out[0] = Reader::new(grid, as_bytes(&words)).global
         })
+    }
+
+    fn packed_encode(values: FlexTensor, grid: &Grid, tight: bool) -> FlexTensor {
+        let values = as_f32(&values);
+        or_panic(
+            Format::Scheme(grid.scheme).check_finite_values(&values, &grid.dims()),
+            "quantize",
+        );
+        encode(&values, grid, if tight { Scales::Tight } else { Scales::Dynamic })
+    }
+
+    fn packed_encode_given(
+        values: FlexTensor,
+        grid: &Grid,
+        scales: FlexTensor,
+        global: FlexTensor,
+    ) -> FlexTensor {
+        let scales = as_f32(&scales);
+        or_panic(grid.coding().check_scales(&scales), "quantize");
+        encode(&as_f32(&values), grid, Scales::Given(&scales, as_f32(&global)[0]))
+    }
+
+    fn packed_encode_moved(
+        values: FlexTensor,
+        grid: &Grid,
+        scales: FlexTensor,
+        global: FlexTensor,
+    ) -> FlexTensor {
+        encode(&as_f32(&values), grid, Scales::Kept(&as_f32(&scales), as_f32(&global)[0]))
     }
 
     fn packed_matmul(

@@ -9,36 +9,69 @@ use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
 use burn::tensor::FloatDType;
 
-use crate::format::{Layout, Product};
+use crate::format::{Grid, Layout, Product};
 
-pub(crate) use buffer::{as_bytes, packed_words};
+pub(crate) use buffer::{as_bytes, filled_words, packed_words};
 pub(crate) use flex::as_f32;
+
+/// What to decode for each value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    /// The value, in this type.
+    Values(FloatDType),
+    /// Its whole scale, in f32. Only grids have it.
+    Scales,
+}
 
 /// A packed buffer is a tensor of `u32` words, and a [`Layout`] says what they mean.
 ///
-/// Callers have checked the shapes and indices.
+/// Callers have checked the shapes. Encoding gives a NaN scale to a block that is not finite, and
+/// panics if a scale is too large for its type.
 #[backend_extension(Flex, Autodiff: cfg(feature = "autodiff"))]
 pub trait PackedOps: Backend {
-    /// The whole matrix.
-    fn packed_decode(
-        words: IntTensor<Self>,
-        layout: &Layout,
-        dtype: FloatDType,
-    ) -> FloatTensor<Self>;
+    /// Everything, in the shape of [`Layout::dims`].
+    fn packed_decode(words: IntTensor<Self>, layout: &Layout, part: Part) -> FloatTensor<Self>;
 
-    /// A matrix of the rows that a vector of `indices` names.
+    /// The positions of the first axis that a vector of `indices` names.
     fn packed_rows(
         words: IntTensor<Self>,
         layout: &Layout,
         indices: IntTensor<Self>,
-        dtype: FloatDType,
+        part: Part,
     ) -> FloatTensor<Self>;
 
+    /// A grid's global scale, as one f32.
+    fn packed_global(words: IntTensor<Self>, grid: &Grid) -> FloatTensor<Self>;
+
     /// The product along the last axis of an `input` of any rank, in the input's type.
+    ///
+    /// The weight is a matrix: any axes before its last two have length one.
     fn packed_matmul(
         input: FloatTensor<Self>,
         words: IntTensor<Self>,
         layout: &Layout,
         product: Product,
     ) -> FloatTensor<Self>;
+
+    /// Fills a new grid, with Burn's scales or, if `tight`, the smallest that clip nothing.
+    fn packed_encode(values: FloatTensor<Self>, grid: &Grid, tight: bool) -> IntTensor<Self>;
+
+    /// Fills a new grid, with a given scale for each block.
+    fn packed_encode_given(
+        values: FloatTensor<Self>,
+        grid: &Grid,
+        scales: FloatTensor<Self>,
+        global: FloatTensor<Self>,
+    ) -> IntTensor<Self>;
+
+    /// Fills a new grid with values that have moved, each with its [`Part::Scales`].
+    ///
+    /// A block whose values all had one scale keeps it, and so its codes. The others get the
+    /// smallest scale that clips nothing.
+    fn packed_encode_moved(
+        values: FloatTensor<Self>,
+        grid: &Grid,
+        scales: FloatTensor<Self>,
+        global: FloatTensor<Self>,
+    ) -> IntTensor<Self>;
 }

@@ -18,10 +18,12 @@ pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, A
     let mut module = edit_weights(module, |path, weight| {
         let name = if path.is_empty() { "weight".to_owned() } else { format!("{path}.weight") };
         if let Some(header) = tensors.get(&format!("{name}.{HEADER}")) {
-            let header = Header::parse(&header.to_data().map_err(unreadable)?, weight.dims())?;
-            weight.set_packed(QTensor::awaiting(weight.dims(), header.format, &weight.device())?);
+            let header = Header::parse(&header.to_data().map_err(unreadable)?, weight)?;
+            weight.set_stored(&QTensor::awaiting(header.dims, header.format, &weight.device())?);
         } else if tensors.contains_key(&name) && weight.packed().is_some() {
-            return Err(unreadable("its weight is float, so load it before quantizing"));
+            return Err(unreadable(
+                "its weight is stored as Burn's own layer stores it, so load it before quantizing",
+            ));
         }
         Ok(())
     })?;

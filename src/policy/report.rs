@@ -38,19 +38,24 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = self
+            .layers
+            .iter()
+            .map(|layer| layer.format.to_string().len())
+            .fold("format".len(), usize::max);
         let width =
             self.layers.iter().map(|layer| layer.path.len()).fold("layer".len(), usize::max);
         writeln!(
             f,
-            "{:width$}  {:8} {:>12} {:>12}",
+            "{:width$}  {:names$} {:>12} {:>12}",
             "layer", "format", "bytes before", "bytes after"
         )?;
         for LayerReport { path, format, bytes_before, bytes_after } in &self.layers {
-            writeln!(f, "{path:width$}  {format:8} {bytes_before:12} {bytes_after:12}")?;
+            writeln!(f, "{path:width$}  {format:names$} {bytes_before:12} {bytes_after:12}")?;
         }
         write!(
             f,
-            "{:width$}  {:8} {:12} {:12}",
+            "{:width$}  {:names$} {:12} {:12}",
             "total",
             "",
             self.bytes_before(),

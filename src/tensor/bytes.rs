@@ -6,12 +6,13 @@ use burn::tensor::{DType, Device, Tensor};
 use super::{QTensor, check_device, upload};
 use crate::format::Layout;
 use crate::ops::{as_bytes, packed_words};
-use crate::{Error, Format, Result, cpu};
+use crate::{Format, Result, cpu};
 
 impl<const D: usize> QTensor<D> {
     /// Takes blocks as GGUF stores them, row after row, without encoding them again.
     ///
-    /// A row that the block does not divide is padded to whole blocks.
+    /// A row that the block does not divide is padded to whole blocks. For a
+    /// [`Format::Scheme`], the bytes are those of Burn's `TensorData`.
     ///
     /// # Errors
     ///
@@ -24,12 +25,8 @@ impl<const D: usize> QTensor<D> {
     ) -> Result<Self> {
         let layout = Layout::new(format, &dims)?;
         check_device(device)?;
-        let (expected, found) = (layout.file_bytes(), bytes.len());
-        if expected != found {
-            return Err(Error::ByteLength { format, shape: dims.to_vec(), expected, found });
-        }
-        let words = packed_words(layout.words(), |buffer| cpu::from_file(&layout, bytes, buffer))
-            .map_err(|row| Error::NotFiniteData { format, row })?;
+        layout.check_file(bytes, &dims)?;
+        let words = packed_words(layout.words(), |buffer| cpu::from_file(&layout, bytes, buffer))?;
         Ok(Self { words: upload(words, device), layout, dims })
     }
 

@@ -5,7 +5,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::QTensor;
 use crate::format::Product;
-use crate::ops::PackedOps;
+use crate::ops::{PackedOps, Part};
 use crate::{Compute, Error, Result};
 
 impl QTensor<2> {
@@ -39,7 +39,7 @@ impl QTensor<2> {
             words,
             &self.layout,
             indices.into_dispatch(),
-            dtype,
+            Part::Values(dtype),
         )))
     }
 

@@ -2,17 +2,18 @@
 
 mod bytes;
 mod matrix;
+mod scheme;
 
 use core::fmt;
 use core::ops::Range;
 
-use burn::backend::{Dispatch, DispatchDevice, Flex};
+use burn::backend::{Dispatch, DispatchDevice, Flex, ops::FloatTensorOps};
 use burn::tensor::{Device, FloatDType, Int, Tensor, kind::Basic};
 use burn_flex::FlexTensor;
 
 use crate::cpu::{self, AnyIsa};
 use crate::format::Layout;
-use crate::ops::{PackedOps, as_f32, packed_words};
+use crate::ops::{PackedOps, Part, as_f32, packed_words};
 use crate::{Error, Format, Result};
 
 pub(crate) use matrix::{check_indices, check_last_axis};
@@ -71,9 +72,12 @@ impl<const D: usize> QTensor<D> {
 
     /// The values, in the given float type.
     pub fn dequantize_as(&self, dtype: FloatDType) -> Tensor<D> {
-        let matrix =
-            Dispatch::packed_decode(self.words.clone().into_dispatch(), &self.layout, dtype);
-        with_dims(Tensor::<2>::from_dispatch(matrix), self.dims)
+        let values = Dispatch::packed_decode(
+            self.words.clone().into_dispatch(),
+            &self.layout,
+            Part::Values(dtype),
+        );
+        Tensor::from_dispatch(Dispatch::float_reshape(values, self.dims.into()))
     }
 
     /// The length of each axis.

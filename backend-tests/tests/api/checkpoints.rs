@@ -8,7 +8,7 @@ use burn::store::{
 use burn_quant::{Format, QLinear, QLinearConfig, QuantizeModule};
 use safetensors::{SafeTensors, tensor::TensorView};
 
-use crate::support::{Model, device, fixture, formats, uneven, values};
+use crate::support::{Model, device, fixture, formats, values};
 
 #[derive(Module, Debug)]
 struct StockModel {

@@ -5,4 +5,7 @@ mod formats;
 mod layers;
 mod memory;
 mod refusals;
+#[cfg(feature = "remote")]
+mod remote;
+mod schemes;
 mod support;

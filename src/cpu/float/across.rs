@@ -30,7 +30,7 @@ const fn tallest<I: Isa>() -> usize {
 }
 
 /// Writes `input · source` to `out`. No dimension is zero.
-pub fn product<I: Isa>(isa: I, source: &dyn Source, input: &[f32], out: &mut [f32]) {
+pub fn product<I: Isa>(isa: I, source: &dyn Source<I>, input: &[f32], out: &mut [f32]) {
     let ([lines, width], tallest) = (source.extent(), tallest::<I>());
     let rows = input.len() / lines;
     let banded = bands::build(rows, lines, tallest, threads_for(4 * input.len()), |band, out| {
@@ -63,7 +63,7 @@ pub fn product<I: Isa>(isa: I, source: &dyn Source, input: &[f32], out: &mut [f3
             sums.fill(Vector([0.0; LANES]));
             for part in cut(span, piece_lines) {
                 for vectors in cut(all.clone(), piece_vectors) {
-                    source.decode(part.clone(), vectors.clone(), piece, piece_vectors);
+                    source.decode(isa, part.clone(), vectors.clone(), piece, piece_vectors);
                     for band in Band::over(patch.rows(), tallest) {
                         let sums = &mut sums
                             [(band.first - first_row) * stride + vectors.start - all.start..];

@@ -20,7 +20,7 @@ const fn tallest<I: Isa>() -> usize {
 }
 
 /// Writes `input · sourceᵀ` to `out`. No dimension is zero.
-pub fn product<I: Isa>(isa: I, source: &dyn Source, input: &[f32], out: &mut [f32]) {
+pub fn product<I: Isa>(isa: I, source: &dyn Source<I>, input: &[f32], out: &mut [f32]) {
     let ([lines, width], tallest) = (source.extent(), tallest::<I>());
     let (rows, vectors) = (input.len() / width, width.div_ceil(LANES));
     let banded = bands::build(
@@ -50,7 +50,7 @@ pub fn product<I: Isa>(isa: I, source: &dyn Source, input: &[f32], out: &mut [f3
         patch.rows().for_each(|row| patch.row_mut(row).fill(0.0));
         for part in cut(0..vectors, stride) {
             for lines in cut(patch.cols(), piece_lines) {
-                source.decode(lines.clone(), part.clone(), piece, stride);
+                source.decode(isa, lines.clone(), part.clone(), piece, stride);
                 let operands =
                     Operands { banded: &banded, vectors, part: part.clone(), piece, stride, lines };
                 for band in Band::over(patch.rows(), tallest) {

@@ -12,7 +12,6 @@ use crate::format::{LANES, Lanes};
 
 pub use across::product as sum_lines;
 pub use along::product as sum_lanes;
-pub use sources::{PlainSource, TileSource};
 
 /// Sixteen floats on a cache line.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -20,7 +19,7 @@ pub use sources::{PlainSource, TileSource};
 pub struct Vector(pub Lanes);
 
 /// A packed matrix, seen as lines of values that decode to vectors.
-pub trait Source: Sync {
+pub trait Source<I>: Sync {
     /// The number of lines, and the values in each.
     fn extent(&self) -> [usize; 2];
 
@@ -30,7 +29,14 @@ pub trait Source: Sync {
 
     /// Decodes a piece to `out`, whose lines are `stride` vectors apart. Lanes beyond the end of a
     /// line become zero.
-    fn decode(&self, lines: Range<usize>, vectors: Range<usize>, out: &mut [Vector], stride: usize);
+    fn decode(
+        &self,
+        isa: I,
+        lines: Range<usize>,
+        vectors: Range<usize>,
+        out: &mut [Vector],
+        stride: usize,
+    );
 }
 
 /// Cuts a range into parts of `len`, the last one shorter.

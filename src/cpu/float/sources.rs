@@ -1,30 +1,16 @@
 //! The memory layouts as sources of the float kernel.
 
-use core::marker::PhantomData;
 use core::ops::Range;
 
 use super::{Source, Vector};
 use crate::cpu::isa::Isa;
-use crate::cpu::unpack::{QUADS, StepOf, narrow_offset, unroll};
-use crate::format::{BlockCodec, LANES, Plain, PlainCodec, STEP, Tiles};
+use crate::cpu::unpack::{QUADS, StepOf, Stored, narrow_offset, unroll};
+use crate::format::{Described, LANES, Plain, PlainCodec, STEP, Tiles};
 
-/// Tiles: a line is a column of the matrix.
-pub struct TileSource<'a, I, C> {
-    isa: I,
-    tiles: &'a Tiles,
-    bytes: &'a [u8],
-    codec: PhantomData<C>,
-}
-
-impl<'a, I, C> TileSource<'a, I, C> {
-    pub fn new(isa: I, tiles: &'a Tiles, bytes: &'a [u8]) -> Self {
-        Self { isa, tiles, bytes, codec: PhantomData }
-    }
-}
-
-impl<I: Isa, C: BlockCodec> Source for TileSource<'_, I, C> {
+/// A line is a column of the matrix.
+impl<I: Isa, C: Described> Source<I> for Stored<'_, Tiles, C> {
     fn extent(&self) -> [usize; 2] {
-        [self.tiles.cols, self.tiles.rows]
+        [self.matrix.cols, self.matrix.rows]
     }
 
     fn runs_down(&self) -> bool {
@@ -33,23 +19,24 @@ impl<I: Isa, C: BlockCodec> Source for TileSource<'_, I, C> {
 
     fn decode(
         &self,
+        isa: I,
         lines: Range<usize>,
         vectors: Range<usize>,
         out: &mut [Vector],
         stride: usize,
     ) {
-        let (codes, headers) = self.tiles.tile_bytes();
+        let (codes, headers) = self.matrix.tile_bytes();
         let ahead = (stride * codes, stride * headers);
-        self.isa.run(
+        isa.run(
             #[inline(always)]
             || {
                 for (column, index) in vectors.enumerate() {
-                    let tile = self.tiles.tile(self.bytes, index);
+                    let tile = self.matrix.tile(self.bytes, index);
                     let steps = lines.start / STEP..lines.end.div_ceil(STEP);
                     for (step, out) in steps.zip(out.chunks_exact_mut(STEP * stride)) {
                         let step = StepOf::<C>::new(&tile, step);
-                        step.prefetch(self.isa, ahead);
-                        decode_step(self.isa, step, &mut out[column..], stride);
+                        step.prefetch(isa, ahead);
+                        decode_step(isa, step, &mut out[column..], stride);
                     }
                 }
             },
@@ -58,7 +45,7 @@ impl<I: Isa, C: BlockCodec> Source for TileSource<'_, I, C> {
 }
 
 #[inline(always)]
-fn decode_step<I: Isa, C: BlockCodec>(
+fn decode_step<I: Isa, C: Described>(
     isa: I,
     step: StepOf<'_, C>,
     out: &mut [Vector],
@@ -84,23 +71,10 @@ fn decode_step<I: Isa, C: BlockCodec>(
     });
 }
 
-/// Plain rows: a line is a row of the matrix.
-pub struct PlainSource<'a, I, C> {
-    isa: I,
-    plain: &'a Plain,
-    bytes: &'a [u8],
-    codec: PhantomData<C>,
-}
-
-impl<'a, I, C> PlainSource<'a, I, C> {
-    pub fn new(isa: I, plain: &'a Plain, bytes: &'a [u8]) -> Self {
-        Self { isa, plain, bytes, codec: PhantomData }
-    }
-}
-
-impl<I: Isa, C: PlainCodec> Source for PlainSource<'_, I, C> {
+/// A line is a row of the matrix.
+impl<I: Isa, C: PlainCodec> Source<I> for Stored<'_, Plain, C> {
     fn extent(&self) -> [usize; 2] {
-        [self.plain.rows, self.plain.cols]
+        [self.matrix.rows, self.matrix.cols]
     }
 
     fn runs_down(&self) -> bool {
@@ -109,19 +83,20 @@ impl<I: Isa, C: PlainCodec> Source for PlainSource<'_, I, C> {
 
     fn decode(
         &self,
+        isa: I,
         lines: Range<usize>,
         vectors: Range<usize>,
         out: &mut [Vector],
         stride: usize,
     ) {
-        let cols = vectors.start * LANES..self.plain.cols.min(vectors.end * LANES);
-        let ahead = lines.len() * self.plain.row_bytes();
-        self.isa.run(
+        let cols = vectors.start * LANES..self.matrix.cols.min(vectors.end * LANES);
+        let ahead = lines.len() * self.matrix.row_bytes();
+        isa.run(
             #[inline(always)]
             || {
                 for (line, out) in lines.zip(out.chunks_mut(stride)) {
-                    let stored = &self.plain.row::<C>(self.bytes, line)[cols.clone()];
-                    self.isa.prefetch_all(bytemuck::cast_slice(stored), ahead);
+                    let stored = &self.matrix.row::<C>(self.bytes, line)[cols.clone()];
+                    isa.prefetch_all(bytemuck::cast_slice(stored), ahead);
                     let out = bytemuck::cast_slice_mut(&mut out[..vectors.len()]);
                     let (values, padding) = out.split_at_mut(cols.len());
                     C::decode(stored, values);

@@ -81,6 +81,11 @@ impl Isa for Avx2 {
     }
 
     #[inline(always)]
+    fn store_int(self, a: Int) -> Line {
+        cast(a)
+    }
+
+    #[inline(always)]
     fn start_sum(self, initial: Int) -> Sum {
         Sum { pairs: self.splat_int(0), total: initial }
     }

@@ -44,6 +44,11 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
+    fn store_int(self, a: __m512i) -> Line {
+        cast(a)
+    }
+
+    #[inline(always)]
     fn start_sum(self, initial: __m512i) -> __m512i {
         initial
     }

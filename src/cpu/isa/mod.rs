@@ -52,6 +52,7 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn load_int(self, line: &Line) -> Self::Int;
     /// Sign-extends a byte to each lane.
     fn load_i8(self, bytes: &[u8; LANES]) -> Self::Int;
+    fn store_int(self, a: Self::Int) -> Line;
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn shift_left(self, a: Self::Int, bits: u32) -> Self::Int;

@@ -72,6 +72,11 @@ impl Isa for Portable {
     }
 
     #[inline]
+    fn store_int(self, a: Int) -> Line {
+        bytemuck::cast(a)
+    }
+
+    #[inline]
     fn start_sum(self, initial: Int) -> Int {
         initial
     }

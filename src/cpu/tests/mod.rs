@@ -1,6 +1,7 @@
 //! Every kernel that this processor can run, in every format, against an f64 product.
 
 mod oracle;
+mod schemes;
 mod threads;
 
 use fastrand::Rng;

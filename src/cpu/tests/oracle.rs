@@ -8,7 +8,7 @@ use half::f16;
 
 use crate::cpu::{self, AnyIsa};
 use crate::format::{
-    Block, BlockCodec, Compute, Format, Layout, PlainCodec, Product, with_plain_codec,
+    Block, BlockCodec, Compute, Format, Layout, Parts, PlainCodec, Product, with_plain_codec,
     with_tiled_codec,
 };
 
@@ -117,8 +117,26 @@ impl Matrix {
                 let values: Vec<_> = (0..rows * cols).map(|_| float()).collect();
                 with_plain_codec!(plain.format, C => C::encode(&values, cast_slice_mut(file)));
             }
+            Layout::Grid(grid) => {
+                let coding = grid.coding();
+                let finite = |code: &u8| coding.levels()[usize::from(*code)].is_finite();
+                let codes = core::iter::repeat_with(|| rng.u8(..)).filter(finite).take(rows * cols);
+                let codes = codes.map(|code| coding.widen(coding.narrow(code as i8))).collect();
+                let scales = (0..grid.scales)
+                    .map(|_| coding.scale.round_up(bell(rng).exp() / 64.0))
+                    .collect();
+                file.copy_from_slice(
+                    Parts { codes, scales, global: 0.37 }.into_data(&grid).as_bytes(),
+                );
+            }
         }
         Self::from_file(format, rows, cols, file)
+    }
+
+    /// The same codes of a grid with its axes swapped.
+    pub fn transposed(&self) -> Self {
+        let Layout::Grid(grid) = &self.layout else { panic!("only a grid can be transposed") };
+        Self { layout: Layout::Grid(grid.swapped(0, 1).unwrap()), words: self.words.clone() }
     }
 
     /// Runs a kernel on an output full of NaN, so that an output it skips shows.
@@ -157,7 +175,7 @@ impl Expected {
         let mut decoded = vec![0.0; cols];
         let add = |(sum, size): (f64, f64), term: f64| (sum + term, size + term.abs());
         for row in 0..rows {
-            cpu::decode_rows(&weight.layout, weight.bytes(), |_| row, &mut decoded);
+            cpu::decode(&weight.layout, weight.bytes(), Some(&[row]), &mut decoded);
             for (x, out) in input.chunks(inputs).zip(expected.chunks_mut(outputs)) {
                 if product.sums_rows {
                     for (out, &w) in out.iter_mut().zip(&decoded) {

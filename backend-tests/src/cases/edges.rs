@@ -1,0 +1,136 @@
+//! Values and shapes at the ends of their ranges.
+
+use burn::backend::quantization::{QuantValue, ScaleDtype};
+use burn::backend::{Backend, Slice, TensorMetadata, TensorPrimitive};
+use fastrand::Rng;
+
+use super::regrouping::{assert_moved, trace};
+use super::{Cases, add_all};
+use crate::dense::Dense;
+use crate::oracle::Parameters;
+use crate::schemes::{self, VALUES, WHOLE_BLOCKS, per_block, per_tensor, sample};
+use crate::subject::Subject;
+
+pub fn add<B: Backend>(cases: &mut Cases<B>) {
+    type Check<B> = fn(&Subject<B>, &mut Rng, QuantValue);
+    let checks: [(_, Check<B>); 4] =
+        [("zeros", zeros), ("underflow", underflow), ("not_finite", not_finite), ("empty", empty)];
+    for ((name, check), value) in
+        checks.into_iter().flat_map(|check| VALUES.map(|value| (check, value)))
+    {
+        cases
+            .add(format!("{name}::{}", schemes::name(value)), move |on, rng| check(on, rng, value));
+    }
+    add_all!(cases: values_near_the_top_of_f32, cat_of_other_schemes_and_global_scales, a_block_moved_beyond_five_axes);
+}
+
+fn zeros<B: Backend>(on: &Subject<B>, rng: &mut Rng, value: QuantValue) {
+    for scheme in sample(value) {
+        let mut values = Dense::uneven(&WHOLE_BLOCKS, rng);
+        values.items[16..32].fill(0.0);
+        let decoded = on.values(&on.quantize(&values, &scheme)).items;
+        assert!(
+            decoded[16..32] == [0.0; 16] && decoded.iter().all(|value| value.is_finite()),
+            "{scheme:?}"
+        );
+        values.items.fill(0.0);
+        assert_eq!(on.values(&on.quantize(&values, &scheme)), values, "{scheme:?}");
+    }
+}
+
+/// Zero is an acceptable result, so the error may be as large as the largest value.
+fn underflow<B: Backend>(on: &Subject<B>, rng: &mut Rng, value: QuantValue) {
+    for (scheme, size) in
+        sample(value).flat_map(|scheme| [1e-12, 1e-37, 1e-44].map(|size| (scheme, size)))
+    {
+        let mut values = Dense::uneven(&WHOLE_BLOCKS, rng);
+        values.items.iter_mut().for_each(|value| *value *= size);
+        let peak = values.items.iter().fold(0.0, |peak, value| value.abs().max(peak));
+        let decoded = on.values(&on.quantize(&values, &scheme));
+        assert!(
+            decoded.items.iter().zip(&values.items).all(|(a, b)| (a - b).abs() <= peak),
+            "{scheme:?} at {size:e}"
+        );
+    }
+}
+
+/// The bad value comes out as NaN, and the blocks that do not hold it are as without it.
+fn not_finite<B: Backend>(on: &Subject<B>, _: &mut Rng, value: QuantValue) {
+    let two_level = per_tensor(value).per_block([4], ScaleDtype::UE4M3).per_tensor(ScaleDtype::F32);
+    let powers = per_tensor(value).per_block([4], ScaleDtype::UE8M0);
+    for (scheme, bad) in
+        [(per_block(value, &[4]), f32::NAN), (two_level, f32::NAN), (powers, f32::INFINITY)]
+    {
+        let good = Dense::new(&[1, 8], [0.0, 1.0, 2.0, 3.0, 4.0, -5.0, 6.0, 7.0]);
+        let mut spoilt = good.clone();
+        spoilt.items[0] = bad;
+        for tensor in [
+            on.quantize(&spoilt, &scheme),
+            on.quantize_given(&spoilt, &scheme, &Parameters::dynamic(&good, &scheme)),
+        ] {
+            let decoded = on.values(&B::q_from_data(on.data(&tensor), &on.device)).items;
+            assert!(decoded[0].is_nan(), "{scheme:?}: {decoded:?}");
+            assert_eq!(
+                decoded[4..],
+                on.values(&on.quantize(&good, &scheme)).items[4..],
+                "{scheme:?}"
+            );
+            let ones = TensorPrimitive::Float(on.floats(&Dense::new(&[8, 1], [1.0; 8])));
+            assert!(
+                on.read(B::q_matmul(TensorPrimitive::QFloat(tensor), ones).tensor()).items[0]
+                    .is_nan()
+            );
+        }
+    }
+}
+
+fn empty<B: Backend>(on: &Subject<B>, rng: &mut Rng, value: QuantValue) {
+    for scheme in sample(value) {
+        for dims in [[0, 4, 32], [2, 4, 0]] {
+            let tensor = on.quantize(&Dense::new(&dims, []), &scheme);
+            assert_eq!(on.values(&tensor).dims, dims);
+            on.assert_survives_its_data(&B::q_transpose(tensor));
+        }
+        let full = on.quantize(&Dense::uneven(&WHOLE_BLOCKS, rng), &scheme);
+        let none =
+            B::q_slice(full, &[Slice::full(), Slice::with_step(3, Some(3), 1), Slice::full()]);
+        assert_eq!(none.shape().to_vec(), [2, 0, 16]);
+        on.assert_survives_its_data(&none);
+    }
+}
+
+fn values_near_the_top_of_f32<B: Backend>(on: &Subject<B>, _: &mut Rng) {
+    let (values, scheme) = (Dense::new(&[4], [2e38, 1.0, 2.0, 3.0]), per_tensor(QuantValue::Q8S));
+    // Burn's calibration overflows on these values, and hands `quantize` an infinite scale.
+    let overflowed = Parameters { scales: Dense::new(&[1], [f32::INFINITY]), global: None };
+    for tensor in [on.quantize(&values, &scheme), on.quantize_given(&values, &scheme, &overflowed)]
+    {
+        let decoded = on.values(&tensor).items;
+        assert!((decoded[0] / 2e38 - 1.0).abs() < 1e-6 && decoded[1..] == [0.0; 3], "{decoded:?}");
+    }
+}
+
+fn cat_of_other_schemes_and_global_scales<B: Backend>(on: &Subject<B>, rng: &mut Rng) {
+    let two_level =
+        per_tensor(QuantValue::Q4F).per_block([8], ScaleDtype::UE4M3).per_tensor(ScaleDtype::F32);
+    for second in [two_level, per_block(QuantValue::E4M3, &[4])] {
+        let mut large = Dense::uneven(&[2, 16], rng);
+        large.items.iter_mut().for_each(|value| *value *= 30.0);
+        let tensors =
+            vec![on.load(&Dense::uneven(&[3, 16], rng), &two_level).0, on.load(&large, &second).0];
+        let mut expected = trace(on, &tensors[0], 0).cat(&trace(on, &tensors[1], 1), 0);
+        expected.items.iter_mut().for_each(|traced| *traced = traced.changed_to(traced.value));
+        let joined = B::q_cat(tensors, 0);
+        assert_eq!(joined.scheme(), two_level);
+        assert_moved(on, &joined, &expected, "cat");
+    }
+}
+
+/// A scheme's block has five axes at most.
+fn a_block_moved_beyond_five_axes<B: Backend>(on: &Subject<B>, rng: &mut Rng) {
+    let (tensor, values) =
+        on.load(&Dense::uneven(&[2, 1, 1, 1, 3, 8], rng), &per_block(QuantValue::Q8S, &[4]));
+    let swapped = B::q_swap_dims(tensor, 0, 5);
+    assert_eq!(on.values(&swapped), values.permute(&[5, 1, 2, 3, 4, 0]));
+    on.assert_survives_its_data(&swapped);
+}

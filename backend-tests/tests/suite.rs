@@ -1,0 +1,21 @@
+//! The shared cases on each of burn-quant's backends.
+
+use backend_tests::{run, trials};
+use burn::backend::{Autodiff, Flex};
+use burn_quant::Packed;
+
+fn main() {
+    // Burn's `Autodiff` forwards these groups' ops, and answers the others with its own defaults.
+    let forwarded = |trial: &backend_tests::Trial| {
+        ["encoding", "data", "permute", "flip", "reshape"]
+            .iter()
+            .any(|name| trial.name().contains(&format!("::{name}::")))
+    };
+    run([
+        trials::<Packed<Flex>>("packed_flex", Default::default()),
+        trials::<Autodiff<Packed<Flex>>>("autodiff_packed_flex", Default::default())
+            .into_iter()
+            .filter(forwarded)
+            .collect(),
+    ]);
+}

@@ -1,0 +1,119 @@
+//! The calls that concern a device as a whole.
+
+use burn::backend::distributed::{DistributedConfig, DistributedOps, DistributedParams, TensorRef};
+use burn::backend::ops::{
+    QTensorOps, TransactionOps, TransactionPrimitive, TransactionPrimitiveData,
+};
+use burn::backend::tensor::{Device, FloatTensor};
+use burn::backend::{
+    Backend, BackendGraph, DType, DTypeUsage, DTypeUsageSet, ExecutionError, MemoryPoolUsage,
+    ProfileDuration, ProfileOptions, ProfileToken, SlicedPoolReport, TensorData,
+};
+
+use super::forward;
+use crate::backend::{Packed, PackedBackend, mode::Mode};
+use crate::format::scheme;
+
+impl<B: PackedBackend, M: Mode> Backend for Packed<B, M> {
+    fn name(device: &Device<B>) -> String {
+        format!("packed<{}>", B::name(device))
+    }
+
+    fn dtype_usage(device: &Device<B>, dtype: DType) -> DTypeUsageSet {
+        match dtype {
+            DType::QFloat(scheme) if scheme::check(&scheme, None).is_ok() => DTypeUsage::general(),
+            DType::QFloat(_) => DTypeUsageSet::empty(),
+            _ => B::dtype_usage(device, dtype),
+        }
+    }
+
+    fn supports_dtype(device: &Device<B>, dtype: DType) -> bool {
+        match dtype {
+            DType::QFloat(_) => !Self::dtype_usage(device, dtype).is_empty(),
+            _ => B::supports_dtype(device, dtype),
+        }
+    }
+
+    fn memory_persistent_allocations<O: Send, I: Send, F: Fn(I) -> O + Send>(
+        device: &Device<B>,
+        input: I,
+        func: F,
+    ) -> O {
+        B::memory_persistent_allocations(device, input, func)
+    }
+
+    fn profile<O: Send + 'static>(
+        device: &Device<B>,
+        options: ProfileOptions,
+        func: impl FnOnce() -> O + Send,
+    ) -> Result<(O, ProfileDuration), ExecutionError> {
+        B::profile(device, options, func)
+    }
+
+    fn staging<'a, I: Iterator<Item = &'a mut TensorData>>(data: I, device: &Device<B>) {
+        B::staging(data, device);
+    }
+
+    unsafe fn graph_replay(
+        device: &Device<B>,
+        graph: &BackendGraph<B>,
+    ) -> Result<(), ExecutionError> {
+        // SAFETY: the graph is `B`'s own, and the caller promises what `B` asks.
+        unsafe { B::graph_replay(device, graph) }
+    }
+
+    forward! {
+        (a: &Device<B>) -> bool { ad_enabled }
+        (a: &Device<B>) -> () { memory_cleanup }
+        (a: &Device<B>) -> Option<Vec<SlicedPoolReport>> { memory_pool_report }
+        (a: &Device<B>) -> Option<MemoryPoolUsage> { memory_pool_usage }
+        (a: &Device<B>) -> Option<u64> { memory_capacity }
+        (a: &Device<B>, b: u64) -> () { seed }
+        (a: &Device<B>) -> Result<(), ExecutionError> { sync flush graph_prepare graph_start_capture }
+        (a: &Device<B>) -> Result<BackendGraph<B>, ExecutionError> { graph_stop_capture }
+        (a: &Device<B>) -> Result<Option<ProfileToken>, ExecutionError> { profile_start }
+        (a: &Device<B>, b: ProfileToken, c: ProfileOptions) -> Result<ProfileDuration, ExecutionError> { profile_end }
+        (a: &Device<B>, b: ProfileToken) -> () { profile_abandon }
+        (a: u16) -> usize { device_count }
+    }
+}
+
+impl<B: PackedBackend, M: Mode> TransactionOps<Self> for Packed<B, M> {
+    async fn tr_execute(
+        reads: TransactionPrimitive<Self>,
+    ) -> Result<TransactionPrimitiveData, ExecutionError> {
+        let inner = TransactionPrimitive::new(
+            reads.read_floats,
+            Vec::new(),
+            reads.read_ints,
+            reads.read_bools,
+        );
+        let mut data = B::tr_execute(inner).await?;
+        for tensor in reads.read_qfloats {
+            data.read_qfloats.push(Self::q_into_data(tensor).await?);
+        }
+        Ok(data)
+    }
+}
+
+impl<B: PackedBackend, M: Mode> DistributedOps<Self> for Packed<B, M> {
+    fn submit_gradient_sync(tensor: TensorRef<Self>, params: DistributedParams) {
+        B::submit_gradient_sync(TensorRef(tensor.0), params);
+    }
+
+    unsafe fn comm_device(tensor: &TensorRef<Self>) -> Device<B> {
+        // SAFETY: the pointer is to `B`'s own primitive, and the caller promises what `B` asks.
+        unsafe { B::comm_device(&TensorRef(tensor.0)) }
+    }
+
+    unsafe fn float_from_ref(tensor: &TensorRef<Self>) -> FloatTensor<B> {
+        // SAFETY: as in `comm_device`.
+        unsafe { B::float_from_ref(&TensorRef(tensor.0)) }
+    }
+
+    forward! {
+        (a: &[Device<B>], b: DistributedConfig) -> () { start_communication_server }
+        (a: &Device<B>) -> () { close_communication_server submit_sync_collective }
+        (a: &Device<B>, b: Vec<DistributedParams>) -> () { register_sync_parameters }
+    }
+}

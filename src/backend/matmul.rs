@@ -1,0 +1,145 @@
+//! Products with one or two packed operands, for any backend.
+
+use burn::backend::quantization::QuantPropagation;
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{DeviceSettings, Slice, TensorMetadata, TensorPrimitive, get_device_settings};
+
+use super::{Packed, PackedBackend, PackedTensor, mode::Mode};
+use crate::error::or_panic;
+use crate::format::{Compute, Product};
+
+/// The rows of a packed left operand that are decoded at once, when the right one is packed too.
+const SLAB_ROWS: usize = 256;
+
+type Operand<B, M> = TensorPrimitive<Packed<B, M>>;
+
+pub fn matmul<B: PackedBackend, M: Mode>(lhs: Operand<B, M>, rhs: Operand<B, M>) -> Operand<B, M> {
+    let settings = get_device_settings::<B>(&lhs.device());
+    matmul_under(&settings, lhs, rhs)
+}
+
+fn matmul_under<B: PackedBackend, M: Mode>(
+    settings: &DeviceSettings,
+    lhs: Operand<B, M>,
+    rhs: Operand<B, M>,
+) -> Operand<B, M> {
+    use TensorPrimitive::{Float, QFloat};
+
+    check_shapes(&lhs.shape(), &rhs.shape());
+    let (output, scheme) = match (lhs, rhs) {
+        (Float(lhs), Float(rhs)) => return Float(B::float_matmul(lhs, rhs)),
+        (Float(lhs), QFloat(rhs)) => {
+            (by_batch(lhs, &rhs, Product { sums_rows: true, compute: M::COMPUTE }), rhs.scheme())
+        }
+        (QFloat(lhs), Float(rhs)) => {
+            let turned = by_batch(B::float_transpose(rhs), &lhs, Product::forward(M::COMPUTE));
+            (B::float_transpose(turned), lhs.scheme())
+        }
+        (QFloat(lhs), QFloat(rhs)) => {
+            (B::float_cast(by_slab(&lhs, &rhs, M::COMPUTE), settings.float_dtype), rhs.scheme())
+        }
+    };
+    match settings.quantization.propagation {
+        QuantPropagation::Inhibit => Float(output),
+        QuantPropagation::Propagate => {
+            QFloat(or_panic(PackedTensor::encode(output, &scheme, false), "q_matmul"))
+        }
+    }
+}
+
+fn check_shapes(lhs: &[usize], rhs: &[usize]) {
+    let fit = match (lhs, rhs) {
+        ([lhs_batch @ .., _, k], [rhs_batch @ .., rows, _]) => {
+            let broadcasts = |(&a, &b): (&usize, &usize)| a == b || a == 1 || b == 1;
+            k == rows
+                && lhs_batch.len() == rhs_batch.len()
+                && lhs_batch.iter().zip(rhs_batch).all(broadcasts)
+        }
+        _ => false,
+    };
+    assert!(fit, "q_matmul: the shapes {lhs:?} and {rhs:?} cannot be multiplied");
+}
+
+/// One product for each matrix of the weight. Batches that share a matrix are rows of one product.
+fn by_batch<B: PackedBackend>(
+    input: FloatTensor<B>,
+    weight: &PackedTensor<B>,
+    product: Product,
+) -> FloatTensor<B> {
+    let (mut shape, dims) = (input.shape(), weight.grid.dims());
+    let (batch, matrix) = dims.split_last_chunk().expect("the shapes were checked");
+    let Some(axis) = batch.iter().position(|&len| len != 1) else {
+        return B::packed_matmul(input, weight.words.clone(), &weight.layout(), product);
+    };
+    if batch.contains(&0) {
+        batch
+            .iter()
+            .enumerate()
+            .filter(|(_, len)| **len != 1)
+            .for_each(|(axis, &len)| shape[axis] = len);
+        shape[dims.len() - 1] = product.lengths(*matrix).1;
+        return B::float_zeros(shape, &input.device(), input.dtype().into());
+    }
+    let part = |index: usize| {
+        let mut slices = vec![Slice::full(); axis + 1];
+        slices[axis] = Slice::index(index.min(shape[axis] - 1) as isize);
+        by_batch(
+            B::float_slice(input.clone(), &slices),
+            &weight.view(weight.grid.window(axis, index..index + 1)),
+            product,
+        )
+    };
+    B::float_cat((0..batch[axis]).map(part).collect(), axis)
+}
+
+fn by_slab<B: PackedBackend>(
+    lhs: &PackedTensor<B>,
+    rhs: &PackedTensor<B>,
+    compute: Compute,
+) -> FloatTensor<B> {
+    let axis = lhs.rank() - 2;
+    let rows = lhs.grid.axes[axis];
+    // A window starts a block or lies within one.
+    let slab = if rows.blocks() > 1 { SLAB_ROWS.next_multiple_of(rows.block) } else { SLAB_ROWS };
+    let part = |first: usize| {
+        let input = lhs.view(lhs.grid.window(axis, first..rows.len.min(first + slab))).values();
+        by_batch(input, rhs, Product { sums_rows: true, compute })
+    };
+    B::float_cat((0..rows.len.max(1)).step_by(slab).map(part).collect(), axis)
+}
+
+#[cfg(test)]
+mod tests {
+    use burn::backend::ops::{FloatTensorOps, QTensorOps};
+    use burn::backend::quantization::{QuantScheme, QuantValue};
+    use burn::backend::{DType, Flex, TensorData};
+
+    use super::*;
+
+    /// Burn offers no way to give Flex this setting, so the shared suite only meets the other one.
+    #[test]
+    fn propagation_quantizes_the_product_in_the_scheme_of_the_last_packed_operand() {
+        type B = Packed<Flex>;
+        let device = Default::default();
+        let mut settings = get_device_settings::<B>(&device);
+        settings.quantization.propagation = QuantPropagation::Propagate;
+        let floats = || B::float_from_data(TensorData::from([[1.0f32, 0.0], [0.0, -1.0]]), &device);
+        let [q4, q8] = [QuantValue::Q4S, QuantValue::Q8S]
+            .map(|value| QuantScheme::default().with_value(value));
+        let operand = |scheme: Option<QuantScheme>| match scheme {
+            Some(scheme) => TensorPrimitive::<B>::QFloat(B::quantize_dynamic(floats(), &scheme)),
+            None => TensorPrimitive::Float(floats()),
+        };
+        for (lhs, rhs, expected) in
+            [(None, Some(q4), q4), (Some(q8), None, q8), (Some(q8), Some(q4), q4)]
+        {
+            let output = matmul_under(&settings, operand(lhs), operand(rhs));
+            assert_eq!(output.dtype(), DType::QFloat(expected));
+            output
+                .tensor()
+                .into_data()
+                .assert_approx_eq::<f32>(&[[1.0f32, 0.0], [0.0, 1.0]].into(), Default::default());
+        }
+        assert_eq!(matmul_under(&settings, operand(None), operand(None)).dtype(), DType::F32);
+    }
+}

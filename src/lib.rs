@@ -16,12 +16,17 @@ compile_error!("burn-quant's formats and kernels are little-endian");
 
 mod backend;
 mod cpu;
+#[cfg(feature = "cubecl")]
+mod cube;
 mod error;
 mod format;
 mod nn;
 mod ops;
 mod policy;
 mod tensor;
+#[cfg(all(feature = "cubecl", feature = "testing"))]
+#[doc(hidden)]
+pub mod testing;
 
 #[cfg(feature = "remote")]
 pub use backend::remote;

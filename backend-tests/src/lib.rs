@@ -28,6 +28,8 @@ pub struct Case {
     pub group: &'static str,
     /// Its name within the group.
     pub name: String,
+    /// Whether the device lacks a float type that it needs, so that it must not run.
+    pub skipped: bool,
     /// Runs it.
     pub run: Box<dyn FnOnce() + Send>,
 }
@@ -39,11 +41,12 @@ pub fn cases<B: Backend>(device: B::Device) -> Vec<Case> {
 
 /// Every case as a test whose name starts with `backend`.
 pub fn trials<B: Backend>(backend: &str, device: B::Device) -> Vec<Trial> {
-    let trial = |Case { group, name, run }| {
+    let trial = |Case { group, name, skipped, run }| {
         Trial::test(format!("{backend}::{group}::{name}"), move || {
             run();
             Ok(())
         })
+        .with_ignored_flag(skipped)
     };
     cases::<B>(device).into_iter().map(trial).collect()
 }

@@ -3,6 +3,8 @@
 mod bench;
 mod chat;
 mod config;
+#[path = "../common/device.rs"]
+mod device;
 mod files;
 mod generate;
 mod hub;
@@ -17,10 +19,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use burn::tensor::Device;
-use burn_quant::{Compute, Format, QuantizeModule};
-use clap::{Args, Parser, ValueEnum};
 
+use burn_quant::{Compute, Format, QuantizeModule};
+use clap::{Args, Parser};
+
+use crate::device::DeviceName;
 use crate::files::ModelFiles;
 use crate::model::Llama;
 
@@ -73,12 +76,6 @@ struct Options {
     device: DeviceName,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum DeviceName {
-    #[value(alias = "flex")]
-    Cpu,
-}
-
 impl Options {
     fn format(&self) -> Result<Option<Format>> {
         if self.format.trim().eq_ignore_ascii_case("none") {
@@ -90,16 +87,14 @@ impl Options {
     /// Checks the options before anything is downloaded.
     fn files(&self) -> Result<ModelFiles> {
         self.format()?;
+        self.device.open()?;
         let threads = self.threads.map_or(0, NonZero::get);
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
         ModelFiles::find(&self.model)
     }
 
     fn load(&self, files: &ModelFiles) -> Result<Llama> {
-        let device = match self.device {
-            DeviceName::Cpu => Device::flex(),
-        };
-        let mut model = load::load(files, self.format()?, &device)?;
+        let mut model = load::load(files, self.format()?, &self.device.open()?)?;
         model.set_compute(if self.exact { Compute::Exact } else { Compute::Int8 });
         Ok(model)
     }

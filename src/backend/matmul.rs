@@ -69,7 +69,7 @@ fn by_batch<B: PackedBackend>(
     let (mut shape, dims) = (input.shape(), weight.grid.dims());
     let (batch, matrix) = dims.split_last_chunk().expect("the shapes were checked");
     let Some(axis) = batch.iter().position(|&len| len != 1) else {
-        return B::packed_matmul(input, weight.words.clone(), &weight.layout(), product);
+        return B::packed_matmul(input, weight.words.clone(), weight.layout(), product);
     };
     if batch.contains(&0) {
         batch

@@ -16,7 +16,7 @@ use crate::ops::Part;
 
 impl<B: PackedBackend> PackedTensor<B> {
     fn global(&self) -> FloatTensor<B> {
-        B::packed_global(self.words.clone(), &self.grid)
+        B::packed_global(self.words.clone(), self.grid.clone())
     }
 
     /// Packs what `moved` gives for the values and for their scales.
@@ -27,7 +27,10 @@ impl<B: PackedBackend> PackedTensor<B> {
     ) -> Self {
         let values = moved(Part::Values(FloatDType::F32));
         let grid = or_panic(Grid::new(&scheme, &values.shape()), "a layout op");
-        Self { words: B::packed_encode_moved(values, &grid, moved(Part::Scales), global), grid }
+        Self {
+            words: B::packed_encode_moved(values, grid.clone(), moved(Part::Scales), global),
+            grid,
+        }
     }
 
     fn moved_into(
@@ -90,7 +93,7 @@ impl<B: PackedBackend> PackedTensor<B> {
         let layout = self.view(grid).layout();
         Self::repack(self.grid.scheme, self.global(), |part| {
             B::float_swap_dims(
-                B::packed_rows(self.words.clone(), &layout, indices.clone(), part),
+                B::packed_rows(self.words.clone(), layout.clone(), indices.clone(), part),
                 0,
                 dim,
             )

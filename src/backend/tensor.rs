@@ -7,7 +7,7 @@ use burn::backend::{DType, ExecutionError, FloatDType, Shape, TensorData, Tensor
 use super::PackedBackend;
 use crate::cpu::grid::{Reader, write_parts};
 use crate::format::{Grid, Layout, Parts};
-use crate::ops::{Part, filled_words};
+use crate::ops::{Part, filled_words, largest_finite};
 use crate::{Error, Result};
 
 /// A quantized tensor of [`Packed<B>`](crate::Packed).
@@ -20,7 +20,7 @@ pub struct PackedTensor<B: PackedBackend> {
 impl<B: PackedBackend> PackedTensor<B> {
     /// The memory that its codes and scales take, which views of one tensor share.
     pub fn size_in_bytes(&self) -> usize {
-        self.grid.byte_len()
+        4 * self.grid.words()
     }
 
     pub(super) fn from_data(data: &TensorData, device: &B::Device) -> Result<Self> {
@@ -30,7 +30,7 @@ impl<B: PackedBackend> PackedTensor<B> {
         let grid = Grid::new(&scheme, data.shape())?;
         Layout::Grid(grid.clone()).check_file(data.as_bytes(), data.shape())?;
         let parts = Parts::read(&grid, data.as_bytes())?;
-        let words = filled_words(grid.byte_len() / 4, |buffer| write_parts(&grid, &parts, buffer));
+        let words = filled_words(grid.words(), |buffer| write_parts(&grid, &parts, buffer));
         Ok(Self { words: B::int_from_data(words.into_data(), device), grid })
     }
 
@@ -45,7 +45,8 @@ impl<B: PackedBackend> PackedTensor<B> {
         tight: bool,
     ) -> Result<Self> {
         let grid = Grid::new(scheme, &values.shape())?;
-        Ok(Self { words: B::packed_encode(values, &grid, tight), grid })
+        check_reach::<B>("value", &values, grid.coding().limit().0, &grid)?;
+        Ok(Self { words: B::packed_encode(values, grid.clone(), tight), grid })
     }
 
     pub(super) fn encode_given(
@@ -82,7 +83,9 @@ impl<B: PackedBackend> PackedTensor<B> {
                 return refuse("has one level, but a global scale was given".to_owned());
             }
         };
-        Ok(Self { words: B::packed_encode_given(values, &grid, scales, global), grid })
+        // Calibration in a half type can overshoot the largest scale by a rounding.
+        check_reach::<B>("scale", &scales, 1.01 * grid.coding().scale.max_representable(), &grid)?;
+        Ok(Self { words: B::packed_encode_given(values, grid.clone(), scales, global), grid })
     }
 
     pub(super) fn layout(&self) -> Layout {
@@ -95,12 +98,28 @@ impl<B: PackedBackend> PackedTensor<B> {
     }
 
     pub(super) fn decode(&self, part: Part) -> FloatTensor<B> {
-        B::packed_decode(self.words.clone(), &self.layout(), part)
+        B::packed_decode(self.words.clone(), self.layout(), part)
     }
 
     /// The values in f32, which holds every one of them exactly.
     pub(super) fn values(&self) -> FloatTensor<B> {
         self.decode(Part::Values(FloatDType::F32))
+    }
+}
+
+/// Refuses finite numbers beyond what a narrow scale type reaches. Wide types cost no readback.
+fn check_reach<B: PackedBackend>(
+    what: &str,
+    numbers: &FloatTensor<B>,
+    limit: f32,
+    grid: &Grid,
+) -> Result<()> {
+    match (limit < 1e38).then(|| largest_finite::<B>(numbers.clone())) {
+        Some(largest) if largest > limit => Err(Error::InvalidData(format!(
+            "a {what} of {largest:e} is too large for {}",
+            grid.coding().limit().1
+        ))),
+        _ => Ok(()),
     }
 }
 

@@ -131,8 +131,8 @@ impl Grid {
     }
 
     /// The global scale is there in every scheme, as 1 if it has one level.
-    pub fn byte_len(&self) -> usize {
-        self.global_at() + 4
+    pub fn words(&self) -> usize {
+        self.global_at() / 4 + 1
     }
 
     /// The view with its axes in another order, unless a scheme cannot name its block.

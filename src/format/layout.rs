@@ -60,12 +60,18 @@ impl Layout {
         }
     }
 
+    pub(crate) fn dims_of_rows(&self, rows: usize) -> Vec<usize> {
+        let mut dims = self.dims();
+        dims[0] = rows;
+        dims
+    }
+
     /// The size in memory, in 32-bit words.
     pub(crate) fn words(&self) -> usize {
         let bytes = match self {
             Self::Tiled(tiles) => tiles.byte_len(),
             Self::Plain(plain) => plain.rows * plain.row_bytes(),
-            Self::Grid(grid) => grid.byte_len(),
+            Self::Grid(grid) => 4 * grid.words(),
         };
         bytes.div_ceil(4)
     }

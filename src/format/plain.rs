@@ -31,6 +31,9 @@ pub trait PlainCodec: Pod + Send + Sync {
     /// The number type, as an error names it.
     const NUMBERS: &'static str;
 
+    /// Whether the values are f16, which instruction sets widen faster than a library call can.
+    const IS_F16: bool = false;
+
     fn decode(stored: &[Self], out: &mut [f32]);
 
     fn encode(values: &[f32], out: &mut [Self]);
@@ -61,6 +64,7 @@ pub struct F16(f16);
 impl PlainCodec for F16 {
     const LIMIT: f32 = f16::MAX.to_f32_const();
     const NUMBERS: &'static str = "f16 values";
+    const IS_F16: bool = true;
 
     #[inline(always)]
     fn decode(stored: &[Self], out: &mut [f32]) {

@@ -27,6 +27,10 @@ impl Product {
         Self { sums_rows: false, compute }
     }
 
+    pub fn output_dims(&self, input: &[usize], layout: &super::Layout) -> Vec<usize> {
+        [&input[..input.len() - 1], &[self.lengths(layout.matrix()).1]].concat()
+    }
+
     /// The lengths of an input's row and an output's row, for a matrix of this shape.
     pub fn lengths(&self, [rows, cols]: [usize; 2]) -> (usize, usize) {
         if self.sums_rows { (rows, cols) } else { (cols, rows) }

@@ -5,7 +5,7 @@ use crate::{Error, Result};
 
 impl Format {
     /// The largest magnitude that can be encoded, and the number type that sets it.
-    fn limit(self) -> (f32, &'static str) {
+    pub(crate) fn limit(self) -> (f32, &'static str) {
         match self.family() {
             Family::Tiled(format) => (format.spec().limit(), "f16 scales"),
             Family::Plain(format) => with_plain_codec!(format, C => (C::LIMIT, C::NUMBERS)),
@@ -16,23 +16,8 @@ impl Format {
     /// Refuses the first of `values` that the format cannot hold. They start at row-major index
     /// `first` of a tensor.
     pub(crate) fn check_values(self, values: &[f32], first: usize, shape: &[usize]) -> Result<()> {
-        self.check_with(values, first, shape, false)
-    }
-
-    /// As [`Format::check_values`], but lets NaN and infinities pass.
-    pub(crate) fn check_finite_values(self, values: &[f32], shape: &[usize]) -> Result<()> {
-        self.check_with(values, 0, shape, true)
-    }
-
-    fn check_with(
-        self,
-        values: &[f32],
-        first: usize,
-        shape: &[usize],
-        only_finite: bool,
-    ) -> Result<()> {
         let (limit, scale_type) = self.limit();
-        let fits = |value: &f32| (value.abs() <= limit) | (only_finite & !value.is_finite());
+        let fits = |value: &f32| value.abs() <= limit;
         // Folding without an early exit vectorizes.
         if values.iter().fold(true, |all, value| all & fits(value)) {
             return Ok(());

@@ -151,19 +151,6 @@ impl Coding {
         }
     }
 
-    /// Refuses a given scale that its type cannot hold.
-    pub fn check_scales(&self, scales: &[f32]) -> Result<()> {
-        // Calibration in a half type can overshoot the largest scale by a rounding.
-        let largest = self.scale.max_representable();
-        match scales.iter().find(|scale| scale.is_finite() && **scale / 1.01 > largest) {
-            Some(scale) => Err(Error::InvalidData(format!(
-                "the scale {scale:e} is beyond {largest:e}, the largest of {}",
-                self.limit().1
-            ))),
-            None => Ok(()),
-        }
-    }
-
     /// The largest magnitude that the scales reach, and their type as an error names it.
     pub fn limit(&self) -> (f32, &'static str) {
         let (low, high) = self.value.range();

@@ -20,36 +20,36 @@ impl<B: PackedOps> Backward<B, 1> for PackedMatmul {
         let (words, layout, forward) = ops.state;
         let product = Product { sums_rows: !forward.sums_rows, compute: Compute::Exact };
         unary::<B, _>(ops.parents, ops.node, grads, |grad| {
-            B::packed_matmul(grad, words, &layout, product)
+            B::packed_matmul(grad, words, layout, product)
         });
     }
 }
 
 impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
-    fn packed_decode(words: IntTensor<Self>, layout: &Layout, part: Part) -> FloatTensor<Self> {
+    fn packed_decode(words: IntTensor<Self>, layout: Layout, part: Part) -> FloatTensor<Self> {
         Self::from_inner(B::packed_decode(words, layout, part))
     }
 
     fn packed_rows(
         words: IntTensor<Self>,
-        layout: &Layout,
+        layout: Layout,
         indices: IntTensor<Self>,
         part: Part,
     ) -> FloatTensor<Self> {
         Self::from_inner(B::packed_rows(words, layout, indices, part))
     }
 
-    fn packed_global(words: IntTensor<Self>, grid: &Grid) -> FloatTensor<Self> {
+    fn packed_global(words: IntTensor<Self>, grid: Grid) -> FloatTensor<Self> {
         Self::from_inner(B::packed_global(words, grid))
     }
 
-    fn packed_encode(values: FloatTensor<Self>, grid: &Grid, tight: bool) -> IntTensor<Self> {
+    fn packed_encode(values: FloatTensor<Self>, grid: Grid, tight: bool) -> IntTensor<Self> {
         B::packed_encode(Self::inner(values), grid, tight)
     }
 
     fn packed_encode_given(
         values: FloatTensor<Self>,
-        grid: &Grid,
+        grid: Grid,
         scales: FloatTensor<Self>,
         global: FloatTensor<Self>,
     ) -> IntTensor<Self> {
@@ -58,7 +58,7 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
 
     fn packed_encode_moved(
         values: FloatTensor<Self>,
-        grid: &Grid,
+        grid: Grid,
         scales: FloatTensor<Self>,
         global: FloatTensor<Self>,
     ) -> IntTensor<Self> {
@@ -68,13 +68,13 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
     fn packed_matmul(
         input: FloatTensor<Self>,
         words: IntTensor<Self>,
-        layout: &Layout,
+        layout: Layout,
         product: Product,
     ) -> FloatTensor<Self> {
         let (input, node) = input.into_parts();
-        let output = B::packed_matmul(input, words.clone(), layout, product);
+        let output = B::packed_matmul(input, words.clone(), layout.clone(), product);
         match Backward::<B, 1>::prepare::<C>(PackedMatmul, [node]).compute_bound().stateful() {
-            OpsKind::Tracked(prep) => prep.finish((words, layout.clone(), product), output),
+            OpsKind::Tracked(prep) => prep.finish((words, layout, product), output),
             OpsKind::UnTracked(prep) => prep.finish(output),
         }
     }

@@ -13,7 +13,7 @@ use crate::cpu::grid::{Reader, Scales};
 use crate::cpu::{self, AnyIsa};
 use crate::error::or_panic;
 use crate::format::{Grid, Layout, Product};
-use crate::{Error, Format, Result};
+use crate::{Error, Result};
 
 /// The values of any float tensor or view, in row-major order.
 pub fn as_f32(tensor: &FlexTensor) -> Cow<'_, [f32]> {
@@ -37,10 +37,10 @@ fn float_tensor(shape: Shape, dtype: FloatDType, fill: impl FnOnce(&mut [f32])) 
 }
 
 fn decode(words: &FlexTensor, layout: &Layout, rows: Option<&[usize]>, part: Part) -> FlexTensor {
-    let (mut dims, bytes) = (layout.dims(), as_bytes(words));
-    if let Some(rows) = rows {
-        dims[0] = rows.len();
-    }
+    let (dims, bytes) = (
+        rows.map_or_else(|| layout.dims(), |rows| layout.dims_of_rows(rows.len())),
+        as_bytes(words),
+    );
     match (part, layout) {
         (Part::Values(dtype), _) => {
             float_tensor(dims.into(), dtype, |out| cpu::decode(layout, bytes, rows, out))
@@ -53,17 +53,17 @@ fn decode(words: &FlexTensor, layout: &Layout, rows: Option<&[usize]>, part: Par
 }
 
 fn encode(values: &[f32], grid: &Grid, scales: Scales<'_>) -> FlexTensor {
-    filled_words(grid.byte_len() / 4, |buffer| cpu::grid::encode(grid, values, scales, buffer))
+    filled_words(grid.words(), |buffer| cpu::grid::encode(grid, values, scales, buffer))
 }
 
 impl PackedOps for Flex {
-    fn packed_decode(words: FlexTensor, layout: &Layout, part: Part) -> FlexTensor {
-        decode(&words, layout, None, part)
+    fn packed_decode(words: FlexTensor, layout: Layout, part: Part) -> FlexTensor {
+        decode(&words, &layout, None, part)
     }
 
     fn packed_rows(
         words: FlexTensor,
-        layout: &Layout,
+        layout: Layout,
         indices: FlexTensor,
         part: Part,
     ) -> FlexTensor {
@@ -75,62 +75,56 @@ impl PackedOps for Flex {
                 .ok_or(Error::IndexOutOfRange { index: index.into(), rows })
         };
         let indices: Result<Vec<_>> = indices.into_data().iter().map(checked).collect();
-        decode(&words, layout, Some(&or_panic(indices, "select")), part)
+        decode(&words, &layout, Some(&or_panic(indices, "select")), part)
     }
 
-    fn packed_global(words: FlexTensor, grid: &Grid) -> FlexTensor {
+    fn packed_global(words: FlexTensor, grid: Grid) -> FlexTensor {
         float_tensor(Shape::new([1]), FloatDType::F32, |out| {
-            out[0] = Reader::new(grid, as_bytes(&words)).global
+            out[0] = Reader::new(&grid, as_bytes(&words)).global
         })
     }
 
-    fn packed_encode(values: FlexTensor, grid: &Grid, tight: bool) -> FlexTensor {
-        let values = as_f32(&values);
-        or_panic(
-            Format::Scheme(grid.scheme).check_finite_values(&values, &grid.dims()),
-            "quantize",
-        );
-        encode(&values, grid, if tight { Scales::Tight } else { Scales::Dynamic })
+    fn packed_encode(values: FlexTensor, grid: Grid, tight: bool) -> FlexTensor {
+        encode(&as_f32(&values), &grid, if tight { Scales::Tight } else { Scales::Dynamic })
     }
 
     fn packed_encode_given(
         values: FlexTensor,
-        grid: &Grid,
+        grid: Grid,
         scales: FlexTensor,
         global: FlexTensor,
     ) -> FlexTensor {
-        let scales = as_f32(&scales);
-        or_panic(grid.coding().check_scales(&scales), "quantize");
-        encode(&as_f32(&values), grid, Scales::Given(&scales, as_f32(&global)[0]))
+        encode(&as_f32(&values), &grid, Scales::Given(&as_f32(&scales), as_f32(&global)[0]))
     }
 
     fn packed_encode_moved(
         values: FlexTensor,
-        grid: &Grid,
+        grid: Grid,
         scales: FlexTensor,
         global: FlexTensor,
     ) -> FlexTensor {
-        encode(&as_f32(&values), grid, Scales::Kept(&as_f32(&scales), as_f32(&global)[0]))
+        encode(&as_f32(&values), &grid, Scales::Kept(&as_f32(&scales), as_f32(&global)[0]))
     }
 
     fn packed_matmul(
         input: FlexTensor,
         words: FlexTensor,
-        layout: &Layout,
+        layout: Layout,
         product: Product,
     ) -> FlexTensor {
-        let mut shape = input.shape();
-        let last = shape.num_dims() - 1;
-        shape[last] = product.lengths(layout.matrix()).1;
-        float_tensor(shape, input.dtype().into(), |out| {
-            cpu::matmul(
-                AnyIsa::selected(),
-                layout,
-                as_bytes(&words),
-                product,
-                &as_f32(&input),
-                out,
-            );
-        })
+        float_tensor(
+            product.output_dims(&input.shape(), &layout).into(),
+            input.dtype().into(),
+            |out| {
+                cpu::matmul(
+                    AnyIsa::selected(),
+                    &layout,
+                    as_bytes(&words),
+                    product,
+                    &as_f32(&input),
+                    out,
+                );
+            },
+        )
     }
 }

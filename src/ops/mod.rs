@@ -3,7 +3,10 @@
 #[cfg(feature = "autodiff")]
 mod autodiff;
 mod buffer;
+#[cfg(feature = "cubecl")]
+mod cube;
 mod flex;
+mod range;
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
@@ -12,7 +15,10 @@ use burn::tensor::FloatDType;
 use crate::format::{Grid, Layout, Product};
 
 pub(crate) use buffer::{as_bytes, filled_words, packed_words};
+#[cfg(feature = "cubecl")]
+pub(crate) use cube::check_buffer;
 pub(crate) use flex::as_f32;
+pub(crate) use range::largest_finite;
 
 /// What to decode for each value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,43 +29,64 @@ pub enum Part {
     Scales,
 }
 
+#[cfg(any(feature = "cubecl", feature = "fusion"))]
+impl Part {
+    pub(crate) fn dtype(self) -> burn::tensor::DType {
+        match self {
+            Self::Values(dtype) => dtype.into(),
+            Self::Scales => burn::tensor::DType::F32,
+        }
+    }
+}
+
 /// A packed buffer is a tensor of `u32` words, and a [`Layout`] says what they mean.
 ///
-/// Callers have checked the shapes. Encoding gives a NaN scale to a block that is not finite, and
-/// panics if a scale is too large for its type.
-#[backend_extension(Flex, Autodiff: cfg(feature = "autodiff"))]
+/// Callers have checked the shapes, and that scales fit their type. Encoding gives a NaN scale to a
+/// block that is not finite.
+#[backend_extension(
+    Flex,
+    Cube: cfg(feature = "cubecl"),
+    Fusion: cfg(feature = "fusion"),
+    Autodiff: cfg(feature = "autodiff")
+)]
 pub trait PackedOps: Backend {
     /// Everything, in the shape of [`Layout::dims`].
-    fn packed_decode(words: IntTensor<Self>, layout: &Layout, part: Part) -> FloatTensor<Self>;
+    #[fusion(dtype = part.dtype(), shape = layout.dims().into())]
+    fn packed_decode(words: IntTensor<Self>, layout: Layout, part: Part) -> FloatTensor<Self>;
 
     /// The positions of the first axis that a vector of `indices` names.
+    #[fusion(dtype = part.dtype(), shape = layout.dims_of_rows(indices[0]).into())]
     fn packed_rows(
         words: IntTensor<Self>,
-        layout: &Layout,
+        layout: Layout,
         indices: IntTensor<Self>,
         part: Part,
     ) -> FloatTensor<Self>;
 
     /// A grid's global scale, as one f32.
-    fn packed_global(words: IntTensor<Self>, grid: &Grid) -> FloatTensor<Self>;
+    #[fusion(dtype = burn::tensor::DType::F32, shape = [1].into())]
+    fn packed_global(words: IntTensor<Self>, grid: Grid) -> FloatTensor<Self>;
 
     /// The product along the last axis of an `input` of any rank, in the input's type.
     ///
     /// The weight is a matrix: any axes before its last two have length one.
+    #[fusion(dtype = input, shape = product.output_dims(input, layout).into())]
     fn packed_matmul(
         input: FloatTensor<Self>,
         words: IntTensor<Self>,
-        layout: &Layout,
+        layout: Layout,
         product: Product,
     ) -> FloatTensor<Self>;
 
     /// Fills a new grid, with Burn's scales or, if `tight`, the smallest that clip nothing.
-    fn packed_encode(values: FloatTensor<Self>, grid: &Grid, tight: bool) -> IntTensor<Self>;
+    #[fusion(dtype = burn::tensor::DType::U32, shape = [grid.words()].into())]
+    fn packed_encode(values: FloatTensor<Self>, grid: Grid, tight: bool) -> IntTensor<Self>;
 
     /// Fills a new grid, with a given scale for each block.
+    #[fusion(dtype = burn::tensor::DType::U32, shape = [grid.words()].into())]
     fn packed_encode_given(
         values: FloatTensor<Self>,
-        grid: &Grid,
+        grid: Grid,
         scales: FloatTensor<Self>,
         global: FloatTensor<Self>,
     ) -> IntTensor<Self>;
@@ -68,9 +95,10 @@ pub trait PackedOps: Backend {
     ///
     /// A block whose values all had one scale keeps it, and so its codes. The others get the
     /// smallest scale that clips nothing.
+    #[fusion(dtype = burn::tensor::DType::U32, shape = [grid.words()].into())]
     fn packed_encode_moved(
         values: FloatTensor<Self>,
-        grid: &Grid,
+        grid: Grid,
         scales: FloatTensor<Self>,
         global: FloatTensor<Self>,
     ) -> IntTensor<Self>;

@@ -24,7 +24,7 @@ impl<const D: usize> QTensor<D> {
         device: &Device,
     ) -> Result<Self> {
         let layout = Layout::new(format, &dims)?;
-        check_device(device)?;
+        check_device(device, &layout)?;
         layout.check_file(bytes, &dims)?;
         let words = packed_words(layout.words(), |buffer| cpu::from_file(&layout, bytes, buffer))?;
         Ok(Self { words: upload(words, device), layout, dims })
@@ -44,6 +44,11 @@ impl<const D: usize> QTensor<D> {
             layout: Layout::new(format, &dims)?,
             dims,
         })
+    }
+
+    #[cfg(all(feature = "cubecl", feature = "testing"))]
+    pub(crate) fn raw(&self) -> (burn::tensor::TensorData, &Layout) {
+        (self.words.to_data(), &self.layout)
     }
 
     pub(crate) fn is_awaiting(&self) -> bool {

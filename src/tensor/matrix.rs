@@ -21,7 +21,8 @@ impl QTensor<2> {
         self.check_same_device("input", input.device())?;
         let (input, words) =
             (input.dequantize().into_dispatch(), self.words.clone().into_dispatch());
-        let output = Dispatch::packed_matmul(input, words, &self.layout, Product::forward(compute));
+        let output =
+            Dispatch::packed_matmul(input, words, self.layout.clone(), Product::forward(compute));
         Ok(Tensor::from_dispatch(output))
     }
 
@@ -37,7 +38,7 @@ impl QTensor<2> {
             (self.words.clone().into_dispatch(), self.device().settings().float_dtype);
         Ok(Tensor::from_dispatch(Dispatch::packed_rows(
             words,
-            &self.layout,
+            self.layout.clone(),
             indices.into_dispatch(),
             Part::Values(dtype),
         )))

@@ -52,8 +52,17 @@ impl<const D: usize> QTensor<D> {
     pub fn quantize(tensor: Tensor<D>, format: Format) -> Result<Self> {
         let (dims, device) = (tensor.dims(), tensor.device());
         let layout = Layout::new(format, &dims)?;
-        check_device(&device)?;
-        let matrix = to_host(with_dims(tensor.dequantize(), layout.matrix()));
+        check_device(&device, &layout)?;
+        let tensor = tensor.dequantize();
+        // Only the scale search needs the host, and naming the place of a bad value.
+        if let Layout::Grid(grid) = &layout
+            && device != Device::flex()
+            && holds(format, &tensor)
+        {
+            let words = Dispatch::packed_encode(tensor.into_dispatch(), grid.clone(), false);
+            return Ok(Self { words: Tensor::from_dispatch(words), layout, dims });
+        }
+        let matrix = to_host(with_dims(tensor, layout.matrix()));
         // A few rows at a time, so that a half-precision or transposed tensor is never copied whole.
         let values = |rows: Range<usize>| {
             let values = as_f32(&matrix.narrow(0, rows.start, rows.len())).into_owned();
@@ -74,7 +83,7 @@ impl<const D: usize> QTensor<D> {
     pub fn dequantize_as(&self, dtype: FloatDType) -> Tensor<D> {
         let values = Dispatch::packed_decode(
             self.words.clone().into_dispatch(),
-            &self.layout,
+            self.layout.clone(),
             Part::Values(dtype),
         );
         Tensor::from_dispatch(Dispatch::float_reshape(values, self.dims.into()))
@@ -101,8 +110,13 @@ impl<const D: usize> QTensor<D> {
     }
 
     /// Moves the tensor, keeping every code.
+    ///
+    /// # Panics
+    ///
+    /// If the device has no kernels in this build, or no buffer large enough.
     #[must_use]
     pub fn to_device(self, device: &Device) -> Self {
+        crate::error::or_panic(check_device(device, &self.layout), "QTensor::to_device");
         self.map_words(|words| words.to_device(device))
     }
 
@@ -133,9 +147,20 @@ pub(crate) fn with_dims<const FROM: usize, const TO: usize, K: Basic>(
     }
 }
 
-fn check_device(device: &Device) -> Result<()> {
+fn holds<const D: usize>(format: Format, tensor: &Tensor<D>) -> bool {
+    let magnitudes = tensor.clone().cast(FloatDType::F32).abs();
+
+    tensor.shape().num_elements() > 0
+        && magnitudes.clone().is_finite().all().into_scalar::<bool>()
+        && magnitudes.max().into_scalar::<f32>() <= format.limit().0
+}
+
+#[cfg_attr(not(feature = "cubecl"), allow(unused_variables))]
+fn check_device(device: &Device, layout: &Layout) -> Result<()> {
     match device.clone().without_autodiff().as_dispatch() {
         DispatchDevice::Flex(_) => Ok(()),
+        #[cfg(feature = "cubecl")]
+        DispatchDevice::Cube(device) => crate::ops::check_buffer(device, layout),
         #[allow(unreachable_patterns)]
         _ => Err(Error::Device(format!("this build of burn-quant has no kernels for {device:?}"))),
     }

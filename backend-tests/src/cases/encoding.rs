@@ -26,7 +26,11 @@ pub fn add<B: Backend>(cases: &mut Cases<B>) {
         cases.add(format!("given_scales::{name}"), move |on, rng| {
             sample(value).for_each(|scheme| given(on, rng, scheme))
         });
-        cases.add(format!("float_types::{name}"), move |on, rng| float_types(on, rng, value));
+        for dtype in [FloatDType::F64, FloatDType::F32, FloatDType::F16, FloatDType::BF16] {
+            cases.add_in(dtype, &format!("float_types::{name}"), move |on, rng| {
+                float_type(on, rng, value, dtype)
+            });
+        }
     }
     add_all!(cases: views_quantize_as_their_copies, long_lines_and_large_tensors, ties_go_to_even_codes, supports_dtype_tells_the_truth);
 }
@@ -79,19 +83,16 @@ fn given<B: Backend>(on: &Subject<B>, rng: &mut Rng, scheme: QuantScheme) {
     );
 }
 
-fn float_types<B: Backend>(on: &Subject<B>, rng: &mut Rng, value: QuantValue) {
+fn float_type<B: Backend>(on: &Subject<B>, rng: &mut Rng, value: QuantValue, dtype: FloatDType) {
     let scheme = per_block(value, &[8]);
-    let types = [FloatDType::F64, FloatDType::F32, FloatDType::F16, FloatDType::BF16];
-    for dtype in types.into_iter().filter(|&dtype| B::supports_dtype(&on.device, dtype.into())) {
-        let source = B::float_cast(on.floats(&Dense::uneven(&WHOLE_BLOCKS, rng)), dtype);
-        let expected = Encoded::dynamic(&on.read(source.clone()), &scheme);
-        let tensor = B::quantize_dynamic(source, &scheme);
-        assert_encoded(on, &tensor, &expected);
+    let source = B::float_cast(on.floats(&Dense::uneven(&WHOLE_BLOCKS, rng)), dtype);
+    let expected = Encoded::dynamic(&on.read(source.clone()), &scheme);
+    let tensor = B::quantize_dynamic(source, &scheme);
+    assert_encoded(on, &tensor, &expected);
 
-        let decoded = B::dequantize(tensor, dtype);
-        assert_eq!(decoded.dtype(), dtype.into());
-        assert_eq!(on.read(decoded), on.read(B::float_cast(on.floats(&expected.values), dtype)));
-    }
+    let decoded = B::dequantize(tensor, dtype);
+    assert_eq!(decoded.dtype(), dtype.into());
+    assert_eq!(on.read(decoded), on.read(B::float_cast(on.floats(&expected.values), dtype)));
 }
 
 fn views_quantize_as_their_copies<B: Backend>(on: &Subject<B>, rng: &mut Rng) {

@@ -40,7 +40,12 @@ pub fn add<B: Backend>(cases: &mut Cases<B>) {
             }
         }
     }
-    add_all!(cases: batches_broadcast, ragged_shapes, non_square_weights, a_batch_axis_innermost, many_rows, half_types, empty_operands);
+    add_all!(cases: batches_broadcast, ragged_shapes, non_square_weights, a_batch_axis_innermost, many_rows, empty_operands);
+    // The output is rounded once, to half a unit in its last place.
+    for (dtype, rounding) in [(FloatDType::F16, 2f64.powi(-11)), (FloatDType::BF16, 2f64.powi(-8))]
+    {
+        cases.add_in(dtype, "half_type", move |on, rng| half_type(on, rng, dtype, rounding));
+    }
 }
 
 fn operand<B: Backend>(
@@ -176,28 +181,20 @@ fn many_rows<B: Backend>(on: &Subject<B>, rng: &mut Rng) {
     );
 }
 
-fn half_types<B: Backend>(on: &Subject<B>, rng: &mut Rng) {
+fn half_type<B: Backend>(on: &Subject<B>, rng: &mut Rng, dtype: FloatDType, rounding: f64) {
     let (weight, decoded) =
         on.load(&Dense::uneven(&[64, 32], rng), &per_block(QuantValue::Q8S, &[32]));
-    // The output is rounded once, to half a unit in its last place.
-    let types = [(FloatDType::F16, 2f64.powi(-11)), (FloatDType::BF16, 2f64.powi(-8))];
-    for (dtype, rounding) in
-        types.into_iter().filter(|&(dtype, _)| B::supports_dtype(&on.device, dtype.into()))
-    {
-        let input = B::float_cast(on.floats(&Dense::uneven(&[3, 64], rng)), dtype);
-        let output = B::q_matmul(
-            TensorPrimitive::Float(input.clone()),
-            TensorPrimitive::QFloat(weight.clone()),
-        );
-        assert_eq!(output.dtype(), dtype.into());
-        assert_product(
-            &on.read(output.tensor()),
-            &on.read(input),
-            &decoded,
-            TOLERANCE + rounding,
-            "half types",
-        );
-    }
+    let input = B::float_cast(on.floats(&Dense::uneven(&[3, 64], rng)), dtype);
+    let output =
+        B::q_matmul(TensorPrimitive::Float(input.clone()), TensorPrimitive::QFloat(weight.clone()));
+    assert_eq!(output.dtype(), dtype.into());
+    assert_product(
+        &on.read(output.tensor()),
+        &on.read(input),
+        &decoded,
+        TOLERANCE + rounding,
+        "a half type",
+    );
 }
 
 fn empty_operands<B: Backend>(on: &Subject<B>, rng: &mut Rng) {

@@ -9,7 +9,7 @@ mod order;
 mod refusals;
 mod regrouping;
 
-use burn::backend::Backend;
+use burn::backend::{Backend, FloatDType};
 use fastrand::Rng;
 
 use crate::Case;
@@ -32,7 +32,19 @@ impl<B: Backend> Cases<B> {
         let seed =
             name.bytes().fold(0u64, |seed, byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
         let run = Box::new(move || case(&subject, &mut Rng::with_seed(seed)));
-        self.list.push(Case { group: self.group, name, run });
+        self.list.push(Case { group: self.group, name, skipped: false, run });
+    }
+
+    /// A case that only a device with arithmetic in `dtype` can run.
+    fn add_in(
+        &mut self,
+        dtype: FloatDType,
+        name: &str,
+        case: impl FnOnce(&Subject<B>, &mut Rng) + Send + 'static,
+    ) {
+        self.add(format!("{name}::{dtype:?}").to_lowercase(), case);
+        let added = self.list.last_mut().expect("a case was just added");
+        added.skipped = !B::supports_dtype(&self.subject.device, dtype.into());
     }
 }
 

@@ -99,7 +99,13 @@ impl<I: Isa, C: PlainCodec> Source<I> for Stored<'_, Plain, C> {
                     isa.prefetch_all(bytemuck::cast_slice(stored), ahead);
                     let out = bytemuck::cast_slice_mut(&mut out[..vectors.len()]);
                     let (values, padding) = out.split_at_mut(cols.len());
-                    C::decode(stored, values);
+                    let halves =
+                        if C::IS_F16 { bytemuck::cast_slice(stored).as_chunks().0 } else { &[] };
+                    for (out, halves) in values.as_chunks_mut().0.iter_mut().zip(halves) {
+                        *out = isa.store(isa.load_f16(halves));
+                    }
+                    let done = halves.len() * LANES;
+                    C::decode(&stored[done..], &mut values[done..]);
                     padding.fill(0.0);
                 }
             },

@@ -35,9 +35,22 @@ impl<'a> Reader<'a> {
         scale[0]
     }
 
-    #[inline]
-    pub(super) fn scale(&self, index: usize) -> f32 {
-        self.global * self.stored_scale(index)
+    /// The whole scales from index `first` on.
+    #[inline(always)]
+    pub(super) fn scale_run(&self, first: usize, out: &mut [f32]) {
+        self.coding.read_scales(&self.scales[first * self.coding.scale_bytes()..], out);
+        if self.coding.two_level {
+            out.iter_mut().for_each(|scale| *scale *= self.global);
+        }
+    }
+
+    /// The whole scale of each position of `axis` from `first` on.
+    #[inline(always)]
+    pub(super) fn line_scales(&self, start: Place, axis: &Axis, first: usize, out: &mut [f32]) {
+        match (axis.block, axis.scale_stride) {
+            (1, 1) => self.scale_run(start.scale + first, out),
+            _ => self.line(start, axis, first, out, |scale, _| scale),
+        }
     }
 
     /// Writes `item(scale, code)` for the positions of `axis` from `first` on.
@@ -55,7 +68,7 @@ impl<'a> Reader<'a> {
             let place = start.along(axis, position);
             let (block, rest) =
                 out.split_at_mut(out.len().min(axis.block_end(position) - position));
-            let scale = self.scale(place.scale);
+            let scale = self.global * self.stored_scale(place.scale);
             for (index, out) in block.iter_mut().enumerate() {
                 *out = item(scale, self.code(place.code + index * axis.code_stride));
             }

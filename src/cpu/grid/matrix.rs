@@ -3,17 +3,16 @@
 use core::ops::Range;
 
 use super::Reader;
+use super::line_scales::{BATCH, LineScales, Sharing};
 use crate::cpu::float::{Source, Vector};
 use crate::cpu::isa::Isa;
+use crate::cpu::unpack::unroll;
 use crate::format::grid::{Axis, Place, locate_code};
 use crate::format::scheme::QuantValue;
 use crate::format::{Grid, LANES};
 
 /// Twice the level of each E2M1 code.
 pub(super) const DOUBLED_E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
-
-/// The vectors whose scales are read at once.
-const BATCH: usize = 64;
 
 /// A matrix whose lanes run along the axis that is contiguous in memory, if one is.
 pub struct GridMatrix<'a> {
@@ -49,76 +48,47 @@ impl<'a> GridMatrix<'a> {
         (self.reader.codes[at..].first_chunk().expect("the codes are padded to whole runs"), shift)
     }
 
-    /// Decodes with `levels(bytes, shift)`, whose results are `1 / unit` of the true levels.
+    /// Decodes with `levels(bytes, shift)`.
     #[inline(always)]
     fn decode_aligned<I: Isa, const BITS: usize>(
         &self,
         isa: I,
         Piece { lines, vectors, out, stride }: Piece<'_>,
-        unit: f32,
         levels: impl Fn(&[u8; LANES], u32) -> I::Float,
     ) {
-        let (reader, lanes) = (&self.reader, &self.lanes);
-        let span = vectors.start * LANES..lanes.len.min(vectors.end * LANES);
+        let span = vectors.start * LANES..self.lanes.len.min(vectors.end * LANES);
         let ahead = lines.len() * self.lines.code_stride * BITS / 8;
-        let scales_ahead =
-            lines.len() / self.lines.block * self.lines.scale_stride * reader.coding.scale_bytes();
-
-        // Most schemes give a vector one scale, from a run of them. The others need one a lane.
-        let first_block = span.start / lanes.block;
-        let blocks = (span.end - 1) / lanes.block + 1 - first_block;
-        let whole = blocks == 1 || (lanes.block.is_multiple_of(LANES) && lanes.scale_stride == 1);
-        let mut block_of = [0; BATCH];
-        for (vector, block) in vectors.clone().zip(&mut block_of) {
-            *block = (vector * LANES / lanes.block - first_block) as u8;
-        }
-        let mut block_scales = [0.0; BATCH];
-        let mut lane_scales = if whole { Vec::new() } else { vec![[0.0; LANES]; vectors.len()] };
-        let (global, mut scales_end) = (isa.splat(reader.global), 0);
-
+        let scales_ahead = lines.len().div_ceil(self.lines.block) * self.lines.scale_stride;
+        let (mut scales, mut scales_end) =
+            (LineScales::new(&self.reader, &self.lanes, span.clone()), 0);
         for (line, out) in lines.zip(out.chunks_mut(stride)) {
             if line >= scales_end {
                 scales_end = self.lines.block_end(line);
-                let start = self.origin.along(&self.lines, line);
-                let first = start.scale + first_block * lanes.scale_stride;
-                let stored = &reader.scales[first * reader.coding.scale_bytes()..];
-                isa.prefetch(stored.as_ptr().wrapping_add(scales_ahead));
-                let each_lane = lane_scales.as_flattened_mut();
-                if whole {
-                    reader.coding.read_scales(stored, &mut block_scales[..blocks]);
-                    if reader.coding.two_level {
-                        block_scales[..blocks].iter_mut().for_each(|scale| *scale *= reader.global);
-                    }
-                } else if lanes.block == 1 && lanes.scale_stride == 1 {
-                    reader.coding.read_scales(stored, &mut each_lane[..blocks]);
-                    lane_scales
-                        .iter_mut()
-                        .for_each(|scales| *scales = isa.store(isa.mul(global, isa.load(scales))));
-                } else {
-                    reader.line(
-                        start,
-                        lanes,
-                        span.start,
-                        &mut each_lane[..span.len()],
-                        |scale, _| scale,
-                    );
+                scales.read(isa, self.origin.along(&self.lines, line), scales_ahead);
+            }
+            let first = self.origin.code + line * self.lines.code_stride + span.start;
+            let (out, bytes) = (&mut out[..vectors.len()], &self.reader.codes[first * BITS / 8..]);
+            isa.prefetch_all(&bytes[..span.len() * BITS / 8], ahead);
+
+            // Four vectors at a time from the start of a run, where every shift is a constant.
+            let done = if first.is_multiple_of(8 / BITS * LANES) { out.len() / 4 * 4 } else { 0 };
+            let (fours, rest) = out.split_at_mut(done);
+            match scales.sharing {
+                Sharing::Pairs => {
+                    decode_fours::<I, BITS>(isa, bytes, &levels, &scales, Sharing::Pairs, fours)
+                }
+                Sharing::Vectors => {
+                    decode_fours::<I, BITS>(isa, bytes, &levels, &scales, Sharing::Vectors, fours)
+                }
+                Sharing::Lanes => {
+                    decode_fours::<I, BITS>(isa, bytes, &levels, &scales, Sharing::Lanes, fours)
                 }
             }
-
-            let first = self.origin.code + line * self.lines.code_stride + span.start;
-            let out = &mut out[..vectors.len()];
-            isa.prefetch_all(&reader.codes[first * BITS / 8..][..span.len() * BITS / 8], ahead);
-            for (index, out) in out.iter_mut().enumerate() {
+            for (index, out) in (done..).zip(rest) {
                 let (bytes, shift) = self.run(first + index * LANES, BITS);
-                let mut levels = levels(bytes, shift as u32);
-                if unit != 1.0 {
-                    levels = isa.mul(levels, isa.splat(unit));
-                }
-                let scale = match whole {
-                    true => isa.splat(block_scales[usize::from(block_of[index % BATCH]) % BATCH]),
-                    false => isa.load(&lane_scales[index]),
-                };
-                out.0 = isa.store(isa.mul(scale, levels));
+                out.0 = isa.store(
+                    isa.mul(scales.of(isa, scales.sharing, index), levels(bytes, shift as u32)),
+                );
             }
             if !span.len().is_multiple_of(LANES) {
                 bytemuck::cast_slice_mut(out)[span.len()..].fill(0.0f32);
@@ -134,7 +104,6 @@ impl<'a> GridMatrix<'a> {
                 self.decode_aligned::<I, BITS>(
                     isa,
                     piece,
-                    1.0,
                     #[inline(always)]
                     |bytes, shift| {
                         isa.to_float(signed_field::<I, BITS>(isa, isa.load_i8(bytes), shift))
@@ -144,7 +113,7 @@ impl<'a> GridMatrix<'a> {
         );
     }
 
-    /// Eight-bit floats, by way of the f16 that `widen` makes of each.
+    /// Eight-bit floats, each `unit` times the f16 that `widen` makes of it.
     fn decode_fp8<I: Isa>(&self, isa: I, piece: Piece<'_>, unit: f32, widen: impl Fn(u16) -> u16) {
         isa.run(
             #[inline(always)]
@@ -152,14 +121,13 @@ impl<'a> GridMatrix<'a> {
                 self.decode_aligned::<I, 8>(
                     isa,
                     piece,
-                    unit,
                     #[inline(always)]
                     |bytes, _| {
                         let mut halves = [0; LANES];
                         for (half, &byte) in halves.iter_mut().zip(bytes) {
                             *half = widen(byte.into());
                         }
-                        isa.load_f16(&bytemuck::cast(halves))
+                        isa.mul(isa.load_f16(&bytemuck::cast(halves)), isa.splat(unit))
                     },
                 );
             },
@@ -173,17 +141,37 @@ impl<'a> GridMatrix<'a> {
                 self.decode_aligned::<I, 4>(
                     isa,
                     piece,
-                    0.5,
                     #[inline(always)]
                     |bytes, shift| {
                         let codes =
                             isa.and(isa.shift_right(isa.load_i8(bytes), shift), isa.splat_int(0xf));
                         let levels = isa.look_up(bytemuck::cast_ref(&DOUBLED_E2M1), codes);
-                        isa.to_float(isa.shift_right(isa.shift_left(levels, 24), 24))
+                        isa.mul(
+                            isa.to_float(isa.shift_right(isa.shift_left(levels, 24), 24)),
+                            isa.splat(0.5),
+                        )
                     },
                 );
             },
         );
+    }
+}
+
+#[inline(always)]
+fn decode_fours<I: Isa, const BITS: usize>(
+    isa: I,
+    bytes: &[u8],
+    levels: &impl Fn(&[u8; LANES], u32) -> I::Float,
+    scales: &LineScales<'_>,
+    sharing: Sharing,
+    out: &mut [Vector],
+) {
+    let runs = bytes.as_chunks().0.chunks_exact(BITS / 2);
+    for (four, (out, runs)) in out.as_chunks_mut::<4>().0.iter_mut().zip(runs).enumerate() {
+        unroll!(index in [0, 1, 2, 3] {
+            let levels = levels(&runs[index * BITS / 8], (index * BITS % 8) as u32);
+            out[index].0 = isa.store(isa.mul(scales.of(isa, sharing, 4 * four + index), levels));
+        });
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod decode;
 mod encode;
+mod line_scales;
 mod matrix;
 mod panels;
 

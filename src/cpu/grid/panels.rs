@@ -79,14 +79,8 @@ impl<'a, I: Isa> Panels<'a, I> {
         for (block, steps) in scales.chunks_mut(steps_per_block).enumerate() {
             let start = self.matrix.origin.along(&self.inputs, block * self.inputs.block);
             let mut lanes = [0.0; LANES];
-            self.matrix.reader.line(
-                start,
-                &self.outputs,
-                first,
-                &mut lanes[..valid],
-                |scale, _| unit * scale,
-            );
-            steps.fill(lanes);
+            self.matrix.reader.line_scales(start, &self.outputs, first, &mut lanes[..valid]);
+            steps.fill(lanes.map(|scale| unit * scale));
         }
     }
 

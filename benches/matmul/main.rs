@@ -1,5 +1,9 @@
 //! Times a product through `QLinear`, by the method of `peers/ggml_matmul.c`.
 
+#[path = "../../examples/common/device.rs"]
+mod device;
+mod gpu;
+
 use std::hint::black_box;
 use std::time::Instant;
 
@@ -8,6 +12,8 @@ use burn::backend::{Backend, Flex, TensorPrimitive};
 use burn::tensor::{DType, Device, Distribution, Tensor, TensorData, quantization::QuantScheme};
 use burn_quant::{Compute, Format, Packed, QLinear, QTensor};
 use clap::Parser;
+
+use crate::device::DeviceName;
 
 const SAMPLES: usize = 7;
 const DISTINCT_ROWS: usize = 256;
@@ -34,6 +40,11 @@ struct Args {
     /// Keeps the activations in float.
     #[arg(long)]
     exact: bool,
+    #[arg(long, value_enum, default_value_t = DeviceName::Cpu)]
+    device: DeviceName,
+    /// On a GPU, takes f32 activations even if it has f16.
+    #[arg(long)]
+    f32: bool,
     /// Passed by `cargo bench`.
     #[arg(long, hide = true)]
     bench: bool,
@@ -56,11 +67,14 @@ fn main() -> Result<()> {
     });
     let Args { k, n, rows, .. } = args;
     rayon::ThreadPoolBuilder::new().num_threads(args.threads.unwrap_or(0)).build_global()?;
-    let device = Device::flex();
+    let device = args.device.open()?;
     device.seed(1);
 
     let input = Tensor::<2>::random([rows, k], Distribution::Normal(0.0, 1.0), &device);
     let figures = match args.format.parse()? {
+        format if args.device != DeviceName::Cpu => {
+            gpu::figures(&args, format, &layers(&args, format, &device)?, &device)?
+        }
         Format::Scheme(scheme) => scheme_figures(&args, scheme, &input)?,
         format => format!("micros={:.1}", time_layers(&layers(&args, format, &device)?, &input)),
     };
@@ -80,11 +94,7 @@ fn scheme_figures(args: &Args, scheme: QuantScheme, input: &Tensor<2>) -> Result
     let quantized = QTensor::quantize(values.clone(), scheme.into())?.to_data()?;
     let count = copies(args.rows, quantized.as_bytes().len());
 
-    let layer = |_| {
-        let weight = QTensor::from_data(&quantized, &device)?.transpose()?;
-        Ok(QLinear::from_packed(weight, None)?.with_compute(args.compute()))
-    };
-    let micros = time_layers(&(0..count).map(layer).collect::<Result<Vec<_>>>()?, input);
+    let micros = time_layers(&layers(args, scheme.into(), &device)?, input);
     let (input, values) = (input.to_data(), values.into_data());
     let packed = time_backend::<Packed<Flex>>(&input, &quantized, count);
     let float = time_backend::<Flex>(&input, &values, copies(args.rows, values.as_bytes().len()));
@@ -108,14 +118,22 @@ fn time_backend<B: Backend>(input: &TensorData, weight: &TensorData, copies: usi
 
 /// Copies of one layer, each in memory of its own.
 fn layers(args: &Args, format: Format, device: &Device) -> Result<Vec<QLinear>> {
-    let distinct = args.n.min(DISTINCT_ROWS);
-    let values = Tensor::<2>::random([distinct, args.k], Distribution::Normal(0.0, 0.02), device);
-    let rows = QTensor::quantize(values, format)?.to_bytes();
-    let bytes: Vec<u8> =
-        rows.iter().copied().cycle().take(rows.len() / distinct * args.n).collect();
-
+    let random = |dims| Tensor::<2>::random(dims, Distribution::Normal(0.0, 0.02), device);
+    // A scheme describes the weight as Burn's `Linear` holds it.
+    let is_scheme = matches!(format, Format::Scheme(_));
+    let (dims, bytes) = if is_scheme {
+        ([args.k, args.n], QTensor::quantize(random([args.k, args.n]), format)?.to_bytes())
+    } else {
+        let distinct = args.n.min(DISTINCT_ROWS);
+        let rows = QTensor::quantize(random([distinct, args.k]), format)?.to_bytes();
+        (
+            [args.n, args.k],
+            rows.iter().copied().cycle().take(rows.len() / distinct * args.n).collect(),
+        )
+    };
     let copy = |_| {
-        let weight = QTensor::from_bytes(&bytes, [args.n, args.k], format, device)?;
+        let weight = QTensor::from_bytes(&bytes, dims, format, device)?;
+        let weight = if is_scheme { weight.transpose()? } else { weight };
         Ok(QLinear::from_packed(weight, None)?.with_compute(args.compute()))
     };
     (0..copies(args.rows, bytes.len())).map(copy).collect()
@@ -132,7 +150,10 @@ fn median_micros<W, O>(weights: &[W], product: impl Fn(&W) -> O) -> f64 {
         start.elapsed().as_secs_f64() * 1e6 / weights.len() as f64
     };
     sample();
-    let mut micros = [(); SAMPLES].map(|()| sample());
-    micros.sort_by(f64::total_cmp);
-    micros[SAMPLES / 2]
+    median((0..SAMPLES).map(|_| sample()).collect())
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
 }

@@ -1,5 +1,10 @@
 //! The shared cases on each of burn-quant's backends.
 
+#[cfg(feature = "gpu")]
+mod gpu;
+#[cfg(feature = "gpu")]
+mod kernels;
+
 use backend_tests::{run, trials};
 use burn::backend::{Autodiff, Flex};
 use burn_quant::Packed;
@@ -17,5 +22,7 @@ fn main() {
             .into_iter()
             .filter(forwarded)
             .collect(),
+        #[cfg(feature = "gpu")]
+        gpu::trials(),
     ]);
 }

@@ -1,0 +1,172 @@
+//! The shared cases and the layers on the GPU.
+
+use std::panic::catch_unwind;
+
+use backend_tests::Trial;
+use burn::prelude::*;
+use burn::store::{BurnpackStore, ModuleSnapshot};
+use burn::tensor::{DType, module::linear};
+use burn_cubecl::{Cube, CubeDevice};
+use burn_quant::{
+    Compute, Error, Format, Packed, QEmbedding, QLinear, QLinearConfig, QTensor, QuantizeModule,
+};
+
+use crate::kernels::{self, formats, uneven};
+
+fn cube_device() -> CubeDevice {
+    #[cfg(feature = "cuda")]
+    let device = Device::cuda(0);
+    #[cfg(not(feature = "cuda"))]
+    let device = Device::wgpu(Default::default());
+    let burn::backend::DispatchDevice::Cube(device) = device.as_dispatch() else {
+        unreachable!("both are CubeCL devices");
+    };
+    device.clone()
+}
+
+pub fn trials() -> Vec<Trial> {
+    let Ok(name) = catch_unwind(|| cube_device().client().properties().identity.clone()) else {
+        eprintln!("The GPU cases did not run: there is no adapter.");
+        let absent = Trial::test("gpu::did_not_run_for_lack_of_an_adapter", || {
+            Err("CI needs an adapter".into())
+        });
+        return vec![absent.with_ignored_flag(std::env::var_os("CI").is_none())];
+    };
+    eprintln!("The GPU cases run on {name:?}.");
+
+    let mut trials = backend_tests::trials::<Packed<Cube>>("gpu", cube_device());
+    trials.extend(kernels::trials(&cube_device()));
+    let mut add = |name: String, case: Box<dyn FnOnce(&Device) + Send>, ignored| {
+        let run = move || {
+            case(&Device::new(cube_device()));
+            Ok(())
+        };
+        trials.push(Trial::test(format!("gpu::layers::{name}"), run).with_ignored_flag(ignored));
+    };
+    for format in formats() {
+        add(
+            format!("as_on_the_cpu::{format}"),
+            Box::new(move |gpu| as_on_the_cpu(gpu, format)),
+            false,
+        );
+    }
+    for dtype in [DType::F16, DType::BF16] {
+        let missing = !Device::new(cube_device()).supports_dtype(dtype);
+        add(format!("half_type::{dtype:?}"), Box::new(move |gpu| half_type(gpu, dtype)), missing);
+    }
+    add("checkpoints_and_gradients".into(), Box::new(checkpoints_and_gradients), false);
+    add("bad_input".into(), Box::new(bad_input), false);
+    trials
+}
+
+fn host<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+    Tensor::from_data(tensor.into_data().convert::<f32>(), &Device::flex())
+}
+
+fn relative_error<const D: usize>(actual: Tensor<D>, expected: Tensor<D>) -> f32 {
+    let (actual, expected) = (host(actual), host(expected));
+    ((actual - expected.clone()).square().sum() / expected.square().sum()).into_scalar()
+}
+
+fn as_on_the_cpu(gpu: &Device, format: Format) {
+    let source = uneven([37, 300], 1);
+    let weight = QTensor::quantize(source.clone(), format).unwrap();
+    let moved = weight.clone().to_device(gpu);
+    for on_gpu in [moved.clone(), QTensor::quantize(source.to_device(gpu), format).unwrap()] {
+        assert_eq!(on_gpu.device(), *gpu);
+        assert_eq!(on_gpu.to_bytes(), weight.to_bytes());
+        assert_eq!(
+            on_gpu.dequantize().into_data().iter::<f32>().collect::<Vec<_>>(),
+            weight.dequantize().into_data().iter::<f32>().collect::<Vec<_>>()
+        );
+    }
+
+    let rows = |table: QTensor| {
+        let indices = Tensor::from_data([[36, 0, 16]], &table.device());
+        host(QEmbedding::from_packed(table).forward(indices))
+    };
+    assert_eq!(relative_error(rows(moved), rows(weight.clone())), 0.0);
+
+    let layer = QLinear::from_packed(weight, Some(uneven([1, 37], 2).squeeze_dim(0)))
+        .unwrap()
+        .with_compute(Compute::Exact);
+    for (rows, compute, bound) in [
+        (3, Compute::Exact, 1e-11),
+        (20, Compute::Exact, 1e-11),
+        (3, Compute::Int8, 5e-4),
+        (20, Compute::Int8, 5e-4),
+    ] {
+        // A view, as the rows of a padded tensor are.
+        let input = |device: &Device| {
+            uneven([2 * rows, 310], 3).to_device(device).reshape([2, rows, 310]).narrow(2, 5, 300)
+        };
+        let output = layer.clone().to_device(gpu).with_compute(compute).forward(input(gpu));
+        let error = relative_error(output, layer.forward(input(&Device::flex())));
+        assert!(error <= bound, "{rows} rows, {compute:?}: {error}");
+    }
+}
+
+fn half_type(gpu: &Device, dtype: DType) {
+    let weight = QTensor::quantize(uneven([40, 1024], 4), Format::Q4_K).unwrap();
+    for (rows, compute) in
+        [(1, Compute::Exact), (1, Compute::Int8), (40, Compute::Exact), (40, Compute::Int8)]
+    {
+        let input = uneven([rows, 1024], 5).cast(dtype);
+        let output =
+            weight.clone().to_device(gpu).linear(input.clone().to_device(gpu), compute).unwrap();
+        assert_eq!(output.dtype(), dtype);
+        let error = relative_error(output, weight.linear(input, Compute::Exact).unwrap());
+        assert!(
+            error < if compute == Compute::Exact { 1e-6 } else { 5e-4 },
+            "{rows} rows, {compute:?}: {error}"
+        );
+    }
+}
+
+fn checkpoints_and_gradients(gpu: &Device) {
+    let config = QLinearConfig::new(70, 40);
+    let (mut layer, mut loaded) = (config.init(&Device::flex()), config.init(gpu));
+    layer.quantize(Format::IQ4_XS).unwrap();
+    let mut store = BurnpackStore::from_bytes(None);
+    layer.clone().to_device(gpu).save_into(&mut store).unwrap();
+    loaded.load_quantized(&mut store).unwrap();
+    assert_eq!(loaded.devices(), [gpu.clone()]);
+    assert_eq!(loaded.packed().unwrap().to_bytes(), layer.packed().unwrap().to_bytes());
+
+    let (input, upstream) =
+        (Tensor::from_inner(uneven([3, 70], 6).to_device(gpu)).require_grad(), uneven([3, 40], 7));
+    let grads = (loaded.train().forward(input.clone())
+        * Tensor::from_inner(upstream.clone().to_device(gpu)))
+    .sum()
+    .backward();
+    assert!(
+        relative_error(
+            input.grad(&grads).unwrap(),
+            linear(upstream, layer.float_weight().transpose(), None)
+        ) < 1e-11
+    );
+}
+
+fn bad_input(gpu: &Device) {
+    let spoilt = Tensor::<1>::from_data([1.0, f32::NAN, 2.0, 3.0], gpu);
+    assert!(matches!(
+        QTensor::quantize(spoilt, "Q8S".parse().unwrap()),
+        Err(Error::NotFinite { .. })
+    ));
+    let weight = QTensor::quantize(uneven([4, 32], 8), Format::Q4_0).unwrap();
+    assert!(matches!(
+        weight.linear(uneven([1, 32], 9).to_device(gpu), Compute::Int8),
+        Err(Error::Device(_))
+    ));
+
+    // The size is refused before the bytes are looked at.
+    let limit = cube_device().client().properties().memory.max_page_size;
+    let error = QTensor::from_bytes(&[], [limit as usize / 4096 + 1, 1024], Format::F32, gpu)
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains(&limit.to_string())
+            && error.contains(&((limit / 4096 + 1) * 4096).to_string()),
+        "{error}"
+    );
+}

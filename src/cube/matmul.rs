@@ -1,0 +1,210 @@
+//! Picks and launches the kernel for a product.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::backend::ops::{FloatTensorOps, PadMode};
+use burn::backend::{Slice, TensorMetadata};
+use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{CubeBackend, kernel::into_contiguous};
+use cubecl::features::Plane;
+
+use super::decode::decode_view;
+use super::launch::{UNITS, buffer, cube_dim, cubes_for, empty};
+use super::read::{Kind, View, axis_arg};
+use super::stream::{ExtentLaunch, Options, stream_tiles};
+use super::tiled::{MatrixLaunch, Quads, SIDE, few_rows, many_rows};
+use crate::format::grid::Axis;
+use crate::format::{Compute, LANES, Layout, Product, STEP};
+
+/// The most rows for which reading the weight again and again beats staging it.
+const FEW_ROWS: usize = 16;
+
+/// The most rows that one pass over the weight serves.
+const BAND: usize = 4;
+
+/// The most bytes of a weight that are ever decoded at once.
+const PANEL_BYTES: usize = 64 << 20;
+
+/// A way to multiply. Each takes every layout and shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kernel {
+    /// Streams the weight past a few rows. Only tiles can round the activations.
+    Stream {
+        /// Whether the sums cross planes before they cross shared memory.
+        planes: bool,
+    },
+    /// Stages squares of both operands in shared memory.
+    Staged,
+    /// Decodes panels for Burn's own product, which may round both operands for matrix units.
+    Panels {
+        /// The most bytes in a panel.
+        bytes: usize,
+    },
+}
+
+pub fn matmul(
+    input: CubeTensor,
+    words: &CubeTensor,
+    layout: &Layout,
+    product: Product,
+) -> CubeTensor {
+    let shape = burn_std::Shape::from(product.output_dims(&input.shape(), layout));
+    let (inputs, outputs) = product.lengths(layout.matrix());
+    if inputs == 0 || shape.num_elements() == 0 {
+        return CubeBackend::float_zeros(shape, &input.device, input.dtype.into());
+    }
+    let properties = words.client.properties();
+    let kernel = match product.compute {
+        _ if shape.num_elements() / outputs <= FEW_ROWS => Kernel::Stream {
+            planes: properties.features.plane.contains(Plane::Ops)
+                && properties.hardware.plane_size_min >= 4,
+        },
+        Compute::Exact => Kernel::Staged,
+        Compute::Int8 => Kernel::Panels { bytes: PANEL_BYTES },
+    };
+    let out = empty(words, shape, input.dtype);
+    multiply(kernel, input, words, layout, product, out)
+}
+
+/// Multiplies into a contiguous `out`. No dimension is zero.
+pub fn multiply(
+    kernel: Kernel,
+    input: CubeTensor,
+    words: &CubeTensor,
+    layout: &Layout,
+    product: Product,
+    out: CubeTensor,
+) -> CubeTensor {
+    let mut view = View::of(layout);
+    view.axes.drain(..view.axes.len() - 2);
+    if product.sums_rows {
+        view.axes.swap(0, 1);
+    }
+    let (outputs, inputs) = (view.axes[0], view.axes[1]);
+    let rows = out.meta.num_elements() / outputs.len;
+    let (client, dtype) = (&words.client, dtype_to_storage_type(out.dtype));
+    let matrix = || MatrixLaunch::new(view.regions(), axis_arg(&outputs), axis_arg(&inputs));
+    let extent = |pitch| ExtentLaunch::new(rows, outputs.len, pitch);
+
+    match kernel {
+        Kernel::Panels { bytes } => return by_panel(input, words, &view, bytes, out),
+        Kernel::Staged => {
+            let cubes = cubes_for(client, UNITS * rows.div_ceil(SIDE) * outputs.len.div_ceil(SIDE));
+            many_rows::launch(
+                client,
+                cubes,
+                cube_dim(),
+                buffer(words),
+                buffer(&input),
+                buffer(&out),
+                matrix(),
+                extent(inputs.len),
+                view.kind,
+                dtype,
+            );
+        }
+        Kernel::Stream { planes } => {
+            let options = Options {
+                rows: rows.next_power_of_two().min(BAND),
+                int8: product.compute == Compute::Int8,
+                planes,
+            };
+            let cubes = cubes_for(
+                client,
+                UNITS * rows.div_ceil(options.rows) * outputs.len.div_ceil(LANES),
+            );
+            let pitch = inputs.len.next_multiple_of(STEP);
+            let (input, result) = (buffer(&padded(input, pitch)), buffer(&out));
+            match view.kind {
+                // SAFETY: tiles are whole and the input's rows are padded to whole steps, so the
+                // kernel's reads lie within both. It clamps its rows, and checks each write.
+                Kind::Tiled(spec) if !product.sums_rows => unsafe {
+                    let (lines, words) = (buffer(words), buffer(words));
+                    stream_tiles::launch_unchecked(
+                        client,
+                        cubes,
+                        cube_dim(),
+                        lines,
+                        words,
+                        input,
+                        result,
+                        view.regions(),
+                        extent(pitch),
+                        spec,
+                        options,
+                        dtype,
+                    );
+                },
+                kind => {
+                    let options = Options { int8: false, ..options };
+                    few_rows::launch(
+                        client,
+                        cubes,
+                        cube_dim(),
+                        buffer(words),
+                        input,
+                        result,
+                        matrix(),
+                        extent(pitch),
+                        kind,
+                        quads(&view),
+                        options,
+                        dtype,
+                    );
+                }
+            }
+        }
+    }
+    out
+}
+
+fn padded(input: CubeTensor, pitch: usize) -> CubeTensor {
+    let mut padding = vec![(0, 0); input.rank()];
+    let extra = pitch - input.shape()[input.rank() - 1];
+    padding[input.rank() - 1].1 = extra;
+    if extra == 0 { input } else { CubeBackend::float_pad(input, &padding, PadMode::Constant(0.0)) }
+}
+
+fn quads(view: &View) -> Quads {
+    let runs = |axis: &Axis, other: &Axis| {
+        let starts = [view.origin.code, other.code_stride, axis.len, axis.block.min(axis.len)];
+        matches!(view.kind, Kind::Grid(_))
+            && axis.code_stride == 1
+            && starts.iter().all(|start| start.is_multiple_of(4))
+    };
+    match (&view.axes[0], &view.axes[1]) {
+        (outputs, inputs) if runs(outputs, inputs) => Quads::Outputs,
+        (outputs, inputs) if runs(inputs, outputs) => Quads::Inputs,
+        _ => Quads::None,
+    }
+}
+
+fn by_panel(
+    input: CubeTensor,
+    words: &CubeTensor,
+    view: &View,
+    bytes: usize,
+    out: CubeTensor,
+) -> CubeTensor {
+    let (outputs, inputs, shape) = (view.axes[0], view.axes[1], out.shape());
+    let rows = shape.num_elements() / outputs.len;
+    let input = CubeBackend::float_reshape(into_contiguous(input), [rows, inputs.len].into());
+    let mut out = CubeBackend::float_reshape(out, [rows, outputs.len].into());
+    // A panel starts a block or lies within one.
+    let whole = if outputs.blocks() > 1 { outputs.block } else { 1 };
+    let height = (bytes / (inputs.len * out.dtype.size()) / whole).max(1) * whole;
+    for first in (0..outputs.len).step_by(height) {
+        let range = first..outputs.len.min(first + height);
+        let mut panel = view.clone();
+        (panel.origin, panel.axes[0].len) = (view.origin.along(&outputs, first), range.len());
+        let weights =
+            CubeBackend::float_transpose(decode_view(words, &panel, None, Some(out.dtype)));
+        let part = CubeBackend::float_matmul(input.clone(), weights);
+        out = if range.len() == outputs.len {
+            part
+        } else {
+            CubeBackend::float_slice_assign(out, &[Slice::full(), range.into()], part)
+        };
+    }
+    CubeBackend::float_reshape(out, shape)
+}

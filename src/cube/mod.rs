@@ -1,0 +1,18 @@
+//! CubeCL kernels. They read the same buffers as the CPU's, so a move between devices is a copy.
+
+mod decode;
+mod encode;
+mod launch;
+mod matmul;
+mod narrow;
+mod numbers;
+mod read;
+mod scales;
+mod stream;
+mod tiled;
+
+pub use decode::{decode, decode_rows, global_scale};
+pub use encode::{Scales, encode};
+pub use matmul::matmul;
+#[cfg(feature = "testing")]
+pub use matmul::{Kernel, multiply};

@@ -1,0 +1,219 @@
+//! Float products with any layout, which decode as they load.
+
+use cubecl::prelude::*;
+
+use super::launch::UNITS;
+use super::read::{Axis, Kind, Regions, grid_codes, grid_level, grid_scale, value_at};
+use super::stream::{Extent, Four, Options, SLICES, reduce};
+use crate::format::LANES;
+
+/// The rows and the outputs of a cube in [`many_rows`].
+pub const SIDE: usize = 64;
+
+/// The inputs that such a cube stages at once.
+const DEPTH: usize = 16;
+
+/// The axis along which four neighbours of a grid share a word and a scale, if there is one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Quads {
+    None,
+    Outputs,
+    Inputs,
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub struct Matrix {
+    pub regions: Regions,
+    pub outputs: Axis,
+    pub inputs: Axis,
+}
+
+#[cube]
+impl Matrix {
+    fn code(&self, output: usize, input: usize) -> usize {
+        self.outputs.code(output) + self.inputs.code(input)
+    }
+
+    fn scale(&self, output: usize, input: usize, #[comptime] kind: Kind) -> usize {
+        self.outputs.scale(output, kind) + self.inputs.scale(input, kind)
+    }
+
+    /// Zero beyond the matrix.
+    fn value(&self, words: &[u32], output: usize, input: usize, #[comptime] kind: Kind) -> f32 {
+        let mut value = 0f32;
+        if output < self.outputs.len && input < self.inputs.len {
+            value = value_at(
+                words,
+                &self.regions,
+                self.code(output, input),
+                self.scale(output, input, kind),
+                kind,
+            );
+        }
+        value
+    }
+
+    /// A value and the next three, along the outputs unless `quads` says otherwise.
+    fn four(
+        &self,
+        words: &[u32],
+        output: usize,
+        input: usize,
+        #[comptime] kind: Kind,
+        #[comptime] quads: Quads,
+    ) -> Four<f32> {
+        let mut values = Four::new(0f32);
+        if comptime!(quads == Quads::None) {
+            #[unroll]
+            for lane in 0..4usize {
+                values.insert(lane, self.value(words, output + lane, input, kind));
+            }
+        } else if output < self.outputs.len && input < self.inputs.len {
+            let coding = comptime!(kind.coding());
+            let codes = grid_codes(words, self.regions.code + self.code(output, input), coding);
+            let scale = grid_scale(
+                words,
+                &self.regions,
+                self.regions.scale + self.scale(output, input, kind),
+                coding,
+            );
+            #[unroll]
+            for lane in 0..4usize {
+                values
+                    .insert(lane, scale * grid_level(codes >> comptime!(8 * lane as u32), coding));
+            }
+        }
+        values
+    }
+}
+
+/// A cube takes sixteen outputs, and each four of its units take other inputs.
+#[cube(launch)]
+#[allow(clippy::too_many_arguments)]
+pub fn few_rows<F: Float>(
+    words: &[u32],
+    input: &[Four<F>],
+    out: &mut [F],
+    matrix: Matrix,
+    extent: Extent,
+    #[comptime] kind: Kind,
+    #[comptime] quads: Quads,
+    #[comptime] options: Options,
+    #[define(F)] _dtype: ElemType,
+) {
+    let rows = comptime!(options.rows);
+    let unit = usize::cast_from(UNIT_POS);
+    let output = extent.tile() * LANES + unit % 4 * 4;
+    let mut totals = Array::<Four<f32>>::new(rows);
+    #[unroll]
+    for row in 0..rows {
+        totals[row] = Four::new(0f32);
+    }
+
+    let mut first = unit / 4 * 4;
+    while first < matrix.inputs.len {
+        let mut weights = Array::<Four<f32>>::new(4usize);
+        #[unroll]
+        for line in 0..4usize {
+            weights[line] = if comptime!(quads == Quads::Inputs) {
+                matrix.four(words, output + line, first, kind, quads)
+            } else {
+                matrix.four(words, output, first + line, kind, quads)
+            };
+        }
+        #[unroll]
+        for row in 0..rows {
+            let start = min(extent.first_row(rows) + row, extent.rows - 1) * extent.pitch;
+            let values = Four::<f32>::cast_from(input[(start + first) / 4]);
+            let mut part = Four::new(0f32);
+            #[unroll]
+            for line in 0..4usize {
+                if comptime!(quads == Quads::Inputs) {
+                    let terms = weights[line] * values;
+                    part.insert(
+                        line,
+                        terms.extract(0usize)
+                            + terms.extract(1usize)
+                            + terms.extract(2usize)
+                            + terms.extract(3usize),
+                    );
+                } else {
+                    part += weights[line] * Four::new(values.extract(line));
+                }
+            }
+            totals[row] += part;
+        }
+        first += comptime!(4 * SLICES);
+    }
+    reduce::<F>(&totals, out, &extent, options);
+}
+
+/// A cube takes a square of the output, and a unit four rows by four outputs of it.
+#[cube(launch)]
+pub fn many_rows<F: Float>(
+    words: &[u32],
+    input: &[F],
+    out: &mut [F],
+    matrix: Matrix,
+    extent: Extent,
+    #[comptime] kind: Kind,
+    #[define(F)] _dtype: ElemType,
+) {
+    let unit = usize::cast_from(UNIT_POS);
+    let across = extent.outputs.div_ceil(SIDE);
+    let (first_row, first_output) = (CUBE_POS / across * SIDE, CUBE_POS % across * SIDE);
+    let fours = comptime!(SIDE / 4);
+    let mut weights = Shared::<[Four<f32>]>::new_slice(UNITS);
+    let mut values = Shared::<[Four<f32>]>::new_slice(UNITS);
+    let mut totals = Array::<Four<f32>>::new(4usize);
+    #[unroll]
+    for row in 0..4usize {
+        totals[row] = Four::new(0f32);
+    }
+
+    for stage in 0..matrix.inputs.len.div_ceil(DEPTH) {
+        weights[unit] = matrix.four(
+            words,
+            first_output + unit % fours * 4,
+            stage * DEPTH + unit / fours,
+            kind,
+            Quads::None,
+        );
+        let position = stage * DEPTH + unit % DEPTH;
+        let mut four = Four::new(0f32);
+        #[unroll]
+        for lane in 0..4usize {
+            let row = first_row + unit / DEPTH * 4 + lane;
+            if row < extent.rows && position < matrix.inputs.len {
+                four.insert(lane, f32::cast_from(input[row * extent.pitch + position]));
+            }
+        }
+        values[unit] = four;
+        sync_cube();
+
+        // A stage is summed apart, which keeps rounding errors from piling up.
+        #[unroll]
+        for row in 0..4usize {
+            let mut part = Four::new(0f32);
+            #[unroll]
+            for depth in 0..DEPTH {
+                part += weights[depth * fours + unit % fours]
+                    * Four::new(values[unit / fours * DEPTH + depth].extract(row));
+            }
+            totals[row] += part;
+        }
+        sync_cube();
+    }
+
+    #[unroll]
+    for down in 0..4usize {
+        #[unroll]
+        for lane in 0..4usize {
+            let (row, output) =
+                (first_row + unit / fours * 4 + down, first_output + unit % fours * 4 + lane);
+            if row < extent.rows && output < extent.outputs {
+                out[row * extent.outputs + output] = F::cast_from(totals[down].extract(lane));
+            }
+        }
+    }
+}

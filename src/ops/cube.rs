@@ -1,0 +1,96 @@
+//! The operations on the CubeCL GPU backend.
+
+use burn::backend::ops::{FloatTensorOps, IntTensorOps};
+use burn::backend::{FloatDType, IntDType};
+use burn_cubecl::tensor::CubeTensor;
+use burn_cubecl::{CubeBackend, CubeDevice};
+
+use super::{PackedOps, Part};
+use crate::cube::{self, Scales};
+use crate::format::{Grid, Layout, Product};
+use crate::{Error, Result};
+
+const _: () = assert!(
+    !burn_cubecl::FUSED || cfg!(feature = "fusion"),
+    "Burn's `fusion` feature is on, so burn-quant needs its own `fusion` feature too"
+);
+
+/// Refuses a tensor that one buffer of the device cannot hold, or that kernels cannot index.
+pub fn check_buffer(device: &CubeDevice, layout: &Layout) -> Result<()> {
+    let (needed, limit) =
+        (4 * layout.words() as u64, device.client().properties().memory.max_page_size);
+    let [rows, cols] = layout.matrix();
+    let problem = match rows as u64 * cols as u64 {
+        _ if needed > limit => {
+            format!("takes {needed} bytes, and a buffer of {device:?} holds {limit}")
+        }
+        values if values >= 1 << 31 => {
+            format!("has {values} values, and a GPU kernel reaches {}", (1u64 << 31) - 1)
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::Device(format!("a {} tensor of {rows} x {cols} {problem}", layout.format())))
+}
+
+fn as_f32(tensor: CubeTensor) -> CubeTensor {
+    CubeBackend::float_cast(tensor, FloatDType::F32)
+}
+
+fn value_type(part: Part) -> Option<burn::tensor::DType> {
+    (part != Part::Scales).then(|| part.dtype())
+}
+
+impl PackedOps for CubeBackend {
+    fn packed_decode(words: CubeTensor, layout: Layout, part: Part) -> CubeTensor {
+        cube::decode(&words, &layout, value_type(part))
+    }
+
+    fn packed_rows(
+        words: CubeTensor,
+        layout: Layout,
+        indices: CubeTensor,
+        part: Part,
+    ) -> CubeTensor {
+        cube::decode_rows(
+            &words,
+            &layout,
+            &Self::int_cast(indices, IntDType::I32),
+            value_type(part),
+        )
+    }
+
+    fn packed_global(words: CubeTensor, grid: Grid) -> CubeTensor {
+        cube::global_scale(&words, &grid)
+    }
+
+    fn packed_matmul(
+        input: CubeTensor,
+        words: CubeTensor,
+        layout: Layout,
+        product: Product,
+    ) -> CubeTensor {
+        cube::matmul(input, &words, &layout, product)
+    }
+
+    fn packed_encode(values: CubeTensor, grid: Grid, tight: bool) -> CubeTensor {
+        cube::encode(as_f32(values), &grid, if tight { Scales::Tight } else { Scales::Dynamic })
+    }
+
+    fn packed_encode_given(
+        values: CubeTensor,
+        grid: Grid,
+        scales: CubeTensor,
+        global: CubeTensor,
+    ) -> CubeTensor {
+        cube::encode(as_f32(values), &grid, Scales::Given(as_f32(scales), as_f32(global)))
+    }
+
+    fn packed_encode_moved(
+        values: CubeTensor,
+        grid: Grid,
+        scales: CubeTensor,
+        global: CubeTensor,
+    ) -> CubeTensor {
+        cube::encode(as_f32(values), &grid, Scales::Kept(as_f32(scales), as_f32(global)))
+    }
+}

@@ -4,7 +4,7 @@ use burn::backend::quantization::{QuantScheme, QuantValue, ScaleDtype};
 use burn::backend::{Backend, Flex, TensorData, TensorPrimitive, read_sync};
 use burn_quant::Packed;
 
-/// Multiplies a row of ones by a 4-bit weight whose values are all 7.
+/// Multiplies a row of ones by a transposed 4-bit weight whose values all decode to 7.
 fn first_output<B: Backend>() -> f32 {
     let floats = |dims: [usize; 2], value: f32| {
         B::float_from_data(TensorData::full(dims, value), &Default::default())

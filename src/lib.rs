@@ -24,7 +24,7 @@ mod nn;
 mod ops;
 mod policy;
 mod tensor;
-#[cfg(all(feature = "cubecl", feature = "testing"))]
+#[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
 

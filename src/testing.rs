@@ -1,11 +1,11 @@
-//! Forces a GPU kernel, for this repository's tests. Nothing here is part of the API.
+//! Forces a GPU kernel or prints it, for this repository's tests. Nothing here is part of the API.
 
 use burn::backend::ops::{FloatTensorOps, IntTensorOps};
 use burn::backend::{TensorData, read_sync};
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::{CubeBackend, CubeDevice};
 
-pub use crate::cube::Kernel;
+pub use crate::cube::{Kernel, cuda_sources};
 use crate::format::Product;
 use crate::{Compute, QTensor};
 

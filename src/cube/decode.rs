@@ -12,16 +12,16 @@ use crate::format::{Grid, Layout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Options {
-    kind: Kind,
+    pub kind: Kind,
     /// Whether the first axis goes through a list of indices.
-    indexed: bool,
+    pub indexed: bool,
     /// Whether to write each value's scale in its place.
-    scales: bool,
+    pub scales: bool,
 }
 
 #[cube(launch)]
 #[allow(clippy::too_many_arguments)]
-fn decode_kernel<F: Float>(
+pub fn decode_kernel<F: Float>(
     words: &[u32],
     indices: &[u32],
     out: &mut [F],
@@ -105,7 +105,7 @@ pub fn decode_rows(
 }
 
 #[cube(launch)]
-fn copy_word(words: &[u32], out: &mut [u32], index: usize) {
+pub fn copy_word(words: &[u32], out: &mut [u32], index: usize) {
     out[0] = words[index];
 }
 

@@ -24,7 +24,7 @@ pub enum Scales {
 /// Writes one word of codes for each unit.
 #[cube(launch)]
 #[allow(clippy::too_many_arguments)]
-fn write_codes(
+pub fn write_codes(
     values: &[u32],
     words: &mut [u32],
     regions: Regions,

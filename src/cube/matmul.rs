@@ -7,11 +7,12 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, kernel::into_contiguous};
 use cubecl::features::Plane;
 
+use super::any_layout::{MatrixLaunch, Quads, SIDE, few_rows, many_rows};
+use super::band::{ExtentLaunch, Options};
 use super::decode::decode_view;
 use super::launch::{UNITS, buffer, cube_dim, cubes_for, empty};
 use super::read::{Kind, View, axis_arg};
-use super::stream::{ExtentLaunch, Options, stream_tiles};
-use super::tiled::{MatrixLaunch, Quads, SIDE, few_rows, many_rows};
+use super::stream::stream_tiles;
 use crate::format::grid::Axis;
 use crate::format::{Compute, LANES, Layout, Product, STEP};
 

@@ -1,5 +1,9 @@
 //! CubeCL kernels. They read the same buffers as the CPU's, so a move between devices is a copy.
 
+mod any_layout;
+mod band;
+#[cfg(feature = "testing")]
+mod cuda_source;
 mod decode;
 mod encode;
 mod launch;
@@ -9,8 +13,9 @@ mod numbers;
 mod read;
 mod scales;
 mod stream;
-mod tiled;
 
+#[cfg(feature = "testing")]
+pub use cuda_source::cuda_sources;
 pub use decode::{decode, decode_rows, global_scale};
 pub use encode::{Scales, encode};
 pub use matmul::matmul;

@@ -5,91 +5,10 @@
 
 use cubecl::prelude::*;
 
-use super::launch::UNITS;
-use super::numbers::{MAGNITUDE, Minifloat, signed_field, unsigned_level, widen};
+use super::band::{Extent, Four, Options, SLICES, reduce, zeroed};
+use super::numbers::{MAGNITUDE, Minifloat, signed_field, widen};
 use super::read::{Regions, linear_offset, table_entry};
-use crate::format::{LANES, STEP, Spec};
-
-/// Four outputs, or four activations.
-pub type Four<T> = Vector<T, Const<4>>;
-
-/// The units that share an output.
-pub const SLICES: usize = UNITS / 4;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Options {
-    /// The input rows that a cube takes.
-    pub rows: usize,
-    pub int8: bool,
-    /// Whether planes may exchange values.
-    pub planes: bool,
-}
-
-/// The size of a product.
-#[derive(CubeType, CubeLaunch)]
-pub struct Extent {
-    pub rows: usize,
-    pub outputs: usize,
-    /// The values from one input row to the next.
-    pub pitch: usize,
-}
-
-#[cube]
-impl Extent {
-    pub fn tile(&self) -> usize {
-        CUBE_POS % self.outputs.div_ceil(LANES)
-    }
-
-    pub fn first_row(&self, #[comptime] rows: usize) -> usize {
-        CUBE_POS / self.outputs.div_ceil(LANES) * rows
-    }
-}
-
-/// Adds up the units' totals and writes the cube's outputs.
-#[cube]
-pub fn reduce<F: Float>(
-    totals: &Array<Four<f32>>,
-    out: &mut [F],
-    extent: &Extent,
-    #[comptime] options: Options,
-) {
-    let rows = comptime!(options.rows);
-    let mut partial = Shared::<[f32]>::new_slice(comptime!(SLICES * LANES * rows));
-    let unit = usize::cast_from(UNIT_POS);
-    // The units whose totals are added before they reach shared memory.
-    let mut span = 4usize;
-    if comptime!(options.planes) {
-        span = usize::cast_from(PLANE_DIM);
-    }
-    #[unroll]
-    for row in 0..rows {
-        #[unroll]
-        for lane in 0..4usize {
-            let mut total = totals[row].extract(lane);
-            if comptime!(options.planes) {
-                let mut distance = 4u32;
-                while distance < PLANE_DIM {
-                    total += plane_shuffle_xor(total, distance);
-                    distance *= 2;
-                }
-            }
-            if unit % span < 4 {
-                partial[(unit / span * rows + row) * LANES + unit % 4 * 4 + lane] = total;
-            }
-        }
-    }
-    sync_cube();
-
-    let (row, output) =
-        (extent.first_row(rows) + unit / LANES, extent.tile() * LANES + unit % LANES);
-    if unit < comptime!(rows * LANES) && row < extent.rows && output < extent.outputs {
-        let mut total = 0f32;
-        for part in 0..UNITS / span {
-            total += partial[part * comptime!(rows * LANES) + unit];
-        }
-        out[row * extent.outputs + output] = F::cast_from(total);
-    }
-}
+use crate::format::{STEP, Spec};
 
 #[cube]
 fn plane(
@@ -144,6 +63,21 @@ fn signed_bytes(word: u32) -> Four<f32> {
     floats
 }
 
+#[cube]
+fn look_up(table: &Shared<[u32]>, codes: Four<u32>) -> Four<u32> {
+    let mut entries = Four::<u32>::empty();
+    #[unroll]
+    for lane in 0..4usize {
+        entries.insert(lane, table[usize::cast_from(codes.extract(lane))]);
+    }
+    entries
+}
+
+#[cube]
+fn byte_of(codes: Four<u32>, #[comptime] byte: usize) -> Four<u32> {
+    (codes >> Four::new(comptime!(8 * byte as u32))) & Four::new(0xffu32)
+}
+
 /// The levels of code `byte` of a quad. `table` holds the bits of each level as an f32.
 #[cube]
 fn float_levels(
@@ -152,60 +86,71 @@ fn float_levels(
     #[comptime] byte: usize,
     #[comptime] spec: Spec,
 ) -> Four<f32> {
-    let mut levels = Four::<f32>::empty();
-    #[unroll]
-    for lane in 0..4usize {
-        let code = (codes.extract(lane) >> comptime!(8 * byte as u32)) & 0xff;
-        if comptime!(linear_offset(spec).is_some()) {
-            levels.insert(lane, unsigned_level(code, comptime!(linear_offset(spec).unwrap_or(0))));
-        } else {
-            levels.insert(lane, f32::reinterpret(table[usize::cast_from(code)]));
-        }
+    if comptime!(linear_offset(spec).is_some()) {
+        // As `unsigned_level`.
+        let raised = Four::<f32>::reinterpret(byte_of(codes, byte) | Four::new(0x4b00_0000u32));
+        raised - Four::new(comptime!((8_388_608 + linear_offset(spec).unwrap_or(0)) as f32))
+    } else {
+        Four::<f32>::reinterpret(look_up(table, byte_of(codes, byte)))
     }
-    levels
 }
 
-/// Four levels as signed bytes. `table` holds each level as a byte.
+/// A quad's levels as signed bytes. `table` holds each level as a byte.
 #[cube]
-fn byte_levels(codes: u32, table: &Shared<[u32]>, #[comptime] spec: Spec) -> i32 {
-    let mut levels = 0u32;
+fn byte_levels(codes: Four<u32>, table: &Shared<[u32]>, #[comptime] spec: Spec) -> Four<i32> {
+    let mut levels = Four::new(0u32);
     if comptime!(linear_offset(spec).is_some()) {
         // Subtracts in every byte at once: the top bits lend, and are then flipped back.
-        levels = (codes + comptime!((128 - linear_offset(spec).unwrap_or(0)) * 0x0101_0101))
-            ^ 0x8080_8080;
+        levels = (codes
+            + Four::new(comptime!((128 - linear_offset(spec).unwrap_or(0)) * 0x0101_0101)))
+            ^ Four::new(0x8080_8080u32);
     } else {
         #[unroll]
-        for byte in 0..4u32 {
-            levels |= table[usize::cast_from((codes >> (8 * byte)) & 0xff)] << (8 * byte);
+        for byte in 0..4usize {
+            levels |= look_up(table, byte_of(codes, byte)) << Four::new(comptime!(8 * byte as u32));
         }
     }
-    i32::reinterpret(levels)
+    Four::<i32>::reinterpret(levels)
+}
+
+#[cube]
+fn dot_each(levels: Four<i32>, four: i32, sums: Four<i32>) -> Four<i32> {
+    let mut result = Four::<i32>::empty();
+    #[unroll]
+    for lane in 0..4usize {
+        result.insert(lane, dp4a(levels.extract(lane), four, sums.extract(lane)));
+    }
+    result
 }
 
 /// Rounds a step of activations to bytes in `quads`, and gives their scale.
 #[cube]
 fn quantize(values: &Array<Four<f32>>, quads: &mut Array<i32>, #[comptime] first: usize) -> f32 {
     // Compared as integers, a NaN is the largest magnitude and so reaches the scale.
-    let mut peak = 0u32;
+    let mut peaks = Four::new(0u32);
     #[unroll]
-    for index in 0..STEP {
-        peak = max(
-            peak,
-            u32::reinterpret(values[comptime!(first + index / 4)].extract(comptime!(index % 4)))
-                & MAGNITUDE,
+    for quad in 0..comptime!(STEP / 4) {
+        peaks = max(
+            peaks,
+            Four::<u32>::reinterpret(values[comptime!(first + quad)]) & Four::new(MAGNITUDE),
         );
     }
+    let peak = max(
+        max(peaks.extract(0usize), peaks.extract(1usize)),
+        max(peaks.extract(2usize), peaks.extract(3usize)),
+    );
     let inverse =
         select(peak < comptime!(1e-35f32.to_bits()), 0f32, 127f32 / f32::reinterpret(peak));
     #[unroll]
     for quad in 0..comptime!(STEP / 4) {
-        let mut bytes = 0u32;
-        #[unroll]
-        for byte in 0..4usize {
-            let rounded = values[comptime!(first + quad)].extract(byte) * inverse + 12_582_912f32;
-            bytes |= (u32::reinterpret(rounded) & 0xff) << comptime!(8 * byte as u32);
-        }
-        quads[comptime!(first + quad)] = i32::reinterpret(bytes);
+        let rounded =
+            values[comptime!(first + quad)] * Four::new(inverse) + Four::new(12_582_912f32);
+        let bytes = Four::<u32>::reinterpret(rounded) & Four::new(0xffu32);
+        let word = bytes.extract(0usize)
+            | bytes.extract(1usize) << 8
+            | bytes.extract(2usize) << 16
+            | bytes.extract(3usize) << 24;
+        quads[comptime!(first + quad)] = i32::reinterpret(word);
     }
     f32::reinterpret(peak) / 127f32
 }
@@ -240,11 +185,7 @@ pub fn stream_tiles<F: Float>(
         sync_cube();
     }
 
-    let mut totals = Array::<Four<f32>>::new(rows);
-    #[unroll]
-    for row in 0..rows {
-        totals[row] = Four::new(0f32);
-    }
+    let mut totals = zeroed::<f32>(rows);
     let mut step = unit / 4;
     while step < regions.steps {
         let mut step_lines = Array::<Four<u32>>::new(bits);
@@ -291,45 +232,46 @@ pub fn stream_tiles<F: Float>(
                     * signed_bytes(words[subs + 4]);
             }
 
+            let mut products = zeroed::<f32>(rows);
+            let mut dots = zeroed::<i32>(rows);
+            // Every lane holds the sum of the activations, which multiplies the minimum.
+            let mut sums = zeroed::<f32>(rows);
             #[unroll]
-            for row in 0..rows {
-                let mut products = Four::new(0f32);
-                let mut dots = Four::new(0i32);
-                let mut sum = 0f32;
-                let mut rounded_sum = 0i32;
-                #[unroll]
-                for quad in comptime!(group * group_quads)..comptime!((group + 1) * group_quads) {
-                    let codes = codes_of(&step_lines, quad, spec);
-                    if int8 {
+            for quad in comptime!(group * group_quads)..comptime!((group + 1) * group_quads) {
+                let codes = codes_of(&step_lines, quad, spec);
+                if int8 {
+                    let levels = byte_levels(codes, &table, spec);
+                    #[unroll]
+                    for row in 0..rows {
                         let four = rounded[comptime!(row * quads + quad)];
-                        rounded_sum = dp4a(0x0101_0101i32, four, rounded_sum);
-                        #[unroll]
-                        for lane in 0..4usize {
-                            dots.insert(
-                                lane,
-                                dp4a(
-                                    byte_levels(codes.extract(lane), &table, spec),
-                                    four,
-                                    dots.extract(lane),
-                                ),
-                            );
+                        dots[row] = dot_each(levels, four, dots[row]);
+                        if comptime!(spec.minimum) {
+                            sums[row] +=
+                                Four::new(f32::cast_from(dp4a(0x0101_0101i32, four, 0i32)));
                         }
-                    } else {
+                    }
+                } else {
+                    #[unroll]
+                    for byte in 0..4usize {
+                        let levels = float_levels(codes, &table, byte, spec);
                         #[unroll]
-                        for byte in 0..4usize {
-                            let value = values[comptime!(row * quads + quad)].extract(byte);
-                            products += float_levels(codes, &table, byte, spec) * Four::new(value);
-                            sum += value;
+                        for row in 0..rows {
+                            let value =
+                                Four::new(values[comptime!(row * quads + quad)].extract(byte));
+                            products[row] += levels * value;
+                            if comptime!(spec.minimum) {
+                                sums[row] += value;
+                            }
                         }
                     }
                 }
-                if int8 {
-                    products = Four::<f32>::cast_from(dots);
-                    sum = f32::cast_from(rounded_sum);
-                }
-                let mut part = products * scale;
+            }
+            #[unroll]
+            for row in 0..rows {
+                let mut part =
+                    scale * if int8 { Four::<f32>::cast_from(dots[row]) } else { products[row] };
                 if comptime!(spec.minimum) {
-                    part -= minimum * Four::new(sum);
+                    part -= minimum * sums[row];
                 }
                 totals[row] += part * Four::new(input_scales[row]);
             }

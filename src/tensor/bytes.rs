@@ -46,7 +46,7 @@ impl<const D: usize> QTensor<D> {
         })
     }
 
-    #[cfg(all(feature = "cubecl", feature = "testing"))]
+    #[cfg(feature = "testing")]
     pub(crate) fn raw(&self) -> (burn::tensor::TensorData, &Layout) {
         (self.words.to_data(), &self.layout)
     }

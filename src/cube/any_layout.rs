@@ -2,9 +2,9 @@
 
 use cubecl::prelude::*;
 
+use super::band::{Extent, Four, Options, SLICES, reduce, zeroed};
 use super::launch::UNITS;
 use super::read::{Axis, Kind, Regions, grid_codes, grid_level, grid_scale, value_at};
-use super::stream::{Extent, Four, Options, SLICES, reduce};
 use crate::format::LANES;
 
 /// The rows and the outputs of a cube in [`many_rows`].
@@ -64,9 +64,9 @@ impl Matrix {
     ) -> Four<f32> {
         let mut values = Four::new(0f32);
         if comptime!(quads == Quads::None) {
-            #[unroll]
+            // Not unrolled: the decoder is long, and kernels are compiled while the user waits.
             for lane in 0..4usize {
-                values.insert(lane, self.value(words, output + lane, input, kind));
+                values.insert_dynamic(lane, self.value(words, output + lane, input, kind));
             }
         } else if output < self.outputs.len && input < self.inputs.len {
             let coding = comptime!(kind.coding());
@@ -104,12 +104,7 @@ pub fn few_rows<F: Float>(
     let rows = comptime!(options.rows);
     let unit = usize::cast_from(UNIT_POS);
     let output = extent.tile() * LANES + unit % 4 * 4;
-    let mut totals = Array::<Four<f32>>::new(rows);
-    #[unroll]
-    for row in 0..rows {
-        totals[row] = Four::new(0f32);
-    }
-
+    let mut totals = zeroed::<f32>(rows);
     let mut first = unit / 4 * 4;
     while first < matrix.inputs.len {
         let mut weights = Array::<Four<f32>>::new(4usize);
@@ -165,12 +160,7 @@ pub fn many_rows<F: Float>(
     let fours = comptime!(SIDE / 4);
     let mut weights = Shared::<[Four<f32>]>::new_slice(UNITS);
     let mut values = Shared::<[Four<f32>]>::new_slice(UNITS);
-    let mut totals = Array::<Four<f32>>::new(4usize);
-    #[unroll]
-    for row in 0..4usize {
-        totals[row] = Four::new(0f32);
-    }
-
+    let mut totals = zeroed::<f32>(4usize);
     for stage in 0..matrix.inputs.len.div_ceil(DEPTH) {
         weights[unit] = matrix.four(
             words,

@@ -16,7 +16,8 @@ ctypes.CDLL(str(next(CUDA.glob("lib/libnvrtc-builtins.so*"))))
 NVRTC = ctypes.CDLL(str(next(CUDA.glob("lib/libnvrtc.so*"))))
 
 
-def registers(source: Path, arch: str) -> int:
+def registers(source: Path, arch: str) -> int | None:
+    """The registers that a kernel takes, or None after printing why it is no good."""
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     NVRTC.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
     options = [f"-arch={arch}", "--ptxas-options=-v", "--no-cache", f"-I{CUDA}/include", f"-I{CUDA}/include/cccl"]
@@ -29,7 +30,8 @@ def registers(source: Path, arch: str) -> int:
     log = buffer.value.decode()
     spills = re.findall(r"(\d+) bytes spill", log)
     if status or not spills or any(map(int, spills)):
-        sys.exit(f"{source.name} fails or spills on {arch}:\n{log}")
+        print(f"{source.name} fails or spills on {arch}:\n{log}")
+        return None
     return max(map(int, re.findall(r"Used (\d+) registers", log)))
 
 
@@ -37,5 +39,7 @@ if __name__ == "__main__":
     sources = sorted(Path(sys.argv[1]).glob("*.cu"))
     for arch in ("sm_80", "sm_90"):
         with ThreadPoolExecutor(2) as pool:
-            most = max(pool.map(lambda source: registers(source, arch), sources))
-        print(f"{arch}: {len(sources)} kernels, no spills, at most {most} registers")
+            counts = list(pool.map(lambda source: registers(source, arch), sources))
+        if None in counts:
+            sys.exit(1)
+        print(f"{arch}: {len(sources)} kernels, no spills, at most {max(counts)} registers")

@@ -13,6 +13,7 @@ use super::band::{ExtentCompilationArg, Options};
 use super::decode::{self, copy_word::CopyWord, decode_kernel::DecodeKernel};
 use super::encode::write_codes::WriteCodes;
 use super::launch::cube_dim;
+use super::matmul::tallest_band;
 use super::read::{Axis, AxisCompilationArg, Kind, RegionsCompilationArg, View};
 use super::scales::{
     Rule, largest_scale::LargestScale, summarize::Summarize, write_scales::WriteScales,
@@ -74,7 +75,8 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
     }
     let axes = || SequenceCompilationArg::<Axis> { values: [AXIS, AXIS].into_iter().collect() };
     let [f32, f16, bf16] = [FloatKind::F32, FloatKind::F16, FloatKind::BF16].map(ElemType::Float);
-    let band = |int8| Options { rows: 4, int8, planes: true };
+    let band = |int8| Options { rows: tallest_band(kind, false), int8, planes: true };
+    let any_band = Options { rows: tallest_band(kind, true), ..band(false) };
 
     let rows = decode::Options { kind, indexed: true, scales: false };
     add!("decode", DecodeKernel, BUFFER, BUFFER, BUFFER, REGIONS, axes(), (), rows, bf16);
@@ -89,7 +91,7 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
         EXTENT,
         kind,
         Quads::None,
-        band(false),
+        any_band,
         f32
     );
     match kind {
@@ -134,7 +136,7 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
                     EXTENT,
                     kind,
                     quads,
-                    band(false),
+                    any_band,
                     bf16
                 );
             }

@@ -19,9 +19,6 @@ use crate::format::{Compute, LANES, Layout, Product, STEP};
 /// The most rows for which reading the weight again and again beats staging it.
 const FEW_ROWS: usize = 16;
 
-/// The most rows that one pass over the weight serves.
-const BAND: usize = 4;
-
 /// The most bytes of a weight that are ever decoded at once.
 const PANEL_BYTES: usize = 64 << 20;
 
@@ -106,7 +103,7 @@ pub fn multiply(
         }
         Kernel::Stream { planes } => {
             let options = Options {
-                rows: rows.next_power_of_two().min(BAND),
+                rows: rows.next_power_of_two().min(tallest_band(view.kind, product.sums_rows)),
                 int8: product.compute == Compute::Int8,
                 planes,
             };
@@ -157,6 +154,14 @@ pub fn multiply(
         }
     }
     out
+}
+
+/// The most rows that one pass over the weight serves. More would spill registers.
+pub(super) fn tallest_band(kind: Kind, sums_rows: bool) -> usize {
+    match kind {
+        Kind::Tiled(spec) if spec.bits <= 4 && !sums_rows => 4,
+        _ => 2,
+    }
 }
 
 fn padded(input: CubeTensor, pitch: usize) -> CubeTensor {

@@ -130,7 +130,7 @@ fn checkpoints_and_gradients(gpu: &Device) {
     let mut store = BurnpackStore::from_bytes(None);
     layer.clone().to_device(gpu).save_into(&mut store).unwrap();
     loaded.load_quantized(&mut store).unwrap();
-    assert_eq!(loaded.devices(), [gpu.clone()]);
+    assert_eq!(loaded.devices(), std::slice::from_ref(gpu));
     assert_eq!(loaded.packed().unwrap().to_bytes(), layer.packed().unwrap().to_bytes());
 
     let (input, upstream) =

@@ -184,7 +184,10 @@ fn fit_scale(spec: &Spec, values: &[Lanes]) -> Fit {
 /// As [`fit_scale`], moving both ends of the range. The minimum is never negative.
 #[inline(always)]
 fn fit_scale_and_minimum(spec: &Spec, values: &[Lanes]) -> Fit {
+    // How far the lowest value, and then the highest, may lie outside the levels. A whole level to
+    // spare puts one midway, where weights that were ternary have their zero.
     const OVERHANGS: [f32; 4] = [-0.3, 0.0, 0.3, 0.6];
+    const OVERHANGS_FROM_ZERO: [f32; 6] = [-1.0, -0.3, 0.0, 0.3, 0.6, 1.0];
     let (count, top) = (values.len() as f32, level_range(spec).1);
     let (mut low, mut high, mut sum) = (ZERO, values[0], ZERO);
     for x in values {
@@ -195,7 +198,7 @@ fn fit_scale_and_minimum(spec: &Spec, values: &[Lanes]) -> Fit {
     let per_span = lanes!(i => ratio(1.0, high[i] - low[i]));
     let mut best = Best::new(Fit::ZERO);
     for below in OVERHANGS {
-        for above in OVERHANGS {
+        for above in if below == 0.0 { &OVERHANGS_FROM_ZERO[..] } else { &OVERHANGS } {
             let inverse = lanes!(i => (top + below + above) * per_span[i]);
             let (mut qx, mut qq, mut qs) = (ZERO, ZERO, ZERO);
             for x in values {

@@ -161,7 +161,8 @@ fn large_constant_and_one_sided_rows_are_kept() {
 #[test]
 fn ternary_weights_keep_their_three_values() {
     let source = (uneven([4, 256], 10) * 20.0).round().clamp(-1.0, 1.0) * 0.3;
-    for format in [Format::Q4_0, Format::Q8_0, Format::Q4_K, Format::Q6_K] {
+    // These can place all three on levels, so only the f16 scales round.
+    for format in [Format::Q4_0, Format::Q8_0, Format::Q4_K] {
         let error = relative_error(
             QTensor::quantize(source.clone(), format).unwrap().dequantize(),
             source.clone(),

@@ -64,7 +64,7 @@ struct Options {
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// The format of the weights, or `none` for float. The embedding keeps at least eight bits.
-    #[arg(long, default_value = "IQ4_XS")]
+    #[arg(long, default_value = "Q6_K")]
     format: String,
     /// Keeps the activations in float.
     #[arg(long)]

@@ -2,7 +2,9 @@
 
 use burn::backend::quantization::QuantPropagation;
 use burn::backend::tensor::FloatTensor;
-use burn::backend::{DeviceSettings, Slice, TensorMetadata, TensorPrimitive, get_device_settings};
+use burn::backend::{
+    DeviceSettings, Shape, Slice, TensorMetadata, TensorPrimitive, get_device_settings,
+};
 
 use super::{Packed, PackedBackend, PackedTensor, mode::Mode};
 use crate::error::or_panic;
@@ -25,9 +27,16 @@ fn matmul_under<B: PackedBackend, M: Mode>(
 ) -> Operand<B, M> {
     use TensorPrimitive::{Float, QFloat};
 
-    check_shapes(&lhs.shape(), &rhs.shape());
-    let (output, scheme) = match (lhs, rhs) {
+    let shape = output_shape(&lhs.shape(), &rhs.shape());
+    let zeros = |dtype| B::float_zeros(shape.clone(), &lhs.device(), dtype);
+    let (output, scheme) = match (lhs.clone(), rhs) {
         (Float(lhs), Float(rhs)) => return Float(B::float_matmul(lhs, rhs)),
+        (Float(float), QFloat(packed)) | (QFloat(packed), Float(float)) if shape.contains(&0) => {
+            (zeros(float.dtype().into()), packed.scheme())
+        }
+        (QFloat(_), QFloat(rhs)) if shape.contains(&0) => {
+            (zeros(settings.float_dtype), rhs.scheme())
+        }
         (Float(lhs), QFloat(rhs)) => {
             (by_batch(lhs, &rhs, Product { sums_rows: true, compute: M::COMPUTE }), rhs.scheme())
         }
@@ -47,7 +56,7 @@ fn matmul_under<B: PackedBackend, M: Mode>(
     }
 }
 
-fn check_shapes(lhs: &[usize], rhs: &[usize]) {
+fn output_shape(lhs: &[usize], rhs: &[usize]) -> Shape {
     let fit = match (lhs, rhs) {
         ([lhs_batch @ .., _, k], [rhs_batch @ .., rows, _]) => {
             let broadcasts = |(&a, &b): (&usize, &usize)| a == b || a == 1 || b == 1;
@@ -58,6 +67,10 @@ fn check_shapes(lhs: &[usize], rhs: &[usize]) {
         _ => false,
     };
     assert!(fit, "q_matmul: the shapes {lhs:?} and {rhs:?} cannot be multiplied");
+    let mut dims: Vec<_> = lhs.iter().zip(rhs).map(|(&a, &b)| if a == 1 { b } else { a }).collect();
+    let rank = dims.len();
+    (dims[rank - 2], dims[rank - 1]) = (lhs[rank - 2], rhs[rank - 1]);
+    dims.into()
 }
 
 /// One product for each matrix of the weight. Batches that share a matrix are rows of one product.
@@ -66,20 +79,11 @@ fn by_batch<B: PackedBackend>(
     weight: &PackedTensor<B>,
     product: Product,
 ) -> FloatTensor<B> {
-    let (mut shape, dims) = (input.shape(), weight.grid.dims());
-    let (batch, matrix) = dims.split_last_chunk().expect("the shapes were checked");
+    let (shape, dims) = (input.shape(), weight.grid.dims());
+    let batch = &dims[..dims.len() - 2];
     let Some(axis) = batch.iter().position(|&len| len != 1) else {
         return B::packed_matmul(input, weight.words.clone(), weight.layout(), product);
     };
-    if batch.contains(&0) {
-        batch
-            .iter()
-            .enumerate()
-            .filter(|(_, len)| **len != 1)
-            .for_each(|(axis, &len)| shape[axis] = len);
-        shape[dims.len() - 1] = product.lengths(*matrix).1;
-        return B::float_zeros(shape, &input.device(), input.dtype().into());
-    }
     let part = |index: usize| {
         let mut slices = vec![Slice::full(); axis + 1];
         slices[axis] = Slice::index(index.min(shape[axis] - 1) as isize);
@@ -105,7 +109,7 @@ fn by_slab<B: PackedBackend>(
         let input = lhs.view(lhs.grid.window(axis, first..rows.len.min(first + slab))).values();
         by_batch(input, rhs, Product { sums_rows: true, compute })
     };
-    B::float_cat((0..rows.len.max(1)).step_by(slab).map(part).collect(), axis)
+    B::float_cat((0..rows.len).step_by(slab).map(part).collect(), axis)
 }
 
 #[cfg(test)]

@@ -68,7 +68,11 @@ impl Matrix {
             for lane in 0..4usize {
                 values.insert_dynamic(lane, self.value(words, output + lane, input, kind));
             }
-        } else if output < self.outputs.len && input < self.inputs.len {
+        } else {
+            // Beyond the matrix any value will do: its activation is zero, or its output unwritten.
+            let run = comptime!(if quads == Quads::Outputs { 4usize } else { 1usize });
+            let output = min(output, self.outputs.len - run);
+            let input = min(input, self.inputs.len - 1);
             let coding = comptime!(kind.coding());
             let codes = grid_codes(words, self.regions.code + self.code(output, input), coding);
             let scale = grid_scale(

@@ -1,3 +1,5 @@
+use std::path::{Path, PathBuf};
+
 use burn_std::quantization::QuantScheme;
 
 use crate::Format;
@@ -15,6 +17,14 @@ pub enum Error {
     UnknownFormat {
         /// The name as given.
         name: String,
+    },
+
+    /// A format that can be read but not encoded.
+    #[error("{format} can be read but not encoded")]
+    #[non_exhaustive]
+    NoEncoder {
+        /// The format asked for.
+        format: Format,
     },
 
     /// A scheme that the tensor cannot have.
@@ -127,6 +137,16 @@ pub enum Error {
         rows: usize,
     },
 
+    /// More tokens than a [`KvCache`](crate::transformer::KvCache) holds.
+    #[error("{tokens} tokens are more than the cache's capacity of {capacity}")]
+    #[non_exhaustive]
+    CacheFull {
+        /// The tokens that it would have to hold.
+        tokens: usize,
+        /// The tokens that it can hold.
+        capacity: usize,
+    },
+
     /// A device that has no kernels in this build, or operands on two devices.
     #[error("{0}")]
     Device(String),
@@ -134,6 +154,93 @@ pub enum Error {
     /// A checkpoint that cannot be read, or that does not fit the module.
     #[error("cannot load the checkpoint: {0}")]
     Checkpoint(String),
+
+    /// A file that cannot be read or written, or is not what it should be.
+    #[error("{path:?}: {problem}")]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+
+    /// An error in one tensor of a file.
+    #[error("tensor {name:?}: {cause}")]
+    #[non_exhaustive]
+    Tensor {
+        /// The tensor's name.
+        name: String,
+        /// What went wrong there.
+        cause: Box<Error>,
+    },
+
+    /// Bytes whose SHA-256 digest is not the one given.
+    #[error("its SHA-256 digest is {found}, and should be {expected}")]
+    #[non_exhaustive]
+    Digest {
+        /// The digest given.
+        expected: String,
+        /// The digest of what was read.
+        found: String,
+    },
+
+    /// A load that needs more than a limit or the memory allows.
+    #[error("the load needs {needed} {what}, and there is room for {available}")]
+    #[non_exhaustive]
+    Limit {
+        /// What is counted, such as `bytes on the host`.
+        what: String,
+        /// How many the load needs.
+        needed: u64,
+        /// How many there are.
+        available: u64,
+    },
+
+    /// A buffer that the system or the caller refused.
+    #[error("a buffer of {bytes} bytes was refused")]
+    #[non_exhaustive]
+    Allocation {
+        /// Its size.
+        bytes: usize,
+    },
+
+    /// A pattern that is no regular expression, or that matches nothing.
+    #[error("the pattern {pattern:?} {problem}")]
+    #[non_exhaustive]
+    Pattern {
+        /// The pattern as given.
+        pattern: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+
+    /// A name that no [`Mode`](crate::Mode) has.
+    #[error(
+        "unknown mode {name:?}; the valid ones are none, auto, int8, fp8, fp8_dynamic, nvfp4 and the formats {}",
+        Format::valid_names()
+    )]
+    #[non_exhaustive]
+    UnknownMode {
+        /// The name as given.
+        name: String,
+    },
+
+    /// A policy that cannot be read, or cannot be followed.
+    #[error("{0}")]
+    Policy(String),
+
+    /// A mode whose trial product on a device did not match the reference.
+    #[error("{mode} fails its trial on {device}: {problem}")]
+    #[non_exhaustive]
+    Probe {
+        /// The mode's name.
+        mode: String,
+        /// The device.
+        device: String,
+        /// What happened.
+        problem: String,
+    },
 
     /// A module with nothing to quantize.
     #[error("the module has no QLinear or QEmbedding; put them where Linear and Embedding stand")]
@@ -151,6 +258,14 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn file(path: &Path, problem: impl ToString) -> Self {
+        Self::File { path: path.to_owned(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn in_tensor(self, name: &str) -> Self {
+        Self::Tensor { name: name.to_owned(), cause: Box::new(self) }
+    }
+
     /// A layer that is the whole module has no path to add.
     pub(crate) fn in_layer(self, path: &str) -> Self {
         match path {

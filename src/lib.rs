@@ -14,7 +14,9 @@
 #[cfg(target_endian = "big")]
 compile_error!("burn-quant's formats and kernels are little-endian");
 
+mod adapters;
 mod backend;
+pub mod checkpoint;
 mod cpu;
 #[cfg(feature = "cubecl")]
 mod cube;
@@ -27,14 +29,19 @@ mod tensor;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
+pub mod transformer;
 
+pub use adapters::{AdapterConfig, Adapters, Merge};
 #[cfg(feature = "remote")]
 pub use backend::remote;
 pub use backend::{Packed, PackedBackend, PackedTensor, mode};
 pub use error::{Error, Result};
-pub use format::{Compute, Format};
+pub use format::{Absmax, Compute, Format};
 pub use nn::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};
-pub use policy::{LayerReport, QuantizeModule, Report};
+pub use policy::{
+    AnyModule, Capabilities, DeviceClass, Kept, LayerReport, Mode, Policy, Profile, Protection,
+    QuantizeModule, Report, Rule,
+};
 pub use tensor::QTensor;
 
 #[cfg(doctest)]

@@ -15,7 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let folder =
         std::path::PathBuf::from(std::env::args().nth(1).ok_or("usage: cuda_sources FOLDER")?);
     let schemes = SCHEMES.iter().map(|name| name.parse()).collect::<Result<Vec<Format>, _>>()?;
-    for format in Format::NAMED.iter().chain(&schemes) {
+    for format in Format::GGUF.iter().chain(&schemes) {
         for (kernel, source) in burn_quant::testing::cuda_sources(*format) {
             let name = format!("{format}-{kernel}.cu").replace([':', '='], "_");
             std::fs::write(folder.join(name), source)?;

@@ -1,5 +1,7 @@
 //! Times a product through `QLinear`, by the method of `peers/ggml_matmul.c`.
 
+#[path = "../../examples/common/cli.rs"]
+mod cli;
 #[path = "../../examples/common/device.rs"]
 mod device;
 mod gpu;
@@ -45,6 +47,12 @@ struct Args {
     /// On a GPU, takes f32 activations even if it has f16.
     #[arg(long)]
     f32: bool,
+    /// On the CPU, also gives the share of the read bandwidth that the product reaches.
+    #[arg(long)]
+    bandwidth: bool,
+    /// Times encoding the weight in place of multiplying by it.
+    #[arg(long)]
+    encode: bool,
     /// Passed by `cargo bench`.
     #[arg(long, hide = true)]
     bench: bool,
@@ -60,11 +68,11 @@ fn positive(text: &str) -> Result<usize, std::num::ParseIntError> {
     text.parse().map(std::num::NonZero::get)
 }
 
-fn main() -> Result<()> {
-    let args = Args::try_parse().unwrap_or_else(|error| {
-        let _ = error.print();
-        std::process::exit(error.use_stderr().into())
-    });
+fn main() -> std::process::ExitCode {
+    cli::run(run)
+}
+
+fn run(args: Args) -> Result<()> {
     let Args { k, n, rows, .. } = args;
     rayon::ThreadPoolBuilder::new().num_threads(args.threads.unwrap_or(0)).build_global()?;
     let device = args.device.open()?;
@@ -72,14 +80,45 @@ fn main() -> Result<()> {
 
     let input = Tensor::<2>::random([rows, k], Distribution::Normal(0.0, 1.0), &device);
     let figures = match args.format.parse()? {
+        format if args.encode => {
+            let weight = Tensor::<2>::random([n, k], Distribution::Normal(0.0, 0.02), &device);
+            QTensor::quantize(weight.clone(), format)?;
+            format!(
+                "micros={:.1}",
+                median_micros(&[weight], |weight| QTensor::quantize(weight.clone(), format))
+            )
+        }
         format if args.device != DeviceName::Cpu => {
             gpu::figures(&args, format, &layers(&args, format, &device)?, &device)?
         }
         Format::Scheme(scheme) => scheme_figures(&args, scheme, &input)?,
-        format => format!("micros={:.1}", time_layers(&layers(&args, format, &device)?, &input)),
+        format => {
+            let micros = time_layers(&layers(&args, format, &device)?, &input);
+            let rate = format.bits_per_weight() / 8.0 * (k * n) as f64 / micros / 1e3;
+            let share =
+                args.bandwidth.then(|| format!(" bandwidth_share={:.2}", rate / read_gb_s()));
+            format!("micros={micros:.1}{}", share.unwrap_or_default())
+        }
     };
     println!("format={} k={k} n={n} rows={rows} {figures}", args.format);
     Ok(())
+}
+
+/// How fast the threads can read memory, each through four runs of it at once.
+fn read_gb_s() -> f64 {
+    let words = vec![1u64; COLD_BYTES / 8];
+    let read = |thread: rayon::BroadcastContext<'_>| {
+        let share = words
+            .chunks(words.len() / thread.num_threads())
+            .nth(thread.index())
+            .unwrap_or_default();
+        let lines = share.as_chunks::<8>().0;
+        let quarter = lines.len() / 4;
+        (0..quarter)
+            .flat_map(|line| [0, 1, 2, 3].map(|run| lines[run * quarter + line][0]))
+            .fold(0, u64::wrapping_add)
+    };
+    COLD_BYTES as f64 / median_micros(&[()], |()| rayon::broadcast(read)) / 1e3
 }
 
 fn time_layers(layers: &[QLinear], input: &Tensor<2>) -> f64 {
@@ -123,6 +162,8 @@ fn layers(args: &Args, format: Format, device: &Device) -> Result<Vec<QLinear>> 
     let is_scheme = matches!(format, Format::Scheme(_));
     let (dims, bytes) = if is_scheme {
         ([args.k, args.n], QTensor::quantize(random([args.k, args.n]), format)?.to_bytes())
+    } else if matches!(format, Format::Absmax(_)) {
+        ([args.n, args.k], QTensor::quantize(random([args.n, args.k]), format)?.to_bytes())
     } else {
         let distinct = args.n.min(DISTINCT_ROWS);
         let rows = QTensor::quantize(random([distinct, args.k]), format)?.to_bytes();

@@ -8,9 +8,15 @@ use crate::files::{ModelFiles, read_json, read_text};
 
 /// The text that asks the model to answer `prompt`, or `None` for a model with no template.
 pub fn ask(files: &ModelFiles, prompt: &str) -> Result<Option<String>> {
-    let settings: Value = match files.optional("tokenizer_config.json")? {
-        Some(path) => read_json(&path)?,
-        None => Value::Null,
+    let settings: Value = match (files.gguf(), files.optional("tokenizer_config.json")?) {
+        (Some(metadata), _) => {
+            let token =
+                |name| crate::tokenizer::special_token(metadata, name).map(|(_, text)| text);
+            let template = metadata.get("tokenizer.chat_template").and_then(|value| value.as_str());
+            serde_json::json!({ "chat_template": template, "bos_token": token("bos"), "eos_token": token("eos") })
+        }
+        (_, Some(path)) => read_json(&path)?,
+        _ => Value::Null,
     };
     let inline = match &settings["chat_template"] {
         Value::Array(named) => {

@@ -1,9 +1,11 @@
-//! The parts of a Hugging Face `config.json` that shape the model.
+//! What shapes the model, from a Hugging Face `config.json` or a GGUF file's metadata.
 
 use std::f32::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
+use burn_quant::checkpoint::{Metadata, Value};
 use serde::Deserialize;
+use serde_json::json;
 
 use crate::files::{ModelFiles, read_json};
 
@@ -46,6 +48,14 @@ enum TokenIds {
 
 impl Config {
     pub fn read(files: &ModelFiles) -> Result<Self> {
+        if let Some(metadata) = files.gguf() {
+            let table = files
+                .checkpoint()?
+                .tensor("token_embd.weight")
+                .context("the file has no token_embd.weight, so it is no language model")?;
+            return Self::parse(as_config_json(metadata, table.shape.first()))
+                .context("cannot use the file's metadata");
+        }
         let path = files.required("config.json")?;
         Self::parse(read_json(&path)?).with_context(|| format!("cannot use {}", path.display()))
     }
@@ -109,10 +119,39 @@ impl Config {
     }
 }
 
+fn as_config_json(metadata: &Metadata, vocabulary: Option<&usize>) -> serde_json::Value {
+    let kind = metadata.get("general.architecture").and_then(Value::as_str).unwrap_or("unnamed");
+    let own = |key: &str| metadata.get(&format!("{kind}.{key}"));
+    let (count, number) =
+        (|key| own(key).and_then(Value::as_usize), |key| own(key).and_then(Value::as_f64));
+    let ends = ["eos", "eot", "eom"].map(|end| {
+        metadata.get(&format!("tokenizer.ggml.{end}_token_id")).and_then(Value::as_usize)
+    });
+    let scaling = own("rope.scaling.type").and_then(Value::as_str).filter(|&kind| kind != "none");
+    let mut json = json!({
+        "model_type": kind,
+        "vocab_size": vocabulary,
+        "hidden_size": count("embedding_length"),
+        "intermediate_size": count("feed_forward_length"),
+        "num_hidden_layers": count("block_count"),
+        "num_attention_heads": count("attention.head_count"),
+        "num_key_value_heads": count("attention.head_count_kv"),
+        "head_dim": count("attention.key_length"),
+        "max_position_embeddings": count("context_length"),
+        "rms_norm_eps": number("attention.layer_norm_rms_epsilon"),
+        "rope_theta": number("rope.freq_base"),
+        "rope_scaling": { "rope_type": scaling, "factor": number("rope.scaling.factor") },
+        "eos_token_id": Vec::from_iter(ends.into_iter().flatten()),
+    });
+    // An absent field is refused by its name, and a null one is not.
+    json.as_object_mut().expect("it is an object").retain(|_, value| !value.is_null());
+    json
+}
+
 impl Rope {
     fn scale(&self, frequency: f32) -> Result<f32> {
         let given =
-            |value: Option<f32>| value.context("config.json lacks a setting of its RoPE scaling");
+            |value: Option<f32>| value.context("the model lacks a setting of its RoPE scaling");
         Ok(
             match self.rope_type.as_ref().or(self.r#type.as_ref()).map_or("default", String::as_str)
             {
@@ -125,7 +164,7 @@ impl Rope {
                     frequency * (kept + (1.0 - kept) / given(self.factor)?)
                 }
                 other => {
-                    bail!("config.json asks for {other} RoPE scaling, which this example lacks")
+                    bail!("the model asks for {other} RoPE scaling, which this example lacks")
                 }
             },
         )

@@ -1,20 +1,25 @@
 //! Finds a model's files in a folder or on the Hugging Face hub.
 
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
+use burn_quant::Format;
+use burn_quant::checkpoint::{Checkpoint, Metadata, Stored};
 use serde::de::DeserializeOwned;
-use tokenizers::Tokenizer;
 
 use crate::hub::HubModel;
 
 pub struct ModelFiles {
     name: String,
     place: Place,
+    checkpoint: OnceCell<Checkpoint>,
 }
 
 enum Place {
+    Gguf,
     Folder(PathBuf),
     Hub(HubModel),
 }
@@ -22,24 +27,33 @@ enum Place {
 impl ModelFiles {
     pub fn find(name: &str) -> Result<Self> {
         let path = Path::new(name);
+        let checkpoint = OnceCell::new();
         let place = if path.is_dir() {
             Place::Folder(path.to_owned())
+        } else if path.exists() || name.ends_with(".gguf") {
+            let opened = Checkpoint::open(path)?;
+            ensure!(
+                opened.is_gguf(),
+                "the model {name} is not GGUF; for safetensors, name their folder"
+            );
+            checkpoint.get_or_init(|| opened);
+            Place::Gguf
         } else {
-            ensure!(!path.exists(), "the model {name} is a file, not a folder of safetensors");
             ensure!(
                 is_hub_id(name),
                 "there is no model folder {name}, and that is no hub id (owner/name)"
             );
             Place::Hub(HubModel::new(name))
         };
-        Ok(Self { name: name.to_owned(), place })
+        Ok(Self { name: name.to_owned(), place, checkpoint })
     }
 
     /// The file, if it is there without asking the network.
-    pub fn local(&self, file: &str) -> Option<PathBuf> {
+    fn local(&self, file: &str) -> Option<PathBuf> {
         match &self.place {
             Place::Folder(folder) => Some(folder.join(file)).filter(|path| path.exists()),
             Place::Hub(hub) => hub.cached(file),
+            Place::Gguf => None,
         }
     }
 
@@ -53,19 +67,65 @@ impl ModelFiles {
 
     pub fn required(&self, file: &str) -> Result<PathBuf> {
         self.optional(file)?.with_context(|| match self.place {
-            Place::Folder(_) => format!("the model folder {} has no {file}", self.name),
+            Place::Folder(_) | Place::Gguf => {
+                format!("the model folder {} has no {file}", self.name)
+            }
             Place::Hub(..) => {
                 format!("{} is no folder, and the hub has no {file} for it", self.name)
             }
         })
     }
 
-    pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let path = self.required("tokenizer.json")?;
-        let unreadable = |error| anyhow!("cannot read {}: {error}", path.display());
-        let mut tokenizer = Tokenizer::from_file(&path).map_err(unreadable)?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(unreadable)?;
-        Ok(tokenizer)
+    /// The metadata, if the model is a GGUF file.
+    pub fn gguf(&self) -> Option<&Metadata> {
+        self.checkpoint
+            .get()
+            .filter(|_| matches!(self.place, Place::Gguf))
+            .map(Checkpoint::metadata)
+    }
+
+    /// The weights, downloaded if need be.
+    pub fn checkpoint(&self) -> Result<&Checkpoint> {
+        const WHOLE: &str = "model.safetensors";
+        #[derive(serde::Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+
+        if let Some(checkpoint) = self.checkpoint.get() {
+            return Ok(checkpoint);
+        }
+        let path = match (&self.place, self.local(WHOLE)) {
+            (Place::Folder(folder), _) => {
+                self.required("config.json")?;
+                folder.clone()
+            }
+            (_, Some(whole)) => whole,
+            _ => match self.optional("model.safetensors.index.json")? {
+                None => self.required(WHOLE)?,
+                Some(index) => {
+                    for shard in
+                        read_json::<Index>(&index)?.weight_map.values().collect::<BTreeSet<_>>()
+                    {
+                        ensure!(
+                            Path::new(shard).file_name() == Some(shard.as_ref()),
+                            "the index names {shard:?}, outside its folder"
+                        );
+                        self.required(shard)?;
+                    }
+                    index
+                }
+            },
+        };
+        let opened = Checkpoint::open(path)?;
+        Ok(self.checkpoint.get_or_init(|| opened))
+    }
+
+    /// Whether it is GGUF or quantized already.
+    pub fn is_used_as_stored(&self) -> Result<bool> {
+        let quantized = |stored: &Stored| matches!(stored, Stored::Format(Format::Absmax(_)));
+        Ok(self.gguf().is_some()
+            || self.checkpoint()?.tensors().iter().any(|entry| quantized(&entry.stored)))
     }
 }
 

@@ -73,7 +73,7 @@ impl HubModel {
     /// The file only gets its name once it is whole.
     fn save(&self, response: ureq::Response, file: &str) -> io::Result<()> {
         let len = response.header("Content-Length").and_then(|len| len.parse().ok());
-        let bar = progress::download_bar(file, len.unwrap_or(0));
+        let bar = progress::bar(file, len.unwrap_or(0));
         fs::create_dir_all(&self.folder)?;
         let mut partial = tempfile::NamedTempFile::new_in(&self.folder)?;
         io::copy(&mut bar.wrap_read(response.into_reader()), &mut partial)?;

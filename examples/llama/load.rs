@@ -1,111 +1,124 @@
 //! Builds the model, packing each weight as it is read, so the float model is never whole.
 
-use anyhow::{Context, Result, ensure};
-use burn::module::Param;
-use burn::nn::{Embedding, Linear, RmsNorm};
-use burn::tensor::{DType, Device, Tensor};
-use burn_quant::{Format, QEmbedding, QLinear, QTensor};
+use anyhow::{Result, bail, ensure};
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::{Device, FloatDType, Tensor};
+use burn_quant::checkpoint::{Loader, Transform};
+use burn_quant::transformer::Pairing;
+use burn_quant::{Mode, Policy};
 
 use crate::config::Config;
 use crate::files::ModelFiles;
-use crate::model::{Attention, Block, Llama, Mlp};
+use crate::model::{Llama, Parts};
 use crate::progress;
-use crate::shards::Shards;
 
-pub fn load(files: &ModelFiles, format: Option<Format>, device: &Device) -> Result<Llama> {
-    let config = Config::read(files)?;
-    let frequencies = config.rotary_frequencies()?;
-    let loader = Loader { shards: Shards::open(files)?, config: &config, format, device };
-    let bar = progress::bar("loading", config.num_hidden_layers);
+/// GGUF's names, and Hugging Face's for the same, which the model has.
+const GGUF_NAMES: [(&str, &str); 9] = [
+    (r"^token_embd\.", "model.embed_tokens."),
+    (r"^output_norm\.", "model.norm."),
+    (r"^output\.", "lm_head."),
+    (r"^blk\.", "model.layers."),
+    (r"\.attn_norm\.", ".input_layernorm."),
+    (r"\.ffn_norm\.", ".post_attention_layernorm."),
+    (r"\.attn_output\.", ".self_attn.o_proj."),
+    (r"\.attn_([qkv])\.", ".self_attn.${1}_proj."),
+    (r"\.ffn_(gate|up|down)\.", ".mlp.${1}_proj."),
+];
+const ROPE_FACTORS: &str = "rope_freqs.weight";
 
-    // Small models lose most from a coarse embedding, which is often their head too.
-    let table_format =
-        format.map(|format| if format.bits_per_weight() < 8.0 { Format::Q8_0 } else { format });
-    let table_dims = [config.vocab_size, config.hidden_size];
-    let embedding = match loader.weight("model.embed_tokens.weight", table_dims, table_format)? {
-        Weight::Packed(table) => QEmbedding::from_packed(table),
-        Weight::Float(table) => Embedding { weight: Param::from_tensor(table) }.into(),
+/// Without a policy, the weights are used as stored.
+pub fn load(files: &ModelFiles, policy: Option<Policy>, device: &Device) -> Result<Llama> {
+    let (config, checkpoint) = (Config::read(files)?, files.checkpoint()?);
+    ensure!(
+        config.num_hidden_layers <= checkpoint.tensors().len(),
+        "the model claims {} layers, and has {} tensors",
+        config.num_hidden_layers,
+        checkpoint.tensors().len()
+    );
+    let mut loader = Loader::new()
+        .float_dtype(FloatDType::F32)
+        .skip(r"^rope_freqs\.|\.inv_freq$", "it belongs to the rotary encoding");
+    if let Some(metadata) = files.gguf() {
+        loader = GGUF_NAMES.into_iter().fold(loader, |loader, (from, to)| loader.rename(from, to));
+        if metadata["general.architecture"].as_str() == Some("llama") {
+            let to = Pairing::Halves;
+            loader = loader
+                .transform(r"\.q_proj\.", Transform::Rope { heads: config.num_attention_heads, to })
+                .transform(r"\.k_proj\.", Transform::Rope { heads: config.kv_heads(), to });
+        }
+    }
+    if config.tie_word_embeddings {
+        loader = loader.skip(r"^lm_head\.", "the head is the embedding");
+    }
+    loader = match policy {
+        Some(policy) if policy.mode == Mode::None && policy.bits.is_none() => {
+            loader.unpack().policy(policy)
+        }
+        Some(policy) => loader.policy(policy),
+        None => loader,
     };
-    let has_head = !config.tie_word_embeddings && loader.shards.contains("lm_head.weight");
-    let head =
-        has_head.then(|| loader.linear_in("lm_head", table_dims, table_format)).transpose()?;
-    let blocks = bar
-        .wrap_iter(0..config.num_hidden_layers)
-        .map(|index| loader.block(index))
-        .collect::<Result<_>>()?;
-    let norm = loader.norm("model.norm")?;
-    Ok(Llama { embedding, blocks, norm, head, config, frequencies })
+
+    let has = |names: [&str; 2]| {
+        checkpoint.tensors().iter().any(|entry| names.iter().any(|name| entry.name.ends_with(name)))
+    };
+    let parts = Parts {
+        head: !config.tie_word_embeddings
+            && ["lm_head.weight", "output.weight"]
+                .iter()
+                .any(|name| checkpoint.tensor(name).is_some()),
+        input_biases: has(["q_proj.bias", "attn_q.bias"]),
+        output_bias: has(["o_proj.bias", "attn_output.bias"]),
+        mlp_biases: has(["up_proj.bias", "ffn_up.bias"]),
+    };
+    let mut model = Llama::new(&config, parts, device);
+    let plan = loader.plan(checkpoint, &model)?;
+    ensure!(
+        plan.unused().is_empty(),
+        "the model has tensors that this example has no use for, such as {:?}",
+        plan.unused()[0]
+    );
+    let bar = progress::bar("loading", plan.total_bytes());
+    plan.load_with(checkpoint, &mut model, |step| {
+        progress::follow(&bar, step);
+        true
+    })?;
+    let mut finite = FiniteCheck::default();
+    model.visit(&mut finite);
+    if let Some(name) = finite.first_bad {
+        bail!("tensor {name} holds a NaN or an infinity");
+    }
+
+    model.frequencies = config.rotary_frequencies()?;
+    if checkpoint.tensor(ROPE_FACTORS).is_some() {
+        let factors = checkpoint.read_floats(ROPE_FACTORS)?;
+        model
+            .frequencies
+            .iter_mut()
+            .zip(factors.iter::<f32>())
+            .for_each(|(frequency, factor)| *frequency /= factor);
+    }
+    Ok(model)
 }
 
-enum Weight {
-    Float(Tensor<2>),
-    Packed(QTensor),
+/// Packed weights are checked as they are loaded, and float parameters are not.
+#[derive(Default)]
+struct FiniteCheck {
+    path: Vec<String>,
+    first_bad: Option<String>,
 }
 
-struct Loader<'a> {
-    shards: Shards,
-    config: &'a Config,
-    format: Option<Format>,
-    device: &'a Device,
-}
-
-impl Loader<'_> {
-    fn block(&self, index: usize) -> Result<Block> {
-        let Config { hidden_size: hidden, intermediate_size: inner, .. } = *self.config;
-        let queries = self.config.num_attention_heads * self.config.head_size();
-        let keys = self.config.kv_heads() * self.config.head_size();
-        let path = |name: &str| format!("model.layers.{index}.{name}");
-        let linear = |name: &str, dims| self.linear_in(&path(name), dims, self.format);
-        Ok(Block {
-            attention_norm: self.norm(&path("input_layernorm"))?,
-            attention: Attention {
-                query: linear("self_attn.q_proj", [queries, hidden])?,
-                key: linear("self_attn.k_proj", [keys, hidden])?,
-                value: linear("self_attn.v_proj", [keys, hidden])?,
-                output: linear("self_attn.o_proj", [hidden, queries])?,
-            },
-            mlp_norm: self.norm(&path("post_attention_layernorm"))?,
-            mlp: Mlp {
-                gate: linear("mlp.gate_proj", [inner, hidden])?,
-                up: linear("mlp.up_proj", [inner, hidden])?,
-                down: linear("mlp.down_proj", [hidden, inner])?,
-            },
-        })
+impl ModuleVisitor for FiniteCheck {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.path.push(name.to_owned());
     }
 
-    fn linear_in(&self, path: &str, dims: [usize; 2], format: Option<Format>) -> Result<QLinear> {
-        let bias = format!("{path}.bias");
-        let bias =
-            self.shards.contains(&bias).then(|| self.floats(&bias, [dims[0]])).transpose()?;
-        Ok(match self.weight(&format!("{path}.weight"), dims, format)? {
-            Weight::Packed(weight) => QLinear::from_packed(weight, bias)?,
-            Weight::Float(weight) => Linear {
-                weight: Param::from_tensor(weight.transpose()),
-                bias: bias.map(Param::from_tensor),
-            }
-            .into(),
-        })
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
     }
 
-    fn norm(&self, path: &str) -> Result<RmsNorm> {
-        let gamma = self.floats(&format!("{path}.weight"), [self.config.hidden_size])?;
-        Ok(RmsNorm { gamma: Param::from_tensor(gamma), epsilon: self.config.rms_norm_eps })
-    }
-
-    fn weight(&self, name: &str, dims: [usize; 2], format: Option<Format>) -> Result<Weight> {
-        let Some(format) = format else {
-            return self.floats(name, dims).map(Weight::Float);
-        };
-        let packed = QTensor::quantize(self.shards.read(name, dims, &Device::flex())?, format);
-        Ok(Weight::Packed(packed.with_context(|| format!("tensor {name}"))?.to_device(self.device)))
-    }
-
-    fn floats<const D: usize>(&self, name: &str, dims: [usize; D]) -> Result<Tensor<D>> {
-        let tensor = self.shards.read(name, dims, &Device::flex())?.cast(DType::F32);
-        ensure!(
-            tensor.clone().is_finite().all().into_scalar::<bool>(),
-            "tensor {name} holds a NaN or an infinity"
-        );
-        Ok(tensor.to_device(self.device))
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if !param.val().sum().into_scalar::<f32>().is_finite() {
+            self.first_bad.get_or_insert_with(|| self.path.join("."));
+        }
     }
 }

@@ -2,73 +2,69 @@
 
 mod bench;
 mod chat;
+#[path = "../common/cli.rs"]
+mod cli;
 mod config;
 #[path = "../common/device.rs"]
 mod device;
 mod files;
+mod finetune;
 mod generate;
 mod hub;
 mod load;
+#[path = "../common/memory.rs"]
+mod memory;
 mod model;
 mod perplexity;
+#[path = "../common/precision.rs"]
+mod precision;
+#[path = "../common/progress.rs"]
 mod progress;
-mod shards;
+mod tokenizer;
 
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-
-use burn_quant::{Compute, Format, QuantizeModule};
-use clap::{Args, Parser};
+use burn_quant::transformer::KvFormat;
+use burn_quant::{Adapters, Compute, Format, QuantizeModule};
+use clap::{Args, Parser, ValueEnum};
 
 use crate::device::DeviceName;
 use crate::files::ModelFiles;
 use crate::model::Llama;
+use crate::precision::{Precision, with_eight_bit_tables};
 
 /// Runs a Llama-family model on packed weights.
 #[derive(Parser)]
 enum Command {
     /// Streams the model's answer to a prompt.
-    Generate {
-        #[command(flatten)]
-        options: Options,
-        /// The most tokens to generate.
-        #[arg(long, default_value_t = 256)]
-        tokens: usize,
-        prompt: String,
-    },
+    Generate(generate::Generate),
     /// Scores the second half of each 512-token window of a text, as llama-perplexity does.
-    Perplexity {
-        #[command(flatten)]
-        options: Options,
-        /// The most windows to score. All by default.
-        #[arg(long)]
-        chunks: Option<NonZero<usize>>,
-        text_file: PathBuf,
-    },
+    Perplexity(perplexity::Perplexity),
     /// Times reading 256 tokens and, apart from that, generating 64.
-    Bench {
-        #[command(flatten)]
-        options: Options,
-        /// The tokens already in the cache when generation starts.
-        #[arg(long, default_value_t = 0)]
-        depth: usize,
-    },
+    Bench(bench::Bench),
+    /// Trains LoRA adapters on a text, by default over NF4 weights.
+    Finetune(finetune::Finetune),
 }
 
 #[derive(Args)]
 struct Options {
-    /// A Hugging Face model id, or a folder of safetensors.
+    /// A Hugging Face model id, a folder of safetensors, or a .gguf file.
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    /// The format of the weights, or `none` for float. The embedding keeps at least eight bits.
-    #[arg(long, default_value = "Q6_K")]
-    format: String,
+    #[command(flatten)]
+    precision: Precision,
+    /// A folder of LoRA adapters, as `finetune` and PEFT write them.
+    #[arg(long)]
+    adapter: Option<PathBuf>,
     /// Keeps the activations in float.
     #[arg(long)]
     exact: bool,
+    /// How the CPU stores keys and values.
+    #[arg(long, value_enum, ignore_case = true, default_value_t = CacheName::F16)]
+    cache: CacheName,
     /// All cores by default.
     #[arg(long)]
     threads: Option<NonZero<usize>>,
@@ -76,50 +72,50 @@ struct Options {
     device: DeviceName,
 }
 
-impl Options {
-    fn format(&self) -> Result<Option<Format>> {
-        if self.format.trim().eq_ignore_ascii_case("none") {
-            return Ok(None);
-        }
-        self.format.parse().map(Some).map_err(|error| anyhow::anyhow!("{error}, or none for float"))
-    }
+#[derive(Clone, Copy, ValueEnum)]
+enum CacheName {
+    F16,
+    #[value(name = "q8_0")]
+    Q8,
+}
 
+/// For float weights, since small models lose much at four bits.
+const USUAL_FORMAT: Format = Format::Q6_K;
+
+impl Options {
     /// Checks the options before anything is downloaded.
     fn files(&self) -> Result<ModelFiles> {
-        self.format()?;
+        self.precision.policy()?;
         self.device.open()?;
         let threads = self.threads.map_or(0, NonZero::get);
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
         ModelFiles::find(&self.model)
     }
 
-    fn load(&self, files: &ModelFiles) -> Result<Llama> {
-        let mut model = load::load(files, self.format()?, &self.device.open()?)?;
-        model.set_compute(if self.exact { Compute::Exact } else { Compute::Int8 });
+    /// Unless the options say otherwise, float safetensors get the `usual` format.
+    fn load(&self, files: &ModelFiles, usual: Format) -> Result<Llama> {
+        let usual = (!files.is_used_as_stored()?).then(|| with_eight_bit_tables(usual.into()));
+        let mut model =
+            load::load(files, self.precision.policy()?.or(usual), &self.device.open()?)?;
+        if let Some(folder) = &self.adapter {
+            model.load_adapters(folder)?;
+        }
+        if self.exact {
+            model.set_compute(Compute::Exact);
+        }
+        model.cache_format = match self.cache {
+            CacheName::F16 => KvFormat::F16,
+            CacheName::Q8 => KvFormat::Q8_0,
+        };
         Ok(model)
     }
 }
 
-fn run(command: Command) -> Result<()> {
-    match command {
-        Command::Generate { options, tokens, prompt } => generate::run(&options, &prompt, tokens),
-        Command::Perplexity { options, chunks, text_file } => {
-            perplexity::run(&options, &text_file, chunks.map_or(usize::MAX, NonZero::get))
-        }
-        Command::Bench { options, depth } => bench::run(&options, depth),
-    }
-}
-
 fn main() -> ExitCode {
-    let command = Command::try_parse().unwrap_or_else(|error| {
-        let _ = error.print();
-        std::process::exit(error.use_stderr().into())
-    });
-    match run(command) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    cli::run(|command| match command {
+        Command::Generate(command) => command.run(),
+        Command::Perplexity(command) => command.run(),
+        Command::Bench(command) => command.run(),
+        Command::Finetune(command) => command.run(),
+    })
 }

@@ -1,12 +1,14 @@
 //! The Llama architecture, from Burn modules and burn-quant's layers.
+//!
+//! Fields have Hugging Face's names, which weights and PEFT's adapters go by.
 
-use anyhow::{Result, ensure};
-use burn::nn::RmsNorm;
+use anyhow::{Context, Result};
+use burn::nn::{RmsNorm, RmsNormConfig};
 use burn::prelude::*;
-use burn::tensor::activation::silu;
-use burn::tensor::module::attention;
-use burn::tensor::ops::AttentionModuleOptions;
-use burn_quant::{QEmbedding, QLinear};
+use burn_quant::transformer::{
+    KvCache, KvFormat, Pairing, Rotation, project, project_gated, rms_norm,
+};
+use burn_quant::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};
 
 use crate::config::Config;
 
@@ -15,94 +17,149 @@ const PASS: usize = 256;
 
 #[derive(Module, Debug)]
 pub struct Llama {
-    pub embedding: QEmbedding,
-    pub blocks: Vec<Block>,
-    pub norm: RmsNorm,
+    model: Body,
     /// Without one, the embedding is the head.
-    pub head: Option<QLinear>,
+    lm_head: Option<QLinear>,
     #[module(skip)]
     pub config: Config,
     #[module(skip)]
     pub frequencies: Vec<f32>,
+    #[module(skip)]
+    pub cache_format: KvFormat,
 }
 
 #[derive(Module, Debug)]
-pub struct Block {
-    pub attention_norm: RmsNorm,
-    pub attention: Attention,
-    pub mlp_norm: RmsNorm,
-    pub mlp: Mlp,
+struct Body {
+    embed_tokens: QEmbedding,
+    layers: Vec<Block>,
+    norm: RmsNorm,
 }
 
 #[derive(Module, Debug)]
-pub struct Attention {
-    pub query: QLinear,
-    pub key: QLinear,
-    pub value: QLinear,
-    pub output: QLinear,
+struct Block {
+    input_layernorm: RmsNorm,
+    self_attn: Attention,
+    post_attention_layernorm: RmsNorm,
+    mlp: Mlp,
 }
 
 #[derive(Module, Debug)]
-pub struct Mlp {
-    pub gate: QLinear,
-    pub up: QLinear,
-    pub down: QLinear,
+struct Attention {
+    q_proj: QLinear,
+    k_proj: QLinear,
+    v_proj: QLinear,
+    o_proj: QLinear,
 }
 
-/// The keys and values of the tokens read so far, each `[1, heads, tokens, head_size]`, by block.
-#[derive(Clone, Default)]
-pub struct Cache {
-    blocks: Vec<Option<(Tensor<4>, Tensor<4>)>>,
-    tokens: usize,
+#[derive(Module, Debug)]
+struct Mlp {
+    gate_proj: QLinear,
+    up_proj: QLinear,
+    down_proj: QLinear,
 }
+
+/// What some models of the family have and others lack.
+#[derive(Clone, Copy)]
+pub struct Parts {
+    pub head: bool,
+    pub input_biases: bool,
+    pub output_bias: bool,
+    pub mlp_biases: bool,
+}
+
+/// The keys and values of the tokens read so far, by block.
+pub type Cache = Vec<KvCache>;
 
 impl Llama {
+    /// A model whose parameters take no memory until they are loaded.
+    pub fn new(config: &Config, parts: Parts, device: &Device) -> Self {
+        let Config { hidden_size: hidden, intermediate_size: inner, vocab_size, .. } = *config;
+        let [queries, keys] = [config.num_attention_heads, config.kv_heads()]
+            .map(|heads| heads.saturating_mul(config.head_size()));
+        let linear = |inputs, outputs, bias| {
+            QLinearConfig::new(inputs, outputs).with_bias(bias).init(device)
+        };
+        let norm = || {
+            RmsNormConfig { epsilon: config.rms_norm_eps, ..RmsNormConfig::new(hidden) }
+                .init(device)
+        };
+        let block = |_| Block {
+            input_layernorm: norm(),
+            self_attn: Attention {
+                q_proj: linear(hidden, queries, parts.input_biases),
+                k_proj: linear(hidden, keys, parts.input_biases),
+                v_proj: linear(hidden, keys, parts.input_biases),
+                o_proj: linear(queries, hidden, parts.output_bias),
+            },
+            post_attention_layernorm: norm(),
+            mlp: Mlp {
+                gate_proj: linear(hidden, inner, parts.mlp_biases),
+                up_proj: linear(hidden, inner, parts.mlp_biases),
+                down_proj: linear(inner, hidden, parts.mlp_biases),
+            },
+        };
+        Self {
+            model: Body {
+                embed_tokens: QEmbeddingConfig::new(vocab_size, hidden).init(device),
+                layers: (0..config.num_hidden_layers).map(block).collect(),
+                norm: norm(),
+            },
+            lm_head: parts.head.then(|| linear(hidden, vocab_size, false)),
+            config: config.clone(),
+            frequencies: Vec::new(),
+            cache_format: KvFormat::default(),
+        }
+    }
+
+    pub fn empty_cache(&self) -> Cache {
+        vec![
+            KvCache::new(self.config.max_position_embeddings, self.cache_format);
+            self.model.layers.len()
+        ]
+    }
+
     /// Reads at least one token after those in `cache`, and scores what may follow the last.
     pub fn next_logits(&self, tokens: &[u32], cache: &mut Cache) -> Result<Tensor<2>> {
         let mut last = None;
         for pass in tokens.chunks(PASS) {
             last = Some(self.hidden(pass, cache)?.narrow(0, pass.len() - 1, 1));
         }
-        Ok(self.logits(last.ok_or_else(|| anyhow::anyhow!("there are no tokens to read"))?))
+        self.logits(last.context("there are no tokens to read")?)
     }
 
     /// The last block's output for each token: `[tokens, hidden_size]`.
     pub fn hidden(&self, tokens: &[u32], cache: &mut Cache) -> Result<Tensor<2>> {
-        let (positions, limit) =
-            (cache.tokens..cache.tokens + tokens.len(), self.config.max_position_embeddings);
-        ensure!(
-            positions.end <= limit,
-            "{} tokens are more than the model's context of {limit}",
-            positions.end
-        );
-        let device = self.norm.gamma.device();
+        let (first, device) =
+            (cache.first().map_or(0, KvCache::len), self.model.norm.gamma.device());
         let ids = Tensor::from_data(TensorData::new(tokens.to_vec(), [1, tokens.len()]), &device);
-        let mut x = self.embedding.try_forward(ids)?.squeeze_dim(0);
-
-        let rotation = Rotation::new(&self.frequencies, positions.clone(), &device);
-        cache.blocks.resize(self.blocks.len(), None);
-        for (block, past) in self.blocks.iter().zip(&mut cache.blocks) {
-            x = block.attention.forward(block.attention_norm.forward(x.clone()), &rotation, past)
-                + x;
-            x = block.mlp.forward(block.mlp_norm.forward(x.clone())) + x;
+        let mut x = self.model.embed_tokens.try_forward(ids)?.squeeze_dim(0);
+        let rotation =
+            Rotation::new(&self.frequencies, first..first + tokens.len(), Pairing::Halves, &device);
+        for (block, cache) in self.model.layers.iter().zip(cache) {
+            x = block.self_attn.forward(
+                rms_norm(&block.input_layernorm, x.clone())?,
+                self.config.head_size(),
+                &rotation,
+                cache,
+            )? + x;
+            x = block.mlp.forward(rms_norm(&block.post_attention_layernorm, x.clone())?)? + x;
         }
-        cache.tokens = positions.end;
         Ok(x)
     }
 
     /// `[tokens, vocab_size]`.
-    pub fn logits(&self, hidden: Tensor<2>) -> Tensor<2> {
-        let hidden = self.norm.forward(hidden);
-        match &self.head {
+    pub fn logits(&self, hidden: Tensor<2>) -> Result<Tensor<2>> {
+        let hidden = rms_norm(&self.model.norm, hidden)?;
+        Ok(match &self.lm_head {
             Some(head) => head.forward(hidden),
-            None => self.embedding.project(hidden),
-        }
+            None => self.model.embed_tokens.project(hidden),
+        })
     }
 }
 
 impl Mlp {
-    fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        self.down.forward(silu(self.gate.forward(x.clone())) * self.up.forward(x))
+    fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
+        Ok(self.down_proj.forward(project_gated(&self.gate_proj, &self.up_proj, x)?))
     }
 }
 
@@ -110,61 +167,22 @@ impl Attention {
     fn forward(
         &self,
         x: Tensor<2>,
+        head_size: usize,
         rotation: &Rotation,
-        past: &mut Option<(Tensor<4>, Tensor<4>)>,
-    ) -> Tensor<2> {
-        let ([tokens, _], head_size) = (x.dims(), rotation.cos.dims()[2]);
-        let heads = |x: Tensor<2>| x.reshape([tokens as isize, -1, head_size as isize]);
-        let by_head = |x: Tensor<3>| x.swap_dims(0, 1).unsqueeze::<4>();
-        let query = by_head(rotation.apply(heads(self.query.forward(x.clone()))));
-        let mut key = by_head(rotation.apply(heads(self.key.forward(x.clone()))));
-        let mut value = by_head(heads(self.value.forward(x)));
-        if let Some((keys, values)) = past.take() {
-            key = Tensor::cat(vec![keys, key], 2);
-            value = Tensor::cat(vec![values, value], 2);
-        }
-        *past = Some((key.clone(), value.clone()));
-
-        let mixed = if tokens == 1 {
-            // One token needs no mask, so the heads of a group can pass as rows of one head.
-            let grouped = query.reshape([1, key.dims()[1] as isize, -1, head_size as isize]);
-            attention(grouped, key, value, None, None, AttentionModuleOptions::default())
-        } else {
-            let causal = AttentionModuleOptions { is_causal: true, ..Default::default() };
-            attention(query, key, value, None, None, causal).swap_dims(1, 2)
-        };
-        self.output.forward(mixed.reshape([tokens as isize, -1]))
+        cache: &mut KvCache,
+    ) -> Result<Tensor<2>> {
+        let tokens = x.dims()[0] as isize;
+        let by_head = |x: Tensor<2>| x.reshape([1, tokens, -1, head_size as isize]).swap_dims(1, 2);
+        let [query, key, value] =
+            project([&self.q_proj, &self.k_proj, &self.v_proj], x)?.map(by_head);
+        let mixed = cache.attend(rotation.apply(query)?, rotation.apply(key)?, value)?;
+        Ok(self.o_proj.forward(mixed.swap_dims(1, 2).reshape([tokens, -1])))
     }
 }
 
-/// Rotary position encoding as Hugging Face weights want it: a head's first half pairs with its
-/// second. Burn's `RotaryEncoding` pairs neighbours.
-struct Rotation {
-    /// `[tokens, 1, head_size]`.
-    cos: Tensor<3>,
-    /// As `cos`, with the first half negated.
-    sin: Tensor<3>,
-}
-
-impl Rotation {
-    fn new(frequencies: &[f32], positions: std::ops::Range<usize>, device: &Device) -> Self {
-        let table = |signs: [f32; 2], wave: fn(f32) -> f32| {
-            let halves =
-                positions.clone().flat_map(|position| signs.map(|sign| (position as f32, sign)));
-            let values =
-                halves.flat_map(|(at, sign)| frequencies.iter().map(move |f| sign * wave(at * f)));
-            Tensor::from_data(
-                TensorData::new(values.collect(), [positions.len(), 1, 2 * frequencies.len()]),
-                device,
-            )
-        };
-        Self { cos: table([1.0, 1.0], f32::cos), sin: table([-1.0, 1.0], f32::sin) }
-    }
-
-    fn apply(&self, x: Tensor<3>) -> Tensor<3> {
-        let half = x.dims()[2] / 2;
-        let swapped =
-            Tensor::cat(vec![x.clone().narrow(2, half, half), x.clone().narrow(2, 0, half)], 2);
-        x * self.cos.clone() + swapped * self.sin.clone()
-    }
+/// The negative log-likelihood of each row's target, summed.
+pub fn total_loss(log_probabilities: Tensor<2>, targets: &[u32]) -> Tensor<1> {
+    let targets = TensorData::new(targets.to_vec(), [targets.len(), 1]);
+    let targets = Tensor::<2, Int>::from_data(targets, &log_probabilities.device());
+    -log_probabilities.gather(1, targets).sum()
 }

@@ -1,61 +1,141 @@
-//! Perplexity by the method of llama-perplexity.
+//! Perplexity, and the distance from the float model, by the method of llama-perplexity.
 
-use std::path::Path;
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result, ensure};
-use burn::tensor::{Int, Tensor, TensorData, activation::log_softmax};
+use burn::tensor::activation::log_softmax;
+use burn_quant::Policy;
 
-use crate::files::read_text;
-use crate::model::{Cache, Llama};
-use crate::{Options, progress};
+use crate::files::{ModelFiles, read_text};
+use crate::model::{Llama, total_loss};
+use crate::{Options, USUAL_FORMAT, load, progress, tokenizer};
 
 const WINDOW: usize = 512;
-
 /// The tokens scored at once, which bounds the memory for logits.
 const BATCH: usize = 64;
 
-pub fn run(options: &Options, text_file: &Path, max_windows: usize) -> Result<()> {
-    let text = read_text(text_file)?;
-    let files = options.files()?;
-    let mut tokenizer = files.tokenizer()?;
-    // llama.cpp drops a file's last newline, and reads the names of special tokens as plain text.
-    let text = text.strip_suffix('\n').unwrap_or(&text);
-    tokenizer.set_encode_special_tokens(true);
-    let encoding = tokenizer.encode_fast(text, true).map_err(Error::msg)?;
-    let tokens = encoding.get_ids();
-    ensure!(
-        tokens.len() >= WINDOW,
-        "{} has {} tokens, and a window takes {WINDOW}",
-        text_file.display(),
-        tokens.len()
-    );
-    let start_token = (encoding.get_special_tokens_mask()[0] == 1).then_some(tokens[0]);
-
-    let model = options.load(&files)?;
-    let windows = tokens.chunks_exact(WINDOW).take(max_windows);
-    let bar = progress::bar("scoring", windows.len());
-    let mut losses = Vec::new();
-    let perplexity = |losses: &[f64]| (losses.iter().sum::<f64>() / losses.len() as f64).exp();
-    for window in bar.wrap_iter(windows) {
-        let mut window = window.to_vec();
-        window[0] = start_token.unwrap_or(window[0]);
-        losses.push(mean_loss(&model, &window)?);
-        bar.set_message(format!("{:.3}", perplexity(&losses)));
-    }
-    println!("perplexity={:.4}", perplexity(&losses));
-    Ok(())
+#[derive(clap::Args)]
+pub struct Perplexity {
+    #[command(flatten)]
+    options: Options,
+    /// The most windows to score. All by default.
+    #[arg(long)]
+    chunks: Option<NonZero<usize>>,
+    /// The float model to compare with. By default it is the model's own weights, decoded.
+    #[arg(long)]
+    reference: Option<String>,
+    /// Leaves out the comparison, which holds the float model in memory.
+    #[arg(long, conflicts_with = "reference")]
+    no_reference: bool,
+    text_file: PathBuf,
 }
 
-/// The mean negative log-likelihood of what follows each token of the window's second half.
-fn mean_loss(model: &Llama, window: &[u32]) -> Result<f64> {
-    let hidden = model.hidden(window, &mut Cache::default())?;
-    let (first, mut sum) = (WINDOW / 2, 0.0);
-    let targets = &window[first + 1..];
-    for (index, targets) in targets.chunks(BATCH).enumerate() {
-        let logits = model.logits(hidden.clone().narrow(0, first + index * BATCH, targets.len()));
-        let targets = TensorData::new(targets.to_vec(), [targets.len(), 1]);
-        let targets = Tensor::<2, Int>::from_data(targets, &logits.device());
-        sum -= log_softmax(logits, 1).gather(1, targets).sum().into_scalar::<f64>();
+/// A text's tokens, and the token that the model wants every window to start with.
+pub fn read_tokens(
+    text: &str,
+    path: &Path,
+    files: &ModelFiles,
+    least: usize,
+) -> Result<(Vec<u32>, Option<u32>)> {
+    let mut tokenizer = tokenizer::load(files)?;
+    // llama.cpp drops a file's last newline, and reads the names of special tokens as plain text.
+    tokenizer.set_encode_special_tokens(true);
+    let encoding =
+        tokenizer.encode_fast(text.strip_suffix('\n').unwrap_or(text), true).map_err(Error::msg)?;
+    let tokens = encoding.get_ids();
+    ensure!(
+        tokens.len() >= least,
+        "{} has {} tokens, and at least {least} are needed",
+        path.display(),
+        tokens.len()
+    );
+    Ok((tokens.to_vec(), (encoding.get_special_tokens_mask()[0] == 1).then_some(tokens[0])))
+}
+
+/// Sums over the tokens scored.
+#[derive(Default)]
+struct Scores {
+    tokens: f64,
+    loss: f64,
+    divergence: f64,
+    agreements: f64,
+}
+
+impl Perplexity {
+    pub fn run(self) -> Result<()> {
+        let text = read_text(&self.text_file)?;
+        let files = self.options.files()?;
+        let (tokens, start_token) = read_tokens(&text, &self.text_file, &files, WINDOW)?;
+        let model = self.options.load(&files, USUAL_FORMAT)?;
+        let float = |files: &ModelFiles| {
+            load::load(files, Some(Policy::default()), &self.options.device.open()?)
+        };
+        let reference = match &self.reference {
+            Some(name) => Some(float(&ModelFiles::find(name)?)?),
+            None => (!self.no_reference).then(|| float(&files)).transpose()?,
+        };
+        ensure!(
+            reference.iter().all(|other| other.config.vocab_size == model.config.vocab_size),
+            "the reference has another vocabulary"
+        );
+
+        let windows =
+            tokens.chunks_exact(WINDOW).take(self.chunks.map_or(usize::MAX, NonZero::get));
+        let (bar, mut scores) = (progress::bar("scoring", windows.len() as u64), Scores::default());
+        for window in bar.wrap_iter(windows) {
+            let mut window = window.to_vec();
+            window[0] = start_token.unwrap_or(window[0]);
+            scores.add(&model, reference.as_ref(), &window)?;
+            bar.set_message(format!("{:.3}", scores.perplexity()));
+        }
+        let comparison = reference.map(|_| {
+            format!(
+                " kl={:.4} top_agreement={:.4}",
+                scores.divergence / scores.tokens,
+                scores.agreements / scores.tokens
+            )
+        });
+        println!("perplexity={:.4}{}", scores.perplexity(), comparison.unwrap_or_default());
+        Ok(())
     }
-    Ok(sum / targets.len() as f64)
+}
+
+impl Scores {
+    fn perplexity(&self) -> f64 {
+        (self.loss / self.tokens).exp()
+    }
+
+    /// Scores what follows each token of the window's second half.
+    fn add(&mut self, model: &Llama, reference: Option<&Llama>, window: &[u32]) -> Result<()> {
+        let models: Vec<_> = [model]
+            .into_iter()
+            .chain(reference)
+            .map(|model| Ok((model, model.hidden(window, &mut model.empty_cache())?)))
+            .collect::<Result<_>>()?;
+        let first = WINDOW / 2;
+        for (start, targets) in (first..).step_by(BATCH).zip(window[first + 1..].chunks(BATCH)) {
+            let mut logs = models.iter().map(|(model, hidden)| {
+                anyhow::Ok(log_softmax(
+                    model.logits(hidden.clone().narrow(0, start, targets.len()))?,
+                    1,
+                ))
+            });
+            let own = logs.next().expect("the model is the first")?;
+            self.tokens += targets.len() as f64;
+            self.loss += total_loss(own.clone(), targets).into_scalar::<f64>();
+            if let Some(float) = logs.next().transpose()? {
+                self.agreements += own
+                    .clone()
+                    .argmax(1)
+                    .equal(float.clone().argmax(1))
+                    .float()
+                    .sum()
+                    .into_scalar::<f64>();
+                self.divergence +=
+                    (float.clone().exp() * (float - own)).sum_dim(1).sum().into_scalar::<f64>();
+            }
+        }
+        Ok(())
+    }
 }

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::grid::{self, Reader, Scales};
 use super::isa::{AnyIsa, Isa, with_isa};
+use super::scaled::{self, ScaledMatrix};
 use crate::Error;
 use crate::format::{
     Block, BlockCodec, LANES, Layout, Parts, Plain, PlainCodec, TileMut, Tiles, search,
@@ -29,7 +30,7 @@ pub fn encode<E: Send>(
     let part = |index: usize| values(index * LANES..rows.min((index + 1) * LANES));
     let error = match layout {
         Layout::Tiled(_) | Layout::Plain(_) if rows == 0 || cols == 0 => None,
-        Layout::Tiled(tiles) => tiles.tiles_mut(buffer).into_par_iter().enumerate().find_map_first(|(index, tile)| {
+        Layout::Tiled(tiles) => Vec::from_iter(tiles.tiles_mut(buffer)).into_par_iter().enumerate().find_map_first(|(index, tile)| {
             let encode = |values: Vec<f32>| {
                 with_tiled_codec!(tiles.format, C => with_isa!(isa, isa => encode_tile::<_, C>(isa, &values, cols, tile)));
             };
@@ -40,7 +41,9 @@ pub fn encode<E: Send>(
             parts.enumerate().find_map_first(|(index, out)| {
                 let encode = |values: Vec<f32>| with_plain_codec!(plain.format, C => C::encode(&values, cast_slice_mut(out)));
                 part(index).map(encode).err() }) }
-Layout::Grid(view) => values(0..rows).map(|values| grid::encode(view, &values, Scales::Dynamic, buffer)).err(),
+Layout::Scaled(layout) => scaled::encode(layout, values, buffer).err(),
+        Layout::Coded(_) => unreachable!("callers check that the format has an encoder"),
+        Layout::Grid(view) => values(0..rows).map(|values| grid::encode(view, &values, Scales::Dynamic, buffer)).err(),
 };
     error.map_or(Ok(()), Err)
 }
@@ -67,52 +70,94 @@ fn encode_tile<I: Isa, C: BlockCodec>(isa: I, rows: &[f32], cols: usize, mut til
 
 /// Moves a file's bytes into a buffer of zeros, unless they would decode to NaN or an infinity.
 pub fn from_file(layout: &Layout, file: &[u8], buffer: &mut [u8]) -> crate::Result<()> {
-    let bad_row = match layout {
+    match layout {
         Layout::Grid(view) => {
             let parts = Parts::read(view, file)?;
             parts.check_finite(view)?;
             grid::write_parts(view, &parts, buffer);
-            None
+            Ok(())
         }
-        _ if file.is_empty() => None,
+        Layout::Scaled(matrix) => scaled::from_file(matrix, file, buffer)
+            .map_err(|row| Error::NotFiniteData { format: layout.format(), row }),
+        _ if file.is_empty() => Ok(()),
+        _ => {
+            let rows = file.chunks_exact(file.len() / layout.matrix()[0]);
+            place_rows(layout, rows.enumerate().collect(), buffer)
+        }
+    }
+}
+
+/// As [`from_file`] for some rows, each with its index, of a format that stores rows one by one.
+pub fn place_rows(
+    layout: &Layout,
+    mut rows: Vec<(usize, &[u8])>,
+    buffer: &mut [u8],
+) -> crate::Result<()> {
+    rows.sort_unstable_by_key(|&(row, _)| row);
+    let mut copy = || {
+        rows.iter().for_each(|&(row, bytes)| {
+            buffer[row * bytes.len()..][..bytes.len()].copy_from_slice(bytes)
+        })
+    };
+    let bad_row = match layout {
         Layout::Tiled(tiles) => {
-            with_tiled_codec!(tiles.format, C => tile_blocks::<C>(tiles, cast_slice(file), buffer))
+            with_tiled_codec!(tiles.format, C => tile_rows::<C>(tiles, &rows, buffer))
         }
         Layout::Plain(plain) => {
-            buffer[..file.len()].copy_from_slice(file);
-            with_plain_codec!(plain.format, C => first_bad_row::<C>(plain, buffer))
+            copy();
+            with_plain_codec!(plain.format, C => first_bad_row::<C>(plain, &rows, buffer))
         }
+        Layout::Coded(coded) => {
+            copy();
+            let spec = coded.format.spec();
+            buffer[coded.codebook_at()..][..spec.codebook().len()].copy_from_slice(spec.codebook());
+            let finite = |bytes: &[u8]| {
+                bytes.chunks_exact(spec.bytes).all(|block| spec.scale(block).is_finite())
+            };
+            rows.iter().find(|(_, bytes)| !finite(bytes)).map(|&(row, _)| row)
+        }
+        Layout::Scaled(_) | Layout::Grid(_) => unreachable!("their rows share scales"),
     };
     bad_row.map_or(Ok(()), |row| Err(Error::NotFiniteData { format: layout.format(), row }))
 }
 
-fn tile_blocks<C: BlockCodec>(tiles: &Tiles, file: &[C], buffer: &mut [u8]) -> Option<usize> {
-    let per_row = tiles.blocks();
-    let work = file.par_chunks(LANES * per_row).zip(tiles.tiles_mut(buffer)).enumerate();
-    work.find_map_first(|(number, (rows, mut tile))| {
+fn tile_rows<C: BlockCodec>(
+    tiles: &Tiles,
+    rows: &[(usize, &[u8])],
+    buffer: &mut [u8],
+) -> Option<usize> {
+    let by_tile = rows.chunk_by(|a, b| a.0 / LANES == b.0 / LANES);
+    let mut all = tiles.tiles_mut(buffer).enumerate();
+    let work: Vec<_> = by_tile
+        .filter_map(|rows| {
+            all.find(|(index, _)| *index == rows[0].0 / LANES).map(|(_, tile)| (rows, tile))
+        })
+        .collect();
+    work.into_par_iter().find_map_first(|(rows, mut tile)| {
         let mut block = Block::EMPTY;
-        for (lane, row) in rows.chunks_exact(per_row).enumerate() {
-            for (index, stored) in row.iter().enumerate() {
+        for &(row, bytes) in rows {
+            for (index, stored) in cast_slice::<_, C>(bytes).iter().enumerate() {
                 stored.unpack(&mut block);
-                if !block.is_finite() {
-                    return Some(number * LANES + lane);
+                if !block.is_finite(&C::SPEC) {
+                    return Some(row);
                 }
-                tile.write(&C::SPEC, lane, index, &block);
+                tile.write(&C::SPEC, row % LANES, index, &block);
             }
         }
         None
     })
 }
 
-fn first_bad_row<C: PlainCodec>(plain: &Plain, buffer: &[u8]) -> Option<usize> {
-    let finite = |values: &mut Vec<f32>, row| {
+fn first_bad_row<C: PlainCodec>(
+    plain: &Plain,
+    rows: &[(usize, &[u8])],
+    buffer: &[u8],
+) -> Option<usize> {
+    let if_bad = |values: &mut Vec<f32>, &(row, _): &(usize, _)| {
         C::decode(plain.row(buffer, row), values);
-        values.iter().fold(true, |all, value| all & value.is_finite())
+        values.iter().fold(false, |bad, value| bad | !value.is_finite()).then_some(row)
     };
-    (0..plain.rows)
-        .into_par_iter()
-        .map_init(|| vec![0.0; plain.cols], finite)
-        .position_first(|finite| !finite)
+    rows.par_iter().map_init(|| vec![0.0; plain.cols], if_bad).find_map_first(|row| row)
 }
 
 /// The bytes that a file holds for a buffer.
@@ -129,7 +174,8 @@ pub fn to_file(layout: &Layout, buffer: &[u8]) -> Vec<u8> {
                 for_each_block::<C>(tiles, buffer, row, |index, block| out[index] = C::pack(block));
             });
         }),
-        Layout::Plain(_) => file.copy_from_slice(&buffer[..layout.file_bytes()]),
+        Layout::Plain(_) | Layout::Coded(_) => file.copy_from_slice(&buffer[..layout.file_bytes()]),
+        Layout::Scaled(matrix) => scaled::to_file(matrix, buffer, &mut file),
     }
     file
 }
@@ -161,6 +207,11 @@ pub fn decode(layout: &Layout, buffer: &[u8], rows: Option<&[usize]>, out: &mut 
         Layout::Plain(plain) => with_plain_codec!(plain.format, C => {
             for_each_row(out, &|row, out| C::decode(plain.row(buffer, row), out));
         }),
+        Layout::Coded(coded) => for_each_row(out, &|row, out| coded.decode(buffer, row, 0, out)),
+        Layout::Scaled(layout) => {
+            let matrix = ScaledMatrix::new(layout, buffer);
+            for_each_row(out, &|row, out| matrix.decode_row(row, out));
+        }
         Layout::Grid(view) => Reader::new(view, buffer).values(rows, out),
     }
 }

@@ -1,8 +1,9 @@
 //! CPU kernels on plain slices.
 
-mod activations;
+pub mod attention;
 mod bands;
 mod convert;
+pub mod elementwise;
 mod float;
 pub mod grid;
 mod int8;
@@ -10,10 +11,12 @@ mod isa;
 mod matmul;
 mod patches;
 mod pool;
+mod scaled;
 #[cfg(test)]
 mod tests;
 mod unpack;
 
-pub use convert::{decode, encode, from_file, to_file};
+pub use convert::{decode, encode, from_file, place_rows, to_file};
+pub use int8::{Projection, products};
 pub use isa::AnyIsa;
-pub use matmul::matmul;
+pub use matmul::{matmul, multiplier};

@@ -57,37 +57,65 @@ unsafe impl<T: Send> Sync for Shared<'_, T> {}
 struct Cursor(AtomicUsize);
 
 /// Calls `fill` on every patch of `matrix`, with scratch space that each thread makes once.
-///
-/// A thread walks through its own run of patches, which keeps its reads sequential, and then takes
-/// what is left of the others'.
 pub fn for_each_patch<T: Send, S>(
     matrix: &mut [T],
     cols: usize,
-    [patch_rows, patch_cols]: [usize; 2],
+    size: [usize; 2],
     threads: usize,
     scratch: impl Fn() -> S + Sync,
     fill: impl Fn(&mut S, Patch<'_, T>) + Sync,
 ) {
-    if matrix.is_empty() {
-        return;
+    if !matrix.is_empty() {
+        let rows = matrix.len() / cols;
+        for_each_patch_of(vec![matrix], rows, size, threads, scratch, |scratch, _, patch| {
+            fill(scratch, patch)
+        });
     }
-    let rows = matrix.len() / cols;
-    let across = cols.div_ceil(patch_cols);
+}
+
+/// As [`for_each_patch`] for several matrices of `rows` rows, of which `fill` gets the index.
+///
+/// A thread walks through its own run of patches, which keeps its reads sequential, and then takes
+/// what is left of the others'.
+pub fn for_each_patch_of<T: Send, S>(
+    matrices: Vec<&mut [T]>,
+    rows: usize,
+    [patch_rows, patch_cols]: [usize; 2],
+    threads: usize,
+    scratch: impl Fn() -> S + Sync,
+    fill: impl Fn(&mut S, usize, Patch<'_, T>) + Sync,
+) {
+    let share = |matrix: &mut [T]| Shared {
+        start: matrix.as_mut_ptr(),
+        cols: matrix.len() / rows,
+        borrow: PhantomData,
+    };
+    let matrices: Vec<_> = matrices.into_iter().map(share).collect();
+    let across: usize = matrices.iter().map(|matrix| matrix.cols.div_ceil(patch_cols)).sum();
     let count = across * rows.div_ceil(patch_rows);
-    let matrix = &Shared { start: matrix.as_mut_ptr(), cols, borrow: PhantomData };
-    let patch = |index: usize| {
-        let (row, col) = (index / across * patch_rows, index % across * patch_cols);
-        Patch {
-            rows: row..rows.min(row + patch_rows),
-            cols: col..cols.min(col + patch_cols),
-            matrix,
+    let fill = |scratch: &mut S, index: usize| {
+        let (row, mut col, mut which) =
+            (index / across * patch_rows, index % across * patch_cols, 0);
+        while col >= matrices[which].cols {
+            col -= matrices[which].cols.next_multiple_of(patch_cols);
+            which += 1;
         }
+        let matrix = &matrices[which];
+        fill(
+            scratch,
+            which,
+            Patch {
+                rows: row..rows.min(row + patch_rows),
+                cols: col..matrix.cols.min(col + patch_cols),
+                matrix,
+            },
+        );
     };
 
     let threads = threads.min(count);
     if threads <= 1 {
         let mut scratch = scratch();
-        return (0..count).for_each(|index| fill(&mut scratch, patch(index)));
+        return (0..count).for_each(|index| fill(&mut scratch, index));
     }
     let first_of = |share: usize| share * count / threads;
     let cursors: Vec<_> = (0..threads).map(|share| Cursor(first_of(share).into())).collect();
@@ -97,7 +125,7 @@ pub fn for_each_patch<T: Send, S>(
             let take = || Some(cursors[share].0.fetch_add(1, Relaxed));
             for index in core::iter::from_fn(take).take_while(|&index| index < first_of(share + 1))
             {
-                fill(&mut scratch, patch(index));
+                fill(&mut scratch, index);
             }
         }
     });

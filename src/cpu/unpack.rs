@@ -3,7 +3,7 @@
 use core::marker::PhantomData;
 
 use super::isa::Isa;
-use crate::format::{Described, Levels, Line, STEP, Spec, Tile};
+use crate::format::{Described, Levels, Line, STEP, Scale, Spec, Subs, Tile};
 
 /// The groups of four codes in a step.
 pub const QUADS: usize = STEP / 4;
@@ -31,6 +31,16 @@ fn plane<I: Isa>(isa: I, lines: &[Line], bits: usize, below: usize, quad: usize)
         false => isa.shift_left(words, (below - shift) as u32),
     };
     isa.and(moved, isa.splat_int((((1 << bits) - 1) << below) * 0x0101_0101))
+}
+
+/// The magnitude of the E4M3 float in each lane's low byte, over 256. No subnormal f32 is made,
+/// which some processors take a hundred cycles over.
+#[inline(always)]
+pub fn e4m3_over_256<I: Isa>(isa: I, codes: I::Int) -> I::Float {
+    let bits = isa.shift_left(isa.and(codes, isa.splat_int(0x7f)), 20);
+    // Read as if normal, the subnormals lie above this line and all others below it.
+    let normal = isa.reinterpret(isa.xor(bits, isa.splat_int(112 << 23)));
+    isa.min(normal, isa.mul_add(normal, isa.splat(2.0), isa.splat(-1.0 / 16384.0)))
 }
 
 /// A matrix in memory, with its format as a type.
@@ -76,18 +86,22 @@ impl<'a, C: Described> StepOf<'a, C> {
         if high == 0 { codes } else { isa.xor(codes, plane(isa, self.lines, high, low, quad)) }
     }
 
-    /// Four levels of each row plus `bias`, which is 0 or 128, for a format with wide levels.
+    /// Four levels of each row, each plus `bias`, in a byte that may wrap.
     #[inline(always)]
-    pub fn wide_levels<I: Isa>(&self, isa: I, quad: usize, bias: u8) -> I::Int {
+    pub fn levels<I: Isa>(&self, isa: I, quad: usize, bias: u8) -> I::Int {
         let codes = self.codes(isa, quad);
         match C::SPEC.levels {
             Levels::Table(table) => {
-                let table = u128::from_le_bytes(bytemuck::cast(*table));
-                let bias = u128::from_le_bytes([bias; 16]);
-                isa.look_up(&(table ^ bias).to_le_bytes(), codes)
+                let mut raised = [0; 16];
+                for (raised, level) in raised.iter_mut().zip(table.levels) {
+                    *raised = bias.wrapping_add_signed(level);
+                }
+                isa.look_up(&raised, codes)
             }
+            Levels::Linear { offset } if offset == bias => codes,
             Levels::Linear { offset } => {
-                isa.xor(codes, isa.splat_int(u32::from_le_bytes([offset ^ bias; 4])))
+                debug_assert!(offset == 128 && bias == 0);
+                isa.xor(codes, isa.splat_int(0x8080_8080))
             }
         }
     }
@@ -95,26 +109,43 @@ impl<'a, C: Described> StepOf<'a, C> {
     /// The whole scale of the step's `group`.
     #[inline(always)]
     pub fn scale<I: Isa>(&self, isa: I, group: usize) -> I::Float {
-        self.float_times_sub(isa, 0, C::SPEC.sub_scales_at(self.first_group + group))
+        let scale = match C::SPEC.scale {
+            Scale::One => isa.splat(1.0),
+            // The lowest byte gives zero for 2^-128.
+            Scale::PowerOfTwo => {
+                let exponent = isa.and(isa.load_i8(field(self.header, 0)), isa.splat_int(0xff));
+                isa.mul(isa.reinterpret(isa.shift_left(exponent, 23)), isa.splat(0.5))
+            }
+            Scale::F16 => isa.load_f16(field(self.header, 0)),
+            Scale::F32 => isa.load(&bytemuck::cast::<Line, _>(*field(self.header, 0))),
+        };
+        let at = C::SPEC.sub_scales_at(self.first_group + group);
+        let sub_scale = match C::SPEC.subs {
+            Subs::None => return scale,
+            Subs::Bytes(..) => isa.to_float(isa.load_i8(field(self.header, at))),
+            Subs::Nibbles => {
+                isa.to_float(isa.and(isa.load_i8(field(self.header, at)), isa.splat_int(0xf)))
+            }
+            Subs::HalvedE4M3 => {
+                isa.mul(e4m3_over_256(isa, isa.load_i8(field(self.header, at))), isa.splat(128.0))
+            }
+        };
+        isa.mul(scale, sub_scale)
     }
 
     /// The whole minimum of the step's `group`.
     #[inline(always)]
     pub fn minimum<I: Isa>(&self, isa: I, group: usize) -> I::Float {
-        let sub_at = C::SPEC.sub_minimums_at(self.first_group + group);
-        self.float_times_sub(isa, C::SPEC.minimums_at(), sub_at)
-    }
-
-    #[inline(always)]
-    fn float_times_sub<I: Isa>(&self, isa: I, float_at: usize, sub_at: usize) -> I::Float {
-        let float = match C::SPEC.scale_bytes {
-            2 => isa.load_f16(field(self.header, float_at)),
-            _ => isa.load(&bytemuck::cast::<Line, _>(*field(self.header, float_at))),
-        };
-        match C::SPEC.sub_scales {
-            Some(_) => isa.mul(float, isa.to_float(isa.load_i8(field(self.header, sub_at)))),
-            None => float,
+        let minimum = isa.load_f16(field(self.header, C::SPEC.minimums_at()));
+        if !C::SPEC.subs.exist() {
+            return minimum;
         }
+        let mut sub =
+            isa.load_i8(field(self.header, C::SPEC.sub_minimums_at(self.first_group + group)));
+        if matches!(C::SPEC.subs, Subs::Nibbles) {
+            sub = isa.and(isa.shift_right(sub, 4), isa.splat_int(0xf));
+        }
+        isa.mul(minimum, isa.to_float(sub))
     }
 
     /// Asks for the same step of the tile that lies `codes` and `headers` bytes further on.
@@ -128,16 +159,10 @@ impl<'a, C: Described> StepOf<'a, C> {
     }
 }
 
-/// The offset of a format whose codes are small enough to multiply as they are.
+/// What makes a format's levels unsigned, if they then stay small enough to multiply as they are.
 ///
-/// The others have wide levels: a table, or eight bits around an offset of 128.
+/// The others are wide: they take all eight bits.
 pub const fn narrow_offset(spec: &Spec) -> Option<u8> {
-    match spec.levels {
-        Levels::Linear { offset } if spec.bits < 8 => Some(offset),
-        Levels::Linear { offset } => {
-            assert!(offset == 128);
-            None
-        }
-        Levels::Table(_) => None,
-    }
+    let (low, high) = spec.level_range();
+    if high - low < 128 { Some(-low as u8) } else { None }
 }

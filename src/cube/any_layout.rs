@@ -185,16 +185,18 @@ pub fn many_rows<F: Float>(
         values[unit] = four;
         sync_cube();
 
-        // A stage is summed apart, which keeps rounding errors from piling up.
-        #[unroll]
-        for row in 0..4usize {
-            let mut part = Four::new(0f32);
+        if first_row + unit / fours * 4 < extent.rows {
+            // A stage is summed apart, which keeps rounding errors from piling up.
             #[unroll]
-            for depth in 0..DEPTH {
-                part += weights[depth * fours + unit % fours]
-                    * Four::new(values[unit / fours * DEPTH + depth].extract(row));
+            for row in 0..4usize {
+                let mut part = Four::new(0f32);
+                #[unroll]
+                for depth in 0..DEPTH {
+                    part += weights[depth * fours + unit % fours]
+                        * Four::new(values[unit / fours * DEPTH + depth].extract(row));
+                }
+                totals[row] += part;
             }
-            totals[row] += part;
         }
         sync_cube();
     }

@@ -14,7 +14,9 @@ use super::decode::{self, copy_word::CopyWord, decode_kernel::DecodeKernel};
 use super::encode::write_codes::WriteCodes;
 use super::launch::cube_dim;
 use super::matmul::tallest_band;
+use super::panels::decode_tiles::DecodeTiles;
 use super::read::{Axis, AxisCompilationArg, Kind, RegionsCompilationArg, View};
+use super::rounding::round_steps::RoundSteps;
 use super::scales::{
     Rule, largest_scale::LargestScale, summarize::Summarize, write_scales::WriteScales,
 };
@@ -25,8 +27,17 @@ use crate::format::Layout;
 const BUFFER: BufferCompilationArg = BufferCompilationArg { inplace: None };
 const AXIS: AxisCompilationArg =
     AxisCompilationArg { len: (), block: (), code_stride: (), scale_stride: () };
-const REGIONS: RegionsCompilationArg =
-    RegionsCompilationArg { scales: (), global: (), steps: (), blocks: (), code: (), scale: () };
+const REGIONS: RegionsCompilationArg = RegionsCompilationArg {
+    scales: (),
+    global: (),
+    steps: (),
+    blocks: (),
+    cols: (),
+    block: (),
+    zeros: (),
+    code: (),
+    scale: (),
+};
 const MATRIX: MatrixCompilationArg =
     MatrixCompilationArg { regions: REGIONS, outputs: AXIS, inputs: AXIS };
 const EXTENT: ExtentCompilationArg = ExtentCompilationArg { rows: (), outputs: (), pitch: () };
@@ -95,8 +106,10 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
         f32
     );
     match kind {
-        Kind::Plain(_) => {}
+        Kind::Plain(_) | Kind::Coded(_) | Kind::Scaled(_) => {}
         Kind::Tiled(spec) => {
+            add!("decode_tiles", DecodeTiles, BUFFER, BUFFER, BUFFER, REGIONS, (), (), spec, f16);
+            add!("round_steps", RoundSteps, BUFFER, BUFFER, (), f16);
             add!(
                 "stream_exact",
                 StreamTiles,

@@ -1,16 +1,16 @@
 //! Picks and launches the kernel for a product.
 
+use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::ops::{FloatTensorOps, PadMode};
-use burn::backend::{Slice, TensorMetadata};
+use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
-use burn_cubecl::{CubeBackend, kernel::into_contiguous};
 use cubecl::features::Plane;
 
 use super::any_layout::{MatrixLaunch, Quads, SIDE, few_rows, many_rows};
 use super::band::{ExtentLaunch, Options};
-use super::decode::decode_view;
 use super::launch::{UNITS, buffer, cube_dim, cubes_for, empty};
+use super::panels::by_panel;
 use super::read::{Kind, View, axis_arg};
 use super::stream::stream_tiles;
 use crate::format::grid::Axis;
@@ -57,7 +57,7 @@ pub fn matmul(
             planes: properties.features.plane.contains(Plane::Ops)
                 && properties.hardware.plane_size_min >= 4,
         },
-        Compute::Exact => Kernel::Staged,
+        Compute::Exact | Compute::Fp8 => Kernel::Staged,
         Compute::Int8 => Kernel::Panels { bytes: PANEL_BYTES },
     };
     let out = empty(words, shape, input.dtype);
@@ -85,7 +85,9 @@ pub fn multiply(
     let extent = |pitch| ExtentLaunch::new(rows, outputs.len, pitch);
 
     match kernel {
-        Kernel::Panels { bytes } => return by_panel(input, words, &view, bytes, out),
+        Kernel::Panels { bytes } => {
+            return by_panel(input, words, &view, product.sums_rows, bytes, out);
+        }
         Kernel::Staged => {
             let cubes = cubes_for(client, UNITS * rows.div_ceil(SIDE) * outputs.len.div_ceil(SIDE));
             many_rows::launch(
@@ -164,7 +166,7 @@ pub(super) fn tallest_band(kind: Kind, sums_rows: bool) -> usize {
     }
 }
 
-fn padded(input: CubeTensor, pitch: usize) -> CubeTensor {
+pub(super) fn padded(input: CubeTensor, pitch: usize) -> CubeTensor {
     let mut padding = vec![(0, 0); input.rank()];
     let extra = pitch - input.shape()[input.rank() - 1];
     padding[input.rank() - 1].1 = extra;
@@ -183,34 +185,4 @@ fn quads(view: &View) -> Quads {
         (outputs, inputs) if runs(inputs, outputs) => Quads::Inputs,
         _ => Quads::None,
     }
-}
-
-fn by_panel(
-    input: CubeTensor,
-    words: &CubeTensor,
-    view: &View,
-    bytes: usize,
-    out: CubeTensor,
-) -> CubeTensor {
-    let (outputs, inputs, shape) = (view.axes[0], view.axes[1], out.shape());
-    let rows = shape.num_elements() / outputs.len;
-    let input = CubeBackend::float_reshape(into_contiguous(input), [rows, inputs.len].into());
-    let mut out = CubeBackend::float_reshape(out, [rows, outputs.len].into());
-    // A panel starts a block or lies within one.
-    let whole = if outputs.blocks() > 1 { outputs.block } else { 1 };
-    let height = (bytes / (inputs.len * out.dtype.size()) / whole).max(1) * whole;
-    for first in (0..outputs.len).step_by(height) {
-        let range = first..outputs.len.min(first + height);
-        let mut panel = view.clone();
-        (panel.origin, panel.axes[0].len) = (view.origin.along(&outputs, first), range.len());
-        let weights =
-            CubeBackend::float_transpose(decode_view(words, &panel, None, Some(out.dtype)));
-        let part = CubeBackend::float_matmul(input.clone(), weights);
-        out = if range.len() == outputs.len {
-            part
-        } else {
-            CubeBackend::float_slice_assign(out, &[Slice::full(), range.into()], part)
-        };
-    }
-    CubeBackend::float_reshape(out, shape)
 }

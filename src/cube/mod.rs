@@ -2,6 +2,7 @@
 
 mod any_layout;
 mod band;
+mod coded;
 #[cfg(feature = "testing")]
 mod cuda_source;
 mod decode;
@@ -10,9 +11,13 @@ mod launch;
 mod matmul;
 mod narrow;
 mod numbers;
+mod panels;
+mod quarter;
 mod read;
+mod rounding;
 mod scales;
 mod stream;
+mod tiles;
 
 #[cfg(feature = "testing")]
 pub use cuda_source::cuda_sources;

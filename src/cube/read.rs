@@ -2,14 +2,21 @@
 
 use cubecl::prelude::*;
 
-use super::numbers::{Minifloat, signed_field, unsigned_level, widen, widen_scale};
+use super::coded::coded_value;
+use super::numbers::{Minifloat, signed_field, widen, widen_scale};
+use super::tiles::{scaled_value, tile_value};
+use crate::format::coded::{self, CodedSpec};
 use crate::format::scheme::{Coding, ScaleDtype};
-use crate::format::{LANES, Layout, Levels, PlainFormat, STEP, Spec, grid};
+use crate::format::{Absmax, Coded, LANES, Layout, PlainFormat, STEP, Scaled, Spec, Tiles, grid};
 
 /// The part of a layout that a kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(clippy::large_enum_variant)] // Kernels take it by value, at compile time.
 pub enum Kind {
     Tiled(Spec),
+    Coded(CodedSpec),
+    /// Its block is left out, and given at run time.
+    Scaled(Absmax),
     Plain(ScaleDtype),
     Grid(Coding),
 }
@@ -28,11 +35,15 @@ impl Kind {
 pub struct Regions {
     /// The word that the scales or headers start at.
     pub scales: usize,
-    /// The word that holds a grid's global scale.
+    /// The word that holds a grid's global scale, or that a format's tables start at.
     pub global: usize,
-    /// The steps and blocks in a row of tiles.
+    /// The steps in a row, and the blocks in it or, where they cross rows, in all.
     pub steps: usize,
     pub blocks: usize,
+    /// For blocks that cross rows: the values in a row and in a block, and the zero points' word.
+    pub cols: usize,
+    pub block: usize,
+    pub zeros: usize,
     /// The indices of the first value.
     pub code: usize,
     pub scale: usize,
@@ -69,7 +80,7 @@ pub struct View {
     pub kind: Kind,
     pub axes: Vec<grid::Axis>,
     pub origin: grid::Place,
-    regions: [usize; 4],
+    regions: [usize; 7],
 }
 
 impl View {
@@ -80,15 +91,35 @@ impl View {
             code_stride,
             scale_stride,
         };
-        let (kind, axes, origin, regions) = match layout {
-            Layout::Tiled(tiles) => {
-                let regions =
-                    [tiles.count() * tiles.tile_bytes().0 / 4, 0, tiles.steps(), tiles.blocks()];
-                (
-                    Kind::Tiled(tiles.format.spec()),
-                    vec![axis(tiles.rows, 1, 0), axis(tiles.cols, 0, 1)],
-                    Default::default(),
-                    regions,
+        let [rows, cols] = layout.matrix();
+        let by_row_and_column = |kind, regions| Self {
+            kind,
+            axes: vec![axis(rows, 1, 0), axis(cols, 0, 1)],
+            origin: Default::default(),
+            regions,
+        };
+        let steps = cols.div_ceil(STEP);
+        match layout {
+            Layout::Tiled(tiles @ Tiles { format, .. }) => {
+                let headers = tiles.count() * tiles.tile_bytes().0 / 4;
+                by_row_and_column(
+                    Kind::Tiled(format.spec()),
+                    [headers, 0, steps, tiles.blocks(), 0, 0, 0],
+                )
+            }
+            Layout::Coded(matrix @ Coded { format, .. }) => {
+                let blocks = cols.div_ceil(coded::BLOCK);
+                by_row_and_column(
+                    Kind::Coded(format.spec()),
+                    [0, matrix.codebook_at() / 4, steps, blocks, 0, 0, 0],
+                )
+            }
+            Layout::Scaled(scaled @ Scaled { format, .. }) => {
+                let (scales, tables) = (scaled.scales_at() / 4, scaled.tables_at() / 4);
+                let zeros = scales + scaled.scale_bytes() / 4;
+                by_row_and_column(
+                    Kind::Scaled(format.per_channel()),
+                    [scales, tables, steps, scaled.blocks(), cols, scaled.block(), zeros],
                 )
             }
             Layout::Plain(plain) => {
@@ -97,26 +128,33 @@ impl View {
                     PlainFormat::F16 => ScaleDtype::F16,
                     PlainFormat::BF16 => ScaleDtype::BF16,
                 };
-                (
-                    Kind::Plain(dtype),
-                    vec![axis(plain.rows, plain.cols, 0), axis(plain.cols, 1, 0)],
-                    Default::default(),
-                    [0; 4],
-                )
+                Self {
+                    axes: vec![axis(rows, cols, 0), axis(cols, 1, 0)],
+                    ..by_row_and_column(Kind::Plain(dtype), [0; 7])
+                }
             }
-            Layout::Grid(grid) => (
-                Kind::Grid(grid.coding()),
-                grid.axes.clone(),
-                grid.origin,
-                [grid.scales_at() / 4, grid.global_at() / 4, 0, 0],
-            ),
-        };
-        Self { kind, axes, origin, regions }
+            Layout::Grid(grid) => Self {
+                kind: Kind::Grid(grid.coding()),
+                axes: grid.axes.clone(),
+                origin: grid.origin,
+                regions: [grid.scales_at() / 4, grid.global_at() / 4, 0, 0, 0, 0, 0],
+            },
+        }
     }
 
     pub fn regions(&self) -> RegionsLaunch {
-        let [scales, global, steps, blocks] = self.regions;
-        RegionsLaunch::new(scales, global, steps, blocks, self.origin.code, self.origin.scale)
+        let [scales, global, steps, blocks, cols, block, zeros] = self.regions;
+        RegionsLaunch::new(
+            scales,
+            global,
+            steps,
+            blocks,
+            cols,
+            block,
+            zeros,
+            self.origin.code,
+            self.origin.scale,
+        )
     }
 
     pub fn all_axes(&self) -> SequenceArg<Axis> {
@@ -137,7 +175,12 @@ pub fn bytes_at(words: &[u32], first_word: usize, byte: usize) -> u32 {
 }
 
 #[cube]
-fn float_at(words: &[u32], first_word: usize, index: usize, #[comptime] dtype: ScaleDtype) -> f32 {
+pub fn float_at(
+    words: &[u32],
+    first_word: usize,
+    index: usize,
+    #[comptime] dtype: ScaleDtype,
+) -> f32 {
     let size = comptime!(burn_std::quantization::scale_size(dtype));
     widen_scale(bytes_at(words, first_word, index * size), dtype)
 }
@@ -175,96 +218,6 @@ pub fn grid_level(code: u32, #[comptime] coding: Coding) -> f32 {
     }
 }
 
-/// Four entries of a format's table.
-pub fn table_word(spec: Spec, index: usize) -> u32 {
-    u32::from_le_bytes(core::array::from_fn(|byte| spec.level((4 * index + byte) as u8) as u8))
-}
-
-/// A table's entry in the low byte.
-#[cube]
-pub fn table_entry(code: u32, #[comptime] spec: Spec) -> u32 {
-    let even = (code & 4) == 0;
-    let low = select(
-        even,
-        comptime!(table_word(spec, 0)).runtime(),
-        comptime!(table_word(spec, 1)).runtime(),
-    );
-    let high = select(
-        even,
-        comptime!(table_word(spec, 2)).runtime(),
-        comptime!(table_word(spec, 3)).runtime(),
-    );
-    (select(code < 8, low, high) >> ((code & 3) * 8)) & 0xff
-}
-
-/// The offset of evenly spaced levels, or `None` for a table.
-pub fn linear_offset(spec: Spec) -> Option<u32> {
-    match spec.levels {
-        Levels::Linear { offset } => Some(offset.into()),
-        Levels::Table(_) => None,
-    }
-}
-
-#[cube]
-fn plane_bits(
-    words: &[u32],
-    step_word: usize,
-    within: usize,
-    #[comptime] bits: usize,
-    #[comptime] below: usize,
-) -> u32 {
-    let quad = within / 4;
-    let word = words[step_word + (below + quad % bits) * LANES];
-    ((word >> u32::cast_from(within % 4 * 8 + quad / bits * bits)) & comptime!((1u32 << bits) - 1))
-        << comptime!(below as u32)
-}
-
-#[cube]
-fn tile_value(
-    words: &[u32],
-    regions: &Regions,
-    row: usize,
-    col: usize,
-    #[comptime] spec: Spec,
-) -> f32 {
-    let (tile, lane) = (row / LANES, row % LANES);
-    let step_word = (tile * regions.steps + col / STEP) * comptime!(spec.bits * LANES) + lane;
-    let mut code = plane_bits(words, step_word, col % STEP, comptime!(spec.planes().0), 0usize);
-    if comptime!(spec.planes().1 > 0) {
-        code |= plane_bits(
-            words,
-            step_word,
-            col % STEP,
-            comptime!(spec.planes().1),
-            comptime!(spec.planes().0),
-        );
-    }
-    let level = if comptime!(linear_offset(spec).is_some()) {
-        unsigned_level(code, comptime!(linear_offset(spec).unwrap_or(0)))
-    } else {
-        signed_field(table_entry(code, spec), 0u32, 8u32)
-    };
-
-    let header = regions.scales
-        + (tile * regions.blocks + col / comptime!(spec.block))
-            * comptime!(spec.header_bytes() / 4);
-    let group = col % comptime!(spec.block) / comptime!(spec.group);
-    let sub_at = comptime!(spec.sub_scales_at(0))
-        + group * comptime!(spec.sub_scales_at(1) - spec.sub_scales_at(0))
-        + lane;
-    let mut scale = float_at(words, header, lane, ScaleDtype::F16);
-    if comptime!(spec.sub_scales.is_some()) {
-        scale *= signed_field(bytes_at(words, header, sub_at), 0u32, 8u32);
-    }
-    let mut value = scale * level;
-    if comptime!(spec.minimum) {
-        let minimum =
-            float_at(words, header + comptime!(spec.minimums_at() / 4), lane, ScaleDtype::F16);
-        value -= minimum * signed_field(bytes_at(words, header, sub_at + LANES), 0u32, 8u32);
-    }
-    value
-}
-
 /// The value at two indices that count from the view's first value.
 #[cube]
 pub fn value_at(
@@ -277,6 +230,8 @@ pub fn value_at(
     let (code, scale) = (regions.code + code, regions.scale + scale);
     match kind {
         Kind::Tiled(spec) => tile_value(words, regions, code, scale, spec),
+        Kind::Coded(spec) => coded_value(words, regions, code, scale, spec),
+        Kind::Scaled(format) => scaled_value(words, regions, code, scale, format),
         Kind::Plain(dtype) => float_at(words, 0usize, code, dtype),
         Kind::Grid(coding) => {
             grid_scale(words, regions, scale, coding)

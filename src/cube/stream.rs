@@ -6,112 +6,13 @@
 use cubecl::prelude::*;
 
 use super::band::{Extent, Four, Options, SLICES, reduce, zeroed};
-use super::numbers::{MAGNITUDE, Minifloat, signed_field, widen};
-use super::read::{Regions, linear_offset, table_entry};
+use super::launch::UNITS;
+use super::quarter::{
+    byte_levels, byte_offset, codes_of, float_levels, group_floats, load_lines, shared_table,
+};
+use super::read::Regions;
+use super::rounding::round_step;
 use crate::format::{STEP, Spec};
-
-#[cube]
-fn plane(
-    lines: &Array<Four<u32>>,
-    #[comptime] quad: usize,
-    #[comptime] bits: usize,
-    #[comptime] below: usize,
-) -> Four<u32> {
-    let moved =
-        lines[comptime!(below + quad % bits)] >> Four::new(comptime!((quad / bits * bits) as u32));
-    (moved & Four::new(comptime!(((1u32 << bits) - 1) * 0x0101_0101)))
-        << Four::new(comptime!(below as u32))
-}
-
-/// Four codes, a byte each, for each of four outputs.
-#[cube]
-fn codes_of(
-    lines: &Array<Four<u32>>,
-    #[comptime] quad: usize,
-    #[comptime] spec: Spec,
-) -> Four<u32> {
-    let mut codes = plane(lines, quad, comptime!(spec.planes().0), 0usize);
-    if comptime!(spec.planes().1 > 0) {
-        codes |= plane(lines, quad, comptime!(spec.planes().1), comptime!(spec.planes().0));
-    }
-    codes
-}
-
-#[cube]
-fn halves(words: &[u32], at: usize) -> Four<f32> {
-    let mut floats = Four::<f32>::empty();
-    #[unroll]
-    for lane in 0..4usize {
-        floats.insert(
-            lane,
-            widen(
-                words[at + comptime!(lane / 2)] >> comptime!(16 * (lane as u32 % 2)),
-                Minifloat::F16,
-            ),
-        );
-    }
-    floats
-}
-
-#[cube]
-fn signed_bytes(word: u32) -> Four<f32> {
-    let mut floats = Four::<f32>::empty();
-    #[unroll]
-    for lane in 0..4usize {
-        floats.insert(lane, signed_field(word, comptime!(8 * lane as u32).runtime(), 8u32));
-    }
-    floats
-}
-
-#[cube]
-fn look_up(table: &Shared<[u32]>, codes: Four<u32>) -> Four<u32> {
-    let mut entries = Four::<u32>::empty();
-    #[unroll]
-    for lane in 0..4usize {
-        entries.insert(lane, table[usize::cast_from(codes.extract(lane))]);
-    }
-    entries
-}
-
-#[cube]
-fn byte_of(codes: Four<u32>, #[comptime] byte: usize) -> Four<u32> {
-    (codes >> Four::new(comptime!(8 * byte as u32))) & Four::new(0xffu32)
-}
-
-/// The levels of code `byte` of a quad. `table` holds the bits of each level as an f32.
-#[cube]
-fn float_levels(
-    codes: Four<u32>,
-    table: &Shared<[u32]>,
-    #[comptime] byte: usize,
-    #[comptime] spec: Spec,
-) -> Four<f32> {
-    if comptime!(linear_offset(spec).is_some()) {
-        // As `unsigned_level`.
-        let raised = Four::<f32>::reinterpret(byte_of(codes, byte) | Four::new(0x4b00_0000u32));
-        raised - Four::new(comptime!((8_388_608 + linear_offset(spec).unwrap_or(0)) as f32))
-    } else {
-        Four::<f32>::reinterpret(look_up(table, byte_of(codes, byte)))
-    }
-}
-
-/// A quad's levels as signed bytes. `table` holds each level as a byte.
-#[cube]
-fn byte_levels(codes: Four<u32>, table: &Shared<[u32]>, #[comptime] spec: Spec) -> Four<i32> {
-    let mut levels = Four::new(0u32);
-    if comptime!(linear_offset(spec).is_some()) {
-        // Subtracts in every byte at once: the top bits lend, and are then flipped back.
-        levels = (codes
-            + Four::new(comptime!((128 - linear_offset(spec).unwrap_or(0)) * 0x0101_0101)))
-            ^ Four::new(0x8080_8080u32);
-    } else {
-        #[unroll]
-        for byte in 0..4usize {
-            levels |= look_up(table, byte_of(codes, byte)) << Four::new(comptime!(8 * byte as u32));
-        }
-    }
-    Four::<i32>::reinterpret(levels)
-}
 
 #[cube]
 fn dot_each(levels: Four<i32>, four: i32, sums: Four<i32>) -> Four<i32> {
@@ -123,36 +24,45 @@ fn dot_each(levels: Four<i32>, four: i32, sums: Four<i32>) -> Four<i32> {
     result
 }
 
-/// Rounds a step of activations to bytes in `quads`, and gives their scale.
+/// Lets each unit round one step of one row, from step `first` on, for the whole cube.
 #[cube]
-fn quantize(values: &Array<Four<f32>>, quads: &mut Array<i32>, #[comptime] first: usize) -> f32 {
-    // Compared as integers, a NaN is the largest magnitude and so reaches the scale.
-    let mut peaks = Four::new(0u32);
+fn share_rounded<F: Float>(
+    input: &[Four<F>],
+    extent: &Extent,
+    first: usize,
+    quads: &mut Shared<[Four<i32>]>,
+    numbers: &mut Shared<[Four<f32>]>,
+    #[comptime] rows: usize,
+) {
+    let (unit, steps) = (usize::cast_from(UNIT_POS), comptime!(UNITS / rows));
+    let row = min(extent.first_row(rows) + unit / steps, extent.rows - 1);
+    let step = min(first + unit % steps, extent.pitch / STEP - 1);
+    let mut levels = Array::<Four<f32>>::new(8usize);
+    let mut floats =
+        Four::new(round_step::<F>(input, (row * extent.pitch + step * STEP) / 4, &mut levels));
+    sync_cube();
     #[unroll]
-    for quad in 0..comptime!(STEP / 4) {
-        peaks = max(
-            peaks,
-            Four::<u32>::reinterpret(values[comptime!(first + quad)]) & Four::new(MAGNITUDE),
-        );
+    for half in 0..2usize {
+        let mut words = Four::<i32>::empty();
+        let mut sum = 0i32;
+        #[unroll]
+        for quad in 0..4usize {
+            let bytes =
+                Four::<u32>::reinterpret(levels[comptime!(4 * half + quad)]) & Four::new(0xffu32);
+            let word = i32::reinterpret(
+                bytes.extract(0usize)
+                    | bytes.extract(1usize) << 8
+                    | bytes.extract(2usize) << 16
+                    | bytes.extract(3usize) << 24,
+            );
+            words.insert(quad, word);
+            sum = dp4a(0x0101_0101i32, word, sum);
+        }
+        quads[comptime!(half * UNITS) + unit] = words;
+        floats.insert(half, f32::cast_from(sum));
     }
-    let peak = max(
-        max(peaks.extract(0usize), peaks.extract(1usize)),
-        max(peaks.extract(2usize), peaks.extract(3usize)),
-    );
-    let inverse =
-        select(peak < comptime!(1e-35f32.to_bits()), 0f32, 127f32 / f32::reinterpret(peak));
-    #[unroll]
-    for quad in 0..comptime!(STEP / 4) {
-        let rounded =
-            values[comptime!(first + quad)] * Four::new(inverse) + Four::new(12_582_912f32);
-        let bytes = Four::<u32>::reinterpret(rounded) & Four::new(0xffu32);
-        let word = bytes.extract(0usize)
-            | bytes.extract(1usize) << 8
-            | bytes.extract(2usize) << 16
-            | bytes.extract(3usize) << 24;
-        quads[comptime!(first + quad)] = i32::reinterpret(word);
-    }
-    f32::reinterpret(peak) / 127f32
+    numbers[unit] = floats;
+    sync_cube();
 }
 
 /// `lines` and `words` are the same buffer. The input's rows are padded to whole steps with zeros.
@@ -169,114 +79,102 @@ pub fn stream_tiles<F: Float>(
     #[comptime] options: Options,
     #[define(F)] _dtype: ElemType,
 ) {
-    let (rows, bits, int8) =
-        (comptime!(options.rows), comptime!(spec.bits), comptime!(options.int8));
-    let (quads, group_quads) = (comptime!(STEP / 4), comptime!(spec.group / 4));
+    let (rows, int8) = (comptime!(options.rows), comptime!(options.int8));
+    let (group_quads, shared_steps) = (comptime!(spec.group / 4), comptime!(UNITS / rows));
+    let needs_sums = comptime!(spec.minimum || (int8 && byte_offset(spec) > 0));
     let unit = usize::cast_from(UNIT_POS);
     let (tile, quarter) = (extent.tile(), unit % 4);
-
-    let mut table = Shared::<[u32]>::new_slice(16usize);
-    if comptime!(linear_offset(spec).is_none()) {
-        if unit < 16 {
-            let entry = table_entry(UNIT_POS, spec);
-            table[unit] =
-                if int8 { entry } else { u32::reinterpret(signed_field(entry, 0u32, 8u32)) };
-        }
-        sync_cube();
-    }
+    let table = shared_table(spec, int8);
+    // For each step: its rounded activations, and the sums of its halves before its scale.
+    let mut quads =
+        Shared::<[Four<i32>]>::new_slice(comptime!(if int8 { 2 * UNITS } else { 1usize }));
+    let mut numbers =
+        Shared::<[Four<f32>]>::new_slice(comptime!(if int8 { UNITS } else { 1usize }));
 
     let mut totals = zeroed::<f32>(rows);
-    let mut step = unit / 4;
-    while step < regions.steps {
-        let mut step_lines = Array::<Four<u32>>::new(bits);
-        #[unroll]
-        for line in 0..bits {
-            step_lines[line] = lines[((tile * regions.steps + step) * bits + line) * 4 + quarter];
+    let mut first = 0usize;
+    while first < regions.steps {
+        // Asked for first, the weights are on their way while the activations are rounded.
+        let step = min(first + unit / 4, regions.steps - 1);
+        let loaded = load_lines(lines, &regions, tile, step, quarter, spec);
+        #[allow(clippy::collapsible_if)] // The first is decided at compile time.
+        if int8 {
+            if first.is_multiple_of(shared_steps) {
+                share_rounded::<F>(input, &extent, first, &mut quads, &mut numbers, rows);
+            }
         }
-        let block = tile * regions.blocks + step / comptime!(spec.block / STEP);
-        let header = regions.scales + block * comptime!(spec.header_bytes() / 4);
-        let block_scale = halves(words, header + 2 * quarter);
-
-        let mut values = Array::<Four<f32>>::new(comptime!(rows * quads));
-        let mut rounded = Array::<i32>::new(comptime!(rows * quads));
-        let mut input_scales = Array::<f32>::new(rows);
-        #[unroll]
-        for row in 0..rows {
-            let first = min(extent.first_row(rows) + row, extent.rows - 1) * (extent.pitch / 4)
-                + step * quads;
+        if step == first + unit / 4 {
             #[unroll]
-            for quad in 0..quads {
-                values[comptime!(row * quads + quad)] = Four::<f32>::cast_from(input[first + quad]);
-            }
-            input_scales[row] = if int8 {
-                quantize(&values, &mut rounded, comptime!(row * quads))
-            } else {
-                1f32.runtime()
-            };
-        }
-
-        #[unroll]
-        for group in 0..comptime!(quads / group_quads) {
-            let in_block =
-                step % comptime!(spec.block / STEP) * comptime!(quads / group_quads) + group;
-            let group_words = comptime!((spec.sub_scales_at(1) - spec.sub_scales_at(0)) / 4);
-            let subs =
-                header + comptime!(spec.sub_scales_at(0) / 4) + in_block * group_words + quarter;
-            let mut scale = block_scale;
-            if comptime!(spec.sub_scales.is_some()) {
-                scale *= signed_bytes(words[subs]);
-            }
-            let mut minimum = Four::new(0f32);
-            if comptime!(spec.minimum) {
-                minimum = halves(words, header + comptime!(spec.minimums_at() / 4) + 2 * quarter)
-                    * signed_bytes(words[subs + 4]);
-            }
-
-            let mut products = zeroed::<f32>(rows);
-            let mut dots = zeroed::<i32>(rows);
-            // Every lane holds the sum of the activations, which multiplies the minimum.
-            let mut sums = zeroed::<f32>(rows);
-            #[unroll]
-            for quad in comptime!(group * group_quads)..comptime!((group + 1) * group_quads) {
-                let codes = codes_of(&step_lines, quad, spec);
-                if int8 {
-                    let levels = byte_levels(codes, &table, spec);
-                    #[unroll]
-                    for row in 0..rows {
-                        let four = rounded[comptime!(row * quads + quad)];
-                        dots[row] = dot_each(levels, four, dots[row]);
-                        if comptime!(spec.minimum) {
-                            sums[row] +=
-                                Four::new(f32::cast_from(dp4a(0x0101_0101i32, four, 0i32)));
-                        }
-                    }
-                } else {
-                    #[unroll]
-                    for byte in 0..4usize {
-                        let levels = float_levels(codes, &table, byte, spec);
+            for group in 0..comptime!(STEP / spec.group) {
+                let mut products = zeroed::<f32>(rows);
+                let mut dots = zeroed::<i32>(rows);
+                // Every lane holds the sum of the activations.
+                let mut sums = zeroed::<f32>(rows);
+                #[unroll]
+                for quad in comptime!(group * group_quads)..comptime!((group + 1) * group_quads) {
+                    let codes = codes_of(&loaded, quad, spec);
+                    if int8 {
+                        let levels = byte_levels(codes, &table, spec);
                         #[unroll]
                         for row in 0..rows {
-                            let value =
-                                Four::new(values[comptime!(row * quads + quad)].extract(byte));
-                            products[row] += levels * value;
-                            if comptime!(spec.minimum) {
-                                sums[row] += value;
+                            let at = comptime!(row * shared_steps) + step % shared_steps;
+                            let four = quads[comptime!(quad / 4 * UNITS) + at]
+                                .extract(comptime!(quad % 4));
+                            dots[row] = dot_each(levels, four, dots[row]);
+                            if comptime!(needs_sums && quad % 4 == 0) {
+                                sums[row] += Four::new(numbers[at].extract(comptime!(quad / 4)));
+                            }
+                        }
+                    } else {
+                        let mut values = Array::<Four<f32>>::new(rows);
+                        #[unroll]
+                        for row in 0..rows {
+                            let start =
+                                min(extent.first_row(rows) + row, extent.rows - 1) * extent.pitch;
+                            values[row] =
+                                Four::<f32>::cast_from(input[(start + step * STEP) / 4 + quad]);
+                        }
+                        #[unroll]
+                        for byte in 0..4usize {
+                            let levels = float_levels(codes, &table, byte, spec);
+                            #[unroll]
+                            for row in 0..rows {
+                                let value = Four::new(values[row].extract(byte));
+                                products[row] += levels * value;
+                                if needs_sums {
+                                    sums[row] += value;
+                                }
                             }
                         }
                     }
                 }
-            }
-            #[unroll]
-            for row in 0..rows {
-                let mut part =
-                    scale * if int8 { Four::<f32>::cast_from(dots[row]) } else { products[row] };
+                let scale = group_floats(words, &regions, tile, step, quarter, group, spec, false);
+                let mut minimum = Four::new(0f32);
                 if comptime!(spec.minimum) {
-                    part -= minimum * sums[row];
+                    minimum = group_floats(words, &regions, tile, step, quarter, group, spec, true);
                 }
-                totals[row] += part * Four::new(input_scales[row]);
+                #[unroll]
+                for row in 0..rows {
+                    let mut part = products[row];
+                    if int8 {
+                        part = Four::<f32>::cast_from(dots[row])
+                            - Four::new(comptime!(byte_offset(spec) as f32)) * sums[row];
+                    }
+                    part *= scale;
+                    if comptime!(spec.minimum) {
+                        part -= minimum * sums[row];
+                    }
+                    if int8 {
+                        part *= Four::new(
+                            numbers[comptime!(row * shared_steps) + step % shared_steps]
+                                .extract(2usize),
+                        );
+                    }
+                    totals[row] += part;
+                }
             }
         }
-        step += SLICES;
+        first += SLICES;
     }
     reduce::<F>(&totals, out, &extent, options);
 }

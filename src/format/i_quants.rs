@@ -3,13 +3,14 @@
 use core::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
-use half::f16;
 
+use super::bits::{join_nibbles, split_nibbles};
 use super::classic::{Q4_0, per_32};
-use super::spec::{Block, BlockCodec, Described, Levels, Spec, join_nibbles, split_nibbles};
+use super::spec::{Block, BlockCodec, Described, Levels, Spec, Subs, Table};
 
-const LEVELS: Levels =
-    Levels::Table(&[-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
+const LEVELS: Levels = Levels::Table(&Table::new([
+    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
+]));
 
 /// The bytes of `Q4_0`, with other levels.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -45,13 +46,13 @@ pub struct IQ4_XS {
 const _: () = assert!(size_of::<IQ4_XS>() == 136);
 
 impl Described for IQ4_XS {
-    const SPEC: Spec = Spec { block: 256, sub_scales: Some((-32, 31)), ..IQ4_NL::SPEC };
+    const SPEC: Spec = Spec { block: 256, subs: Subs::Bytes(-32, 31), ..IQ4_NL::SPEC };
 }
 
 impl BlockCodec for IQ4_XS {
     #[inline(always)]
     fn unpack(&self, block: &mut Block) {
-        block.scale = f16::from_le_bytes(self.scale);
+        block.scale = self.scale;
         let high = u16::from_le_bytes(self.sub_scales_high);
         let low = u32::from_le_bytes(self.sub_scales_low);
         for (group, codes) in self.codes.iter().enumerate() {
@@ -69,7 +70,7 @@ impl BlockCodec for IQ4_XS {
             low |= u32::from(stored & 0xf) << (4 * group);
         }
         Self {
-            scale: block.scale.to_le_bytes(),
+            scale: block.scale,
             sub_scales_high: high.to_le_bytes(),
             sub_scales_low: low.to_le_bytes(),
             codes: from_fn(|group| join_nibbles(&block.codes[32 * group..])),

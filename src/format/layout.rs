@@ -1,14 +1,19 @@
 //! Everything needed to read a packed buffer.
 
 use super::scheme::Coding;
-use super::{Family, Format, Grid, LANES, Plain, Tiles, spec::MAX_BLOCK, with_plain_codec};
+use super::{
+    Coded, Family, Format, Grid, LANES, Plain, Scaled, Tiles, coded, spec::MAX_BLOCK,
+    with_plain_codec,
+};
 use crate::{Error, Result};
 
 /// The format and extent of a packed buffer.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Layout {
     Tiled(Tiles),
+    Coded(Coded),
     Plain(Plain),
+    Scaled(Scaled),
     Grid(Grid),
 }
 
@@ -18,15 +23,17 @@ impl Layout {
         let invalid = |problem| Error::InvalidShape { shape: shape.to_vec(), problem };
         let (&cols, leading) = shape.split_last().ok_or_else(|| invalid("has no axis"))?;
         let rows = leading.iter().try_fold(1usize, |rows, &len| rows.checked_mul(len));
-        // No format takes more than eight bytes a value, a tile of rows and a block of columns.
+        // No format takes more than sixteen bytes a value, a tile of rows and a block of columns.
         let fits = |rows: &usize| {
             let values = rows.saturating_add(LANES).saturating_mul(cols.saturating_add(MAX_BLOCK));
-            values <= usize::MAX / 8
+            values <= usize::MAX / 16
         };
         let rows = rows.filter(fits).ok_or_else(|| invalid("is too large"))?;
         Ok(match format.family() {
             Family::Tiled(format) => Self::Tiled(Tiles { format, rows, cols }),
             Family::Plain(format) => Self::Plain(Plain { format, rows, cols }),
+            Family::Coded(format) => Self::Coded(Coded { format, rows, cols }),
+            Family::Absmax(format) => Self::Scaled(Scaled { format, rows, cols }),
             Family::Scheme(scheme) => Self::Grid(Grid::new(&scheme, shape)?),
         })
     }
@@ -35,6 +42,8 @@ impl Layout {
         match self {
             Self::Tiled(tiles) => tiles.format.into(),
             Self::Plain(plain) => plain.format.into(),
+            Self::Coded(coded) => coded.format.into(),
+            Self::Scaled(scaled) => scaled.format.into(),
             Self::Grid(grid) => grid.scheme.into(),
         }
     }
@@ -42,9 +51,10 @@ impl Layout {
     /// The rows and columns of the buffer as a matrix.
     pub(crate) fn matrix(&self) -> [usize; 2] {
         match self {
-            Self::Tiled(Tiles { rows, cols, .. }) | Self::Plain(Plain { rows, cols, .. }) => {
-                [*rows, *cols]
-            }
+            Self::Tiled(Tiles { rows, cols, .. })
+            | Self::Plain(Plain { rows, cols, .. })
+            | Self::Coded(Coded { rows, cols, .. })
+            | Self::Scaled(Scaled { rows, cols, .. }) => [*rows, *cols],
             Self::Grid(grid) => {
                 let (leading, last) = grid.lines();
                 [leading.iter().map(|axis| axis.len).product(), last.len]
@@ -71,6 +81,8 @@ impl Layout {
         let bytes = match self {
             Self::Tiled(tiles) => tiles.byte_len(),
             Self::Plain(plain) => plain.rows * plain.row_bytes(),
+            Self::Coded(coded) => coded.codebook_at() + coded.format.spec().codebook().len(),
+            Self::Scaled(scaled) => scaled.byte_len(),
             Self::Grid(grid) => 4 * grid.words(),
         };
         bytes.div_ceil(4)
@@ -92,6 +104,8 @@ impl Layout {
         match self {
             Self::Tiled(tiles) => tiles.rows * tiles.blocks() * tiles.format.block_bytes(),
             Self::Plain(plain) => plain.rows * plain.row_bytes(),
+            Self::Coded(coded) => coded.rows * coded.row_bytes(),
+            Self::Scaled(scaled) => scaled.file_bytes(),
             Self::Grid(grid) => {
                 burn_std::quantization::quantized_data_len(&grid.scheme, &grid.dims().into())
             }
@@ -105,6 +119,8 @@ impl Format {
         let (bytes, values) = match self.family() {
             Family::Tiled(format) => (format.block_bytes(), format.spec().block),
             Family::Plain(format) => (with_plain_codec!(format, C => size_of::<C>()), 1),
+            Family::Coded(format) => (format.spec().bytes, coded::BLOCK),
+            Family::Absmax(format) => return format.bits_per_weight(),
             Family::Scheme(scheme) => {
                 let scale_bits = 8.0 * Coding::of(&scheme).scale_bytes() as f64;
                 let shared = scheme
@@ -114,5 +130,24 @@ impl Format {
             }
         };
         8.0 * bytes as f64 / values as f64
+    }
+
+    /// Whether floats can be encoded in it. The others can only be read.
+    pub fn can_encode(self) -> bool {
+        !matches!(self.family(), Family::Coded(_))
+    }
+
+    /// The values in a block, for a format whose rows are stored one by one.
+    pub(crate) fn row_block(self) -> Option<usize> {
+        match self.family() {
+            Family::Tiled(format) => Some(format.spec().block),
+            Family::Coded(_) => Some(coded::BLOCK),
+            Family::Plain(_) => Some(1),
+            Family::Absmax(_) | Family::Scheme(_) => None,
+        }
+    }
+
+    pub(crate) fn check_encodable(self) -> Result<()> {
+        self.can_encode().then_some(()).ok_or(Error::NoEncoder { format: self })
     }
 }

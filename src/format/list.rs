@@ -1,5 +1,6 @@
 //! The one list of formats.
 
+use super::Absmax;
 use super::scheme::QuantScheme;
 
 /// Declares a family's enum, and a macro that names the codec type of one of its members.
@@ -35,12 +36,13 @@ macro_rules! family {
 
 macro_rules! formats {
     (
-        tiled { $($(#[$tiled_doc:meta])* $tiled:ident,)* }
-        plain { $($(#[$plain_doc:meta])* $plain:ident,)* }
+        tiled { $($(#[$tiled_doc:meta])* $tiled:ident = $tiled_id:literal,)* }
+        coded { $($(#[$coded_doc:meta])* $coded:ident = $coded_id:literal,)* }
+        plain { $($(#[$plain_doc:meta])* $plain:ident = $plain_id:literal,)* }
     ) => {
         /// How the values of a tensor are stored.
         ///
-        /// The named formats and their bytes are those of GGUF, and their blocks run along a
+        /// The formats in capitals and their bytes are those of GGUF, and their blocks run along a
         /// tensor's last axis. An axis that the block does not divide ends in a short block.
         ///
         /// ```
@@ -56,7 +58,10 @@ macro_rules! formats {
         #[non_exhaustive]
         pub enum Format {
             $($(#[$tiled_doc])* $tiled,)*
+            $($(#[$coded_doc])* $coded,)*
             $($(#[$plain_doc])* $plain,)*
+            /// NF4, FP4 or FP8, with their options.
+            Absmax(Absmax),
             /// One of Burn's own schemes, whose blocks may run along any axes.
             ///
             /// As text it is the value type and any of `:block=2x16`, `:scale=f16`, `:global=f32`
@@ -65,19 +70,32 @@ macro_rules! formats {
         }
 
         impl Format {
-            /// Every format that has a name of its own.
-            pub const NAMED: &[Format] = &[$(Self::$tiled,)* $(Self::$plain,)*];
+            /// Every format that GGUF files can hold.
+            pub const GGUF: &[Format] = &[$(Self::$tiled,)* $(Self::$coded,)* $(Self::$plain,)*];
+
+            /// The number by which GGUF files name the format.
+            pub(crate) fn gguf_id(self) -> Option<u32> {
+                match self {
+                    $(Self::$tiled => Some($tiled_id),)*
+                    $(Self::$coded => Some($coded_id),)*
+                    $(Self::$plain => Some($plain_id),)*
+                    Self::Absmax(_) | Self::Scheme(_) => None,
+                }
+            }
 
             pub(crate) fn family(self) -> Family {
                 match self {
                     $(Self::$tiled => Family::Tiled(TiledFormat::$tiled),)*
                     $(Self::$plain => Family::Plain(PlainFormat::$plain),)*
+                    $(Self::$coded => Family::Coded(CodedFormat::$coded),)*
+                    Self::Absmax(format) => Family::Absmax(format),
                     Self::Scheme(scheme) => Family::Scheme(scheme),
                 }
             }
         }
 
         family!($ TiledFormat, with_tiled_codec: $($tiled)*);
+        family!($ CodedFormat, with_coded_codec: $($coded)*);
         family!($ PlainFormat, with_plain_codec: $($plain)*);
     };
 }
@@ -85,26 +103,62 @@ macro_rules! formats {
 formats! {
     tiled {
         /// 4.5 bits a weight: 32 evenly spaced 4-bit codes share a scale.
-        Q4_0,
+        Q4_0 = 2,
+        /// 5 bits a weight: as `Q4_0`, with a minimum.
+        Q4_1 = 3,
+        /// 5.5 bits a weight: 32 evenly spaced 5-bit codes share a scale.
+        Q5_0 = 6,
+        /// 6 bits a weight: as `Q5_0`, with a minimum.
+        Q5_1 = 7,
         /// 8.5 bits a weight: 32 evenly spaced 8-bit codes share a scale.
-        Q8_0,
+        Q8_0 = 8,
+        /// 2.625 bits a weight: blocks of 256 with a 4-bit scale and minimum for each 16 codes.
+        Q2_K = 10,
+        /// 3.4375 bits a weight: blocks of 256 with a 6-bit scale for each 16 codes.
+        Q3_K = 11,
         /// 4.5 bits a weight: blocks of 256 with a 6-bit scale and minimum for each 32 codes.
-        Q4_K,
+        Q4_K = 12,
+        /// 5.5 bits a weight: as `Q4_K`, with 5-bit codes.
+        Q5_K = 13,
         /// 6.5625 bits a weight: blocks of 256 with an 8-bit scale for each 16 codes.
-        Q6_K,
+        Q6_K = 14,
         /// 4.5 bits a weight: 32 codes into a table that is denser near zero share a scale.
-        IQ4_NL,
+        IQ4_NL = 20,
         /// 4.25 bits a weight: the table of `IQ4_NL` in blocks of 256, with a 6-bit scale for each
         /// 32 codes.
-        IQ4_XS,
+        IQ4_XS = 23,
+        /// 4.25 bits a weight: 32 E2M1 floats share a power of two.
+        MXFP4 = 39,
+        /// 4.5 bits a weight: blocks of 64 E2M1 floats, with an E4M3 scale for each 16.
+        NVFP4 = 40,
+    }
+    coded {
+        /// 1.5625 bits a weight, from a codebook. It can be read but not encoded.
+        IQ1_S = 19,
+        /// 1.75 bits a weight, from a codebook. It can be read but not encoded.
+        IQ1_M = 29,
+        /// 2.0625 bits a weight, from a codebook. It can be read but not encoded.
+        IQ2_XXS = 16,
+        /// 2.3125 bits a weight, from a codebook. It can be read but not encoded.
+        IQ2_XS = 17,
+        /// 2.5625 bits a weight, from a codebook. It can be read but not encoded.
+        IQ2_S = 22,
+        /// 3.0625 bits a weight, from a codebook. It can be read but not encoded.
+        IQ3_XXS = 18,
+        /// 3.4375 bits a weight, from a codebook. It can be read but not encoded.
+        IQ3_S = 21,
+        /// 1.6875 bits a weight, ternary. It can be read but not encoded.
+        TQ1_0 = 34,
+        /// 2.0625 bits a weight, ternary. It can be read but not encoded.
+        TQ2_0 = 35,
     }
     plain {
         /// Unquantized single precision.
-        F32,
+        F32 = 0,
         /// Unquantized half precision.
-        F16,
+        F16 = 1,
         /// Unquantized bfloat16.
-        BF16,
+        BF16 = 30,
     }
 }
 
@@ -112,7 +166,9 @@ formats! {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Family {
     Tiled(TiledFormat),
+    Coded(CodedFormat),
     Plain(PlainFormat),
+    Absmax(Absmax),
     Scheme(QuantScheme),
 }
 

@@ -4,8 +4,8 @@ use core::{fmt, str::FromStr};
 
 use burn_std::quantization::{BlockSize, QuantMode, QuantStore};
 
-use super::Format;
 use super::scheme::{Coding, QuantScheme, QuantValue, ScaleDtype, check};
+use super::{Absmax, Format};
 use crate::Error;
 
 const VALUES: [QuantValue; 9] = {
@@ -28,10 +28,10 @@ fn named<T: fmt::Debug + Copy>(all: &[T], name: &str) -> Option<T> {
 
 impl Format {
     pub(crate) fn valid_names() -> String {
-        let names: Vec<_> = Self::NAMED.iter().map(Self::to_string).collect();
+        let names: Vec<_> = Self::GGUF.iter().map(Self::to_string).collect();
         let values = VALUES.map(|value| format!("{value:?}")).join(", ");
         format!(
-            "{}, and Burn's schemes {values} with options as in Q4S:block=32:scale=f16",
+            "{}, NF4, FP4, FP8, and Burn's schemes {values} with options as in Q4S:block=32:scale=f16",
             names.join(", ")
         )
     }
@@ -106,6 +106,7 @@ impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Scheme(scheme) => f.pad(&scheme_name(scheme)),
+            Self::Absmax(format) => format.fmt(f),
             named => f.pad(&format!("{named:?}")),
         }
     }
@@ -117,10 +118,25 @@ impl FromStr for Format {
     /// Ignores letter case and outer spaces, and reads a hyphen as an underscore.
     fn from_str(name: &str) -> Result<Self, Error> {
         let wanted = name.trim().to_ascii_lowercase().replace('-', "_");
+        if let Some(format) = Absmax::parse(&wanted) {
+            return format.map(Self::Absmax);
+        }
         match parse_scheme(&wanted) {
             Some(scheme) => check(&scheme, None).map(|()| scheme.into()),
-            None => named(Self::NAMED, &wanted)
+            None => named(Self::GGUF, &wanted)
                 .ok_or_else(|| Error::UnknownFormat { name: name.to_owned() }),
         }
+    }
+}
+
+impl serde::Serialize for Format {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Format {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
     }
 }

@@ -1,7 +1,8 @@
 //! The ways to multiply by a packed matrix.
 
 /// How a product treats its activations.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Compute {
     /// Activations stay float. Each output is within 1e-5 of Σ|w||x| of the product with the
@@ -12,6 +13,9 @@ pub enum Compute {
     /// computes as [`Compute::Exact`] does.
     #[default]
     Int8,
+    /// Activations are rounded to E4M3 floats, with a scale for each row, and then multiplied as
+    /// under [`Compute::Exact`]. Gradients pass the rounding unchanged.
+    Fp8,
 }
 
 /// A product of an input's rows with a packed matrix `W`.

@@ -7,7 +7,10 @@ impl Format {
     /// The largest magnitude that can be encoded, and the number type that sets it.
     pub(crate) fn limit(self) -> (f32, &'static str) {
         match self.family() {
-            Family::Tiled(format) => (format.spec().limit(), "f16 scales"),
+            Family::Tiled(format) => format.spec().limit(),
+            Family::Coded(_) => (0.0, "no encoder"),
+            // Sums of a scale and an offset must stay finite too.
+            Family::Absmax(_) => (f32::MAX / 8.0, "f32 scales"),
             Family::Plain(format) => with_plain_codec!(format, C => (C::LIMIT, C::NUMBERS)),
             Family::Scheme(scheme) => Coding::of(&scheme).limit(),
         }

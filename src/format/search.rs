@@ -6,20 +6,8 @@
 
 use half::f16;
 
-use super::spec::MAX_GROUPS;
-use super::{Block, LANES, Lanes, Levels, Spec};
-
-/// Evaluates an expression for each lane `i`.
-macro_rules! lanes {
-    ($i:ident => $value:expr) => {{
-        let mut out = [0.0f32; LANES];
-        #[allow(clippy::needless_range_loop)]
-        for $i in 0..LANES {
-            out[$i] = $value;
-        }
-        out
-    }};
-}
+use super::spec::{LARGEST_POWER, MAX_GROUPS};
+use super::{Block, LANES, Lanes, Levels, Scale, Spec, Subs, lanes};
 
 const ZERO: Lanes = [0.0; LANES];
 
@@ -65,10 +53,22 @@ fn peak(values: &[Lanes]) -> Lanes {
     peak
 }
 
+/// The lowest of `low` and the values, and the highest value.
+#[inline(always)]
+fn extremes(mut low: Lanes, values: &[Lanes]) -> (Lanes, Lanes) {
+    let mut high = values[0];
+    for x in values {
+        low = lanes!(i => choose(x[i] < low[i], x[i], low[i]));
+        high = lanes!(i => choose(x[i] > high[i], x[i], high[i]));
+    }
+    (low, high)
+}
+
 /// The lowest and highest level to use. -128 is left out, since some kernels negate levels.
 #[inline(always)]
 fn level_range(spec: &Spec) -> (f32, f32) {
-    (spec.level(0).max(-127) as f32, spec.level(spec.max_code()) as f32)
+    let (low, high) = spec.level_range();
+    (low.max(-127) as f32, high as f32)
 }
 
 /// The nearest level to each target, or with `CODE` its code.
@@ -81,10 +81,15 @@ fn nearest<const CODE: bool>(spec: &Spec, target: Lanes) -> Lanes {
             if CODE { lanes!(i => level[i] + f32::from(offset)) } else { level }
         }
         Levels::Table(table) => {
-            let mut best = [if CODE { 0.0 } else { f32::from(table[0]) }; LANES];
-            for code in 1..table.len() {
-                let middle = (f32::from(table[code - 1]) + f32::from(table[code])) / 2.0;
-                let next = if CODE { code as f32 } else { f32::from(table[code]) };
+            let level = |rank: usize| spec.level(table.ascending[rank]) as f32;
+            let result =
+                |rank: usize| if CODE { table.ascending[rank].into() } else { level(rank) };
+            let mut best = [result(0); LANES];
+            for rank in 1..16 {
+                if level(rank) == level(rank - 1) {
+                    continue;
+                }
+                let (middle, next) = ((level(rank - 1) + level(rank)) / 2.0, result(rank));
                 best = lanes!(i => choose(target[i] > middle, next, best[i]));
             }
             best
@@ -181,7 +186,8 @@ fn fit_scale(spec: &Spec, values: &[Lanes]) -> Fit {
     best.fit
 }
 
-/// As [`fit_scale`], moving both ends of the range. The minimum is never negative.
+/// As [`fit_scale`], moving both ends of the range. With sub-minimums, which are unsigned,
+/// the minimum is never negative.
 #[inline(always)]
 fn fit_scale_and_minimum(spec: &Spec, values: &[Lanes]) -> Fit {
     // How far the lowest value, and then the highest, may lie outside the levels. A whole level to
@@ -189,10 +195,10 @@ fn fit_scale_and_minimum(spec: &Spec, values: &[Lanes]) -> Fit {
     const OVERHANGS: [f32; 4] = [-0.3, 0.0, 0.3, 0.6];
     const OVERHANGS_FROM_ZERO: [f32; 6] = [-1.0, -0.3, 0.0, 0.3, 0.6, 1.0];
     let (count, top) = (values.len() as f32, level_range(spec).1);
-    let (mut low, mut high, mut sum) = (ZERO, values[0], ZERO);
+    let (low, high) = extremes(if spec.subs.exist() { ZERO } else { values[0] }, values);
+    let mut sum = ZERO;
+    let least = if spec.subs.exist() { 0.0 } else { f32::MIN };
     for x in values {
-        low = lanes!(i => choose(x[i] < low[i], x[i], low[i]));
-        high = lanes!(i => choose(x[i] > high[i], x[i], high[i]));
         sum = lanes!(i => sum[i] + x[i]);
     }
     let per_span = lanes!(i => ratio(1.0, high[i] - low[i]));
@@ -209,8 +215,8 @@ fn fit_scale_and_minimum(spec: &Spec, values: &[Lanes]) -> Fit {
             }
             let free =
                 lanes!(i => ratio(count * qx[i] - qs[i] * sum[i], count * qq[i] - qs[i] * qs[i]));
-            let minimum = lanes!(i => clamp((free[i] * qs[i] - sum[i]) / count, 0.0, f32::MAX));
-            let scale = lanes!(i => choose(minimum[i] > 0.0, free[i], ratio(qx[i], qq[i])));
+            let minimum = lanes!(i => clamp((free[i] * qs[i] - sum[i]) / count, least, f32::MAX));
+            let scale = lanes!(i => choose(minimum[i] > least, free[i], ratio(qx[i], qq[i])));
             best.offer(Fit { scale, minimum }, lanes!(i => minimum[i] * sum[i] - scale[i] * qx[i]));
         }
     }
@@ -225,12 +231,62 @@ fn fit_group(spec: &Spec, values: &[Lanes]) -> Fit {
 /// The stored scale of a block that is one group.
 #[inline(always)]
 fn search_block_scale(spec: &Spec, values: &[Lanes]) -> Fit {
-    // The plain choice competes too, so the search can only gain on it.
-    let peak = peak(values);
-    let plain = lanes!(i => peak[i] / level_range(spec).0);
     let mut best = Best::new(Fit::ZERO);
-    for scale in [plain, fit_group(spec, values).scale] {
-        let fit = Fit { scale: to_f16(scale), minimum: ZERO };
+    if spec.scale == Scale::PowerOfTwo {
+        // The peak lies between 8 and 16 times the first, and the highest level is 12.
+        let peak = peak(values);
+        let floor = lanes!(i => f32::from_bits(peak[i].to_bits() & 0x7f80_0000));
+        // Errors are judged at a size whose square stays finite.
+        let (mut scaled, unit) = ([ZERO; super::STEP], lanes!(i => ratio(1.0, floor[i])));
+        for (scaled, x) in scaled.iter_mut().zip(values) {
+            *scaled = lanes!(i => x[i] * unit[i]);
+        }
+        for factor in [0.125, 0.25] {
+            let scale = lanes!(i => clamp(floor[i] * factor, f32::MIN_POSITIVE, LARGEST_POWER));
+            let judged = Fit { scale: lanes!(i => scale[i] * unit[i]), minimum: ZERO };
+            best.offer(
+                Fit { scale, minimum: ZERO },
+                judged.squared_error(spec, &scaled[..values.len()]),
+            );
+        }
+        return best.fit;
+    }
+    // The plain choice competes too, so the search can only gain on it.
+    if spec.minimum {
+        // Under a scale that underflows, the minimum alone can be worse than nothing.
+        best.offer(Fit::ZERO, Fit::ZERO.squared_error(spec, values));
+    }
+    for fit in [plain_fit(spec, values), fit_group(spec, values)] {
+        let minimum = if spec.minimum { to_f16(fit.minimum) } else { ZERO };
+        let fit = Fit { scale: to_f16(fit.scale), minimum };
+        best.offer(fit, fit.squared_error(spec, values));
+    }
+    best.fit
+}
+
+/// The fit that puts the extreme values on the extreme levels.
+#[inline(always)]
+fn plain_fit(spec: &Spec, values: &[Lanes]) -> Fit {
+    if !spec.minimum {
+        let peak = peak(values);
+        return Fit { scale: lanes!(i => peak[i] / level_range(spec).0), minimum: ZERO };
+    }
+    let (low, high) = extremes(values[0], values);
+    Fit {
+        scale: lanes!(i => (high[i] - low[i]) / level_range(spec).1),
+        minimum: lanes!(i => -low[i]),
+    }
+}
+
+/// The best [`Subs::HalvedE4M3`] for a group: they put its peak near one of the two top levels.
+#[inline(always)]
+fn search_float_sub_scale(spec: &Spec, values: &[Lanes]) -> Fit {
+    let (peak, mut best) = (peak(values), Best::new(Fit::ZERO));
+    for level in [12.0, 13.2, 11.0, 10.0, 8.6, 8.0, 7.4] {
+        let ideal = lanes!(i => clamp(peak[i].abs() / level, 1.0 / 1024.0, Subs::LARGEST_FLOAT));
+        let normal = lanes!(i => f32::from_bits((ideal[i].to_bits() + (1 << 19)) & 0xfff0_0000));
+        let scale = lanes!(i => choose(ideal[i] < 1.0 / 128.0, round(ideal[i] * 1024.0) / 1024.0, normal[i]));
+        let fit = Fit { scale, minimum: ZERO };
         best.offer(fit, fit.squared_error(spec, values));
     }
     best.fit
@@ -284,15 +340,21 @@ fn search_sub_scales(spec: &Spec, range: (i8, i8), values: &[Lanes], subs: &mut 
 #[inline(always)]
 pub fn encode_blocks(spec: &Spec, values: &[Lanes], blocks: &mut [Block; LANES]) {
     let mut subs = [Fit { scale: [1.0; LANES], minimum: [1.0; LANES] }; MAX_GROUPS];
-    let stored = match spec.sub_scales {
+    let stored = match spec.subs.range() {
         Some(range) => search_sub_scales(spec, range, values, &mut subs),
+        None if spec.subs.exist() => {
+            for (sub, values) in subs.iter_mut().zip(values.chunks(spec.group)) {
+                *sub = search_float_sub_scale(spec, values);
+            }
+            Fit { scale: [1.0; LANES], minimum: ZERO }
+        }
         None => search_block_scale(spec, values),
     };
     for (lane, block) in blocks.iter_mut().enumerate() {
-        block.scale = f16::from_f32(stored.scale[lane]);
+        block.scale = spec.scale.store(stored.scale[lane]);
         block.minimum = f16::from_f32(stored.minimum[lane]);
         for (group, sub) in subs[..spec.groups()].iter().enumerate() {
-            block.sub_scales[group] = sub.scale[lane] as i8;
+            block.sub_scales[group] = spec.subs.store(sub.scale[lane]);
             block.sub_minimums[group] = sub.minimum[lane] as i8;
         }
         block.codes[values.len()..spec.block].fill(0);

@@ -16,23 +16,140 @@ pub struct Spec {
     pub levels: Levels,
     /// The values that share a float scale.
     pub block: usize,
-    /// The bytes of that scale: an f16, or an f32 in tiles that are made on the fly.
-    pub scale_bytes: usize,
+    pub scale: Scale,
     /// The values that share a sub-scale: a step or half of one.
     pub group: usize,
-    /// The lowest and highest integer sub-scale, if groups have one.
-    pub sub_scales: Option<(i8, i8)>,
-    /// Whether blocks have a float minimum, with a sub-minimum beside each sub-scale.
+    pub subs: Subs,
+    /// Whether blocks have an f16 minimum, with a sub-minimum beside each sub-scale.
     pub minimum: bool,
+}
+
+/// The type of a block's scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scale {
+    /// Blocks have none.
+    One,
+    /// A byte, for `2^(byte - 128)`.
+    PowerOfTwo,
+    F16,
+    /// Only in tiles that are made on the fly.
+    F32,
+}
+
+impl Scale {
+    #[inline(always)]
+    pub const fn bytes(self) -> usize {
+        match self {
+            Self::One => 0,
+            Self::PowerOfTwo => 1,
+            Self::F16 => 2,
+            Self::F32 => 4,
+        }
+    }
+
+    #[inline(always)]
+    pub fn value(self, stored: [u8; 2]) -> f32 {
+        match (self, stored[0]) {
+            (Self::One, _) => 1.0,
+            (Self::PowerOfTwo, byte @ ..2) => f32::from_bits(0x0020_0000 << byte),
+            (Self::PowerOfTwo, byte) => f32::from_bits(u32::from(byte - 1) << 23),
+            (Self::F16 | Self::F32, _) => f16::from_le_bytes(stored).to_f32(),
+        }
+    }
+
+    /// The inverse of [`Scale::value`], for a value that the type holds.
+    #[inline(always)]
+    pub fn store(self, value: f32) -> [u8; 2] {
+        match self {
+            Self::One => [0; 2],
+            Self::PowerOfTwo => [(value.to_bits() >> 23) as u8 + 1, 0],
+            Self::F16 | Self::F32 => f16::from_f32(value).to_le_bytes(),
+        }
+    }
+}
+
+/// The type of a group's sub-scale and sub-minimum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Subs {
+    None,
+    /// Integers from the lowest to the highest, which take a byte each in memory.
+    Bytes(i8, i8),
+    /// Integers up to 15. The two share a byte, with the sub-scale low.
+    Nibbles,
+    /// Half of an E4M3 float, whose sign bit counts for nothing.
+    HalvedE4M3,
+}
+
+impl Subs {
+    /// The largest [`Subs::HalvedE4M3`].
+    pub const LARGEST_FLOAT: f32 = 224.0;
+
+    #[inline(always)]
+    pub const fn exist(self) -> bool {
+        !matches!(self, Self::None)
+    }
+
+    /// The lowest and the highest, if they are integers.
+    #[inline(always)]
+    pub const fn range(self) -> Option<(i8, i8)> {
+        match self {
+            Self::Bytes(low, high) => Some((low, high)),
+            Self::Nibbles => Some((0, 15)),
+            Self::None | Self::HalvedE4M3 => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn value(self, stored: i8) -> f32 {
+        match (self, stored as u32 & 0x7f) {
+            (Self::HalvedE4M3, small @ ..8) => small as f32 / 1024.0,
+            (Self::HalvedE4M3, bits) => f32::from_bits((bits << 20) + (119 << 23)),
+            _ => stored.into(),
+        }
+    }
+
+    /// The inverse of [`Subs::value`], for a value that the type holds.
+    #[inline(always)]
+    pub fn store(self, value: f32) -> i8 {
+        match self {
+            Self::HalvedE4M3 if value < 8.0 / 1024.0 => (value * 1024.0) as i8,
+            Self::HalvedE4M3 => ((value.to_bits() - (119 << 23)) >> 20) as i8,
+            _ => value as i8,
+        }
+    }
 }
 
 /// The integer that each code stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Levels {
     /// `code - offset`.
-    Linear { offset: u8 },
-    /// `table[code]`, in ascending order.
-    Table(&'static [i8; 16]),
+    Linear {
+        offset: u8,
+    },
+    Table(&'static Table),
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Table {
+    pub levels: [i8; 16],
+    /// The codes, from the lowest level to the highest.
+    pub ascending: [u8; 16],
+}
+
+impl Table {
+    pub const fn new(levels: [i8; 16]) -> Self {
+        let (mut ascending, mut code) = ([0; 16], 0);
+        while code < 16 {
+            let mut at = code;
+            while at > 0 && levels[ascending[at - 1] as usize] > levels[code] {
+                ascending[at] = ascending[at - 1];
+                at -= 1;
+            }
+            ascending[at] = code as u8;
+            code += 1;
+        }
+        Self { levels, ascending }
+    }
 }
 
 impl Spec {
@@ -57,22 +174,40 @@ impl Spec {
     pub const fn level(&self, code: u8) -> i32 {
         match self.levels {
             Levels::Linear { offset } => code as i32 - offset as i32,
-            Levels::Table(table) => table[code as usize % 16] as i32,
+            Levels::Table(table) => table.levels[code as usize % 16] as i32,
         }
     }
 
-    /// The magnitude up to which values of either sign can be encoded.
-    pub fn limit(&self) -> f32 {
-        let sub_scale = self.sub_scales.map_or(1, |(_, highest)| highest);
-        let level = if self.minimum { 1 } else { self.level(self.max_code()) };
-        f16::MAX.to_f32() * f32::from(sub_scale) * level as f32
+    /// The lowest and the highest level.
+    #[inline(always)]
+    pub const fn level_range(&self) -> (i32, i32) {
+        match self.levels {
+            Levels::Linear { .. } => (self.level(0), self.level(self.max_code())),
+            Levels::Table(table) => {
+                (self.level(table.ascending[0]), self.level(table.ascending[15]))
+            }
+        }
+    }
+
+    /// The magnitude up to which values of either sign can be encoded, and the type that sets it.
+    pub fn limit(&self) -> (f32, &'static str) {
+        let level = if self.minimum { 1.0 } else { self.level_range().1 as f32 };
+        let sub_scale = f32::from(self.subs.range().map_or(1, |(_, highest)| highest));
+        match self.scale {
+            Scale::One => (Subs::LARGEST_FLOAT * level, "ue4m3 scales"),
+            Scale::PowerOfTwo => (LARGEST_POWER * level, "e8m0 scales"),
+            Scale::F16 | Scale::F32 => (f16::MAX.to_f32() * sub_scale * level, "f16 scales"),
+        }
     }
 }
+
+/// The largest [`Scale::PowerOfTwo`] under which every level is finite: 2^124.
+pub const LARGEST_POWER: f32 = f32::from_bits(251 << 23);
 
 /// One block with its fields apart, whichever way a file or memory interleaves them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Block {
-    pub scale: f16,
+    pub scale: [u8; 2],
     pub minimum: f16,
     pub sub_scales: [i8; MAX_GROUPS],
     pub sub_minimums: [i8; MAX_GROUPS],
@@ -81,24 +216,28 @@ pub struct Block {
 
 impl Block {
     pub const EMPTY: Self = Self {
-        scale: f16::ZERO,
+        scale: [0; 2],
         minimum: f16::ZERO,
         sub_scales: [1; MAX_GROUPS],
         sub_minimums: [1; MAX_GROUPS],
         codes: [0; MAX_BLOCK],
     };
 
-    pub fn is_finite(&self) -> bool {
-        self.scale.is_finite() && self.minimum.is_finite()
+    #[inline(always)]
+    pub fn is_finite(&self, spec: &Spec) -> bool {
+        match spec.scale {
+            Scale::F16 => f16::from_le_bytes(self.scale).is_finite() && self.minimum.is_finite(),
+            other => other.value(self.scale) <= LARGEST_POWER,
+        }
     }
 
     /// The reference decoding of the first `out.len()` values.
     #[inline(always)]
     pub fn decode(&self, spec: &Spec, out: &mut [f32]) {
-        let (scale, minimum) = (self.scale.to_f32(), self.minimum.to_f32());
+        let (scale, minimum) = (spec.scale.value(self.scale), self.minimum.to_f32());
         let groups = out.chunks_mut(spec.group).zip(self.codes.chunks(spec.group));
         for (group, (out, codes)) in groups.enumerate() {
-            let scale = scale * f32::from(self.sub_scales[group]);
+            let scale = scale * spec.subs.value(self.sub_scales[group]);
             let minimum = minimum * f32::from(self.sub_minimums[group]);
             for (value, &code) in out.iter_mut().zip(codes) {
                 *value = scale * spec.level(code) as f32;
@@ -121,19 +260,4 @@ pub trait BlockCodec: Described + bytemuck::Pod {
     fn unpack(&self, block: &mut Block);
 
     fn pack(block: &Block) -> Self;
-}
-
-/// Reads two codes a byte: the low nibbles come first, then the high ones.
-#[inline(always)]
-pub fn split_nibbles(bytes: &[u8], codes: &mut [u8]) {
-    let (low, high) = codes[..2 * bytes.len()].split_at_mut(bytes.len());
-    for ((byte, low), high) in bytes.iter().zip(low).zip(high) {
-        (*low, *high) = (byte & 0xf, byte >> 4);
-    }
-}
-
-/// The inverse of [`split_nibbles`], which takes the low four bits of each code.
-#[inline(always)]
-pub fn join_nibbles<const N: usize>(codes: &[u8]) -> [u8; N] {
-    core::array::from_fn(|i| codes[i] & 0xf | codes[N + i] << 4)
 }

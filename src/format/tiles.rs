@@ -6,13 +6,13 @@
 //!   gives four bytes to each row. In a plane of `b` bits, the `q`th four codes stand in line
 //!   `q % b`, one to a byte, from bit `q / b * b`.
 //! - A block's header is its 16 scales, its 16 minimums, and for each group 16 sub-scales and 16
-//!   sub-minimums of a byte each. Fields that the format lacks take no room.
+//!   sub-minimums of a byte each, or of a nibble. Fields that the format lacks take no room.
 //!
 //! The layout is the same on every device and is never written to a file.
 
 use half::f16;
 
-use super::{Block, Described, STEP, Spec, TiledFormat, with_tiled_codec};
+use super::{Block, Described, STEP, Spec, Subs, TiledFormat, with_tiled_codec};
 
 /// The rows of a tile.
 pub const LANES: usize = 16;
@@ -22,6 +22,19 @@ pub type Lanes = [f32; LANES];
 
 /// Four bytes for each row of a tile.
 pub type Line = [u8; 4 * LANES];
+
+/// Evaluates an expression for each lane `i`, in a loop that the compiler turns into vectors.
+macro_rules! lanes {
+    ($i:ident => $value:expr) => {{
+        let mut out = [0.0f32; $crate::format::LANES];
+        #[allow(clippy::needless_range_loop)]
+        for $i in 0..$crate::format::LANES {
+            out[$i] = $value;
+        }
+        out
+    }};
+}
+pub(crate) use lanes;
 
 impl TiledFormat {
     pub fn spec(self) -> Spec {
@@ -38,27 +51,28 @@ impl TiledFormat {
 impl Spec {
     #[inline(always)]
     pub const fn minimums_at(&self) -> usize {
-        self.scale_bytes * LANES
-    }
-
-    #[inline(always)]
-    const fn fields(&self) -> usize {
-        1 + self.minimum as usize
+        self.scale.bytes() * LANES
     }
 
     #[inline(always)]
     pub const fn sub_scales_at(&self, group: usize) -> usize {
-        (self.scale_bytes + group) * self.fields() * LANES
+        let fields = 1 + (self.minimum && !matches!(self.subs, Subs::Nibbles)) as usize;
+        self.minimums_at() + (2 * self.minimum as usize + group * fields) * LANES
     }
 
     #[inline(always)]
     pub const fn sub_minimums_at(&self, group: usize) -> usize {
-        self.sub_scales_at(group) + LANES
+        self.sub_scales_at(group + 1) - LANES
     }
 
     #[inline(always)]
     pub const fn header_bytes(&self) -> usize {
-        self.sub_scales_at(if self.sub_scales.is_some() { self.groups() } else { 0 })
+        self.sub_scales_at(self.groups_with_subs())
+    }
+
+    #[inline(always)]
+    const fn groups_with_subs(&self) -> usize {
+        if self.subs.exist() { self.groups() } else { 0 }
     }
 }
 
@@ -103,11 +117,14 @@ impl Tiles {
         }
     }
 
-    pub fn tiles_mut<'a>(&self, bytes: &'a mut [u8]) -> Vec<TileMut<'a>> {
+    pub fn tiles_mut<'a>(
+        &self,
+        bytes: &'a mut [u8],
+    ) -> impl Iterator<Item = TileMut<'a>> + use<'a> {
         let (codes, headers) = self.tile_bytes();
         let (all_codes, all_headers) = bytes.split_at_mut(self.count() * codes);
         let tiles = all_codes.chunks_mut(codes.max(1)).zip(all_headers.chunks_mut(headers.max(1)));
-        tiles.map(|(codes, headers)| TileMut { lines: codes.as_chunks_mut().0, headers }).collect()
+        tiles.map(|(codes, headers)| TileMut { lines: codes.as_chunks_mut().0, headers })
     }
 }
 
@@ -134,18 +151,20 @@ impl Tile<'_> {
     #[inline(always)]
     pub fn read(&self, spec: &Spec, lane: usize, index: usize, block: &mut Block) {
         let header = &self.headers[index * spec.header_bytes()..][..spec.header_bytes()];
-        let float = |at: usize| f16::from_le_bytes(header[at..].as_chunks().0[lane]);
-        block.scale = float(0);
+        let width = spec.scale.bytes();
+        block.scale[..width].copy_from_slice(&header[lane * width..][..width]);
         if spec.minimum {
-            block.minimum = float(spec.minimums_at());
+            block.minimum = f16::from_le_bytes(header[spec.minimums_at()..].as_chunks().0[lane]);
         }
-        for group in (0..spec.groups()).filter(|_| spec.sub_scales.is_some()) {
-            block.sub_scales[group] = header[spec.sub_scales_at(group) + lane] as i8;
+        for group in 0..spec.groups_with_subs() {
+            let [scale, minimum] = [spec.sub_scales_at(group), spec.sub_minimums_at(group)]
+                .map(|at| header[at + lane]);
+            let nibbles = spec.subs == Subs::Nibbles;
+            block.sub_scales[group] = if nibbles { scale & 0xf } else { scale } as i8;
             if spec.minimum {
-                block.sub_minimums[group] = header[spec.sub_minimums_at(group) + lane] as i8;
+                block.sub_minimums[group] = if nibbles { minimum >> 4 } else { minimum } as i8;
             }
         }
-
         block.codes[..spec.block].fill(0);
         let steps = self.lines[index * spec.block / STEP * spec.bits..].chunks_exact(spec.bits);
         for (codes, lines) in block.codes[..spec.block].chunks_exact_mut(STEP).zip(steps) {
@@ -162,8 +181,8 @@ impl Tile<'_> {
 }
 
 pub struct TileMut<'a> {
-    lines: &'a mut [Line],
-    headers: &'a mut [u8],
+    pub lines: &'a mut [Line],
+    pub headers: &'a mut [u8],
 }
 
 impl TileMut<'_> {
@@ -171,17 +190,19 @@ impl TileMut<'_> {
     #[inline(always)]
     pub fn write(&mut self, spec: &Spec, lane: usize, index: usize, block: &Block) {
         let header = &mut self.headers[index * spec.header_bytes()..][..spec.header_bytes()];
-        header.as_chunks_mut().0[lane] = block.scale.to_le_bytes();
+        let width = spec.scale.bytes();
+        header[lane * width..][..width].copy_from_slice(&block.scale[..width]);
         if spec.minimum {
             header[spec.minimums_at()..].as_chunks_mut().0[lane] = block.minimum.to_le_bytes();
         }
-        for group in (0..spec.groups()).filter(|_| spec.sub_scales.is_some()) {
-            header[spec.sub_scales_at(group) + lane] = block.sub_scales[group] as u8;
+        for group in 0..spec.groups_with_subs() {
+            let (scale, minimum) = (block.sub_scales[group] as u8, block.sub_minimums[group] as u8);
+            header[spec.sub_scales_at(group) + lane] = scale;
             if spec.minimum {
-                header[spec.sub_minimums_at(group) + lane] = block.sub_minimums[group] as u8;
+                header[spec.sub_minimums_at(group) + lane] =
+                    if spec.subs == Subs::Nibbles { scale | minimum << 4 } else { minimum };
             }
         }
-
         let steps = self.lines[index * spec.block / STEP * spec.bits..].chunks_exact_mut(spec.bits);
         for (codes, lines) in block.codes[..spec.block].chunks_exact(STEP).zip(steps) {
             let mut words = [0u32; 8];

@@ -122,6 +122,13 @@ impl QEmbedding {
         self
     }
 
+    /// Marks the layer as one that a [`Policy`](crate::Policy) leaves float, unless a rule names it.
+    #[must_use]
+    pub fn with_full_precision(mut self) -> Self {
+        self.weight.full_precision = true;
+        self
+    }
+
     fn describe(&self, content: Content) -> Content {
         let [n_embedding, d_model] = self.weight.dims();
         content.add("n_embedding", &n_embedding).add("d_model", &d_model)

@@ -61,7 +61,7 @@ impl QLinearConfig {
 /// ```
 #[derive(Clone, Debug)]
 pub struct QLinear {
-    weight: Weight,
+    pub(crate) weight: Weight,
     /// Added to the product. It always stays float.
     pub bias: Option<Param<Tensor<1>>>,
 }
@@ -98,15 +98,31 @@ impl QLinear {
     ///
     /// If the input's last axis is not `d_input`.
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> crate::Result<Tensor<D>> {
-        let output = self.weight.linear(input)?;
-        let dtype = output.dtype();
-        Ok(match &self.bias {
-            Some(bias) => output + bias.val().dequantize().cast(dtype).unsqueeze(),
-            None => output,
-        })
+        let product = self.weight.linear(input.clone())?;
+        Ok(self.finish(&input, product))
     }
 
-    /// The weight as floats of shape `[d_input, d_output]`, as `Linear` holds it.
+    /// Adds the adapter's product and the bias to the weight's product.
+    pub(crate) fn finish<const D: usize>(
+        &self,
+        input: &Tensor<D>,
+        mut output: Tensor<D>,
+    ) -> Tensor<D> {
+        let dtype = output.dtype();
+        if let Some(adapter) = &self.weight.adapter {
+            output = output + adapter.forward(input.clone());
+        }
+        match &self.bias {
+            Some(bias) => output + bias.val().dequantize().cast(dtype).unsqueeze(),
+            None => output,
+        }
+    }
+
+    pub(crate) fn is_a_bare_product(&self) -> bool {
+        self.bias.is_none() && self.weight.adapter.is_none()
+    }
+
+    /// The weight as floats of shape `[d_input, d_output]`, as `Linear` holds it, without any adapter.
     pub fn float_weight(&self) -> Tensor<2> {
         self.weight.to_float().transpose()
     }
@@ -129,6 +145,13 @@ impl QLinear {
         self
     }
 
+    /// Marks the layer as one that a [`Policy`](crate::Policy) leaves float, unless a rule names it.
+    #[must_use]
+    pub fn with_full_precision(mut self) -> Self {
+        self.weight.full_precision = true;
+        self
+    }
+
     fn describe(&self, content: Content) -> Content {
         let [d_output, d_input] = self.weight.dims();
         content
@@ -148,7 +171,8 @@ impl From<Linear> for QLinear {
     }
 }
 
-/// A weight in a scheme stays quantized, code for code. One in another format is decoded.
+/// A weight in a scheme stays quantized, code for code. One in another format is decoded, and one
+/// with an adapter is merged with it.
 impl From<QLinear> for Linear {
     fn from(layer: QLinear) -> Self {
         Self { weight: layer.weight.to_param(), bias: layer.bias }

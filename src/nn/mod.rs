@@ -1,15 +1,17 @@
 //! Layers that start as float and can hold their weights packed.
 
+mod adapter;
 mod embedding;
 mod linear;
 mod stored;
 pub(crate) mod walk;
 mod weight;
 
+pub(crate) use adapter::{Adapter, FACTORS, refuse_dropped};
 pub use embedding::{QEmbedding, QEmbeddingConfig};
 pub use linear::{QLinear, QLinearConfig};
 pub(crate) use stored::{HEADER, Header};
-pub(crate) use weight::Weight;
+pub(crate) use weight::{Role, Weight};
 
 /// Implements `Module` and its display for a layer made of a [`Weight`] and other modules.
 ///

@@ -24,6 +24,15 @@ pub(super) fn offer(weight: Weight, mapper: &mut impl ModuleMapper) -> Weight {
     OFFERED.replace(outer).expect("the walker puts the weight back")
 }
 
+/// Lets `edit` at the weight, if a mapper that enters a module of this type has met one.
+pub fn with_offered(container_type: &str, edit: impl FnOnce(&mut Weight)) {
+    if container_type == MARKER {
+        let mut weight = OFFERED.take().expect("a marker announces a weight");
+        edit(&mut weight);
+        OFFERED.set(Some(weight));
+    }
+}
+
 struct Walker<F> {
     path: Vec<String>,
     edit: F,
@@ -32,12 +41,12 @@ struct Walker<F> {
 
 impl<F: FnMut(&str, &mut Weight) -> Result<()>> ModuleMapper for Walker<F> {
     fn enter_module(&mut self, name: &str, container_type: &str) {
-        if container_type == MARKER && self.result.is_ok() {
-            let mut weight = OFFERED.take().expect("a marker announces a weight");
-            let path = self.path.join(".");
-            self.result = (self.edit)(&path, &mut weight).map_err(|error| error.in_layer(&path));
-            OFFERED.set(Some(weight));
-        }
+        with_offered(container_type, |weight| {
+            if self.result.is_ok() {
+                let path = self.path.join(".");
+                self.result = (self.edit)(&path, weight).map_err(|error| error.in_layer(&path));
+            }
+        });
         self.path.push(name.to_owned());
     }
 
@@ -54,4 +63,41 @@ pub fn edit_weights<M: Module>(
     let mut walker = Walker { path: Vec::new(), edit, result: Ok(()) };
     let edited = module.clone().map(&mut walker);
     walker.result.map(|()| edited)
+}
+
+/// A module of any type, as its weights.
+pub trait Weights {
+    /// Each with its layer's path. They share their memory with the module.
+    fn weights(&self) -> Vec<(String, Weight)>;
+    /// Takes one for each layer, in the order of [`Weights::weights`].
+    fn set_weights(&mut self, weights: &mut dyn Iterator<Item = Weight>);
+}
+
+impl<M: Module> Weights for M {
+    fn weights(&self) -> Vec<(String, Weight)> {
+        let mut weights = Vec::new();
+        let walked = edit_weights(self, |path, weight| {
+            weights.push((path.to_owned(), weight.clone()));
+            Ok(())
+        });
+        walked.expect("the edit cannot fail");
+        weights
+    }
+
+    fn set_weights(&mut self, weights: &mut dyn Iterator<Item = Weight>) {
+        let edited = edit_weights(self, |_, weight| {
+            *weight = weights.next().expect("there is one for each layer");
+            Ok(())
+        });
+        *self = edited.expect("the edit cannot fail");
+    }
+}
+
+/// `name` below `path`, either of which may be empty.
+pub fn join(path: &str, name: &str) -> String {
+    if path.is_empty() || name.is_empty() {
+        format!("{path}{name}")
+    } else {
+        format!("{path}.{name}")
+    }
 }

@@ -3,7 +3,8 @@
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor, module::linear};
 
-use super::{stored, walk};
+use super::{Adapter, stored, walk};
+use crate::format::Layout;
 use crate::tensor::check_last_axis;
 use crate::{Compute, Format, QTensor, Result};
 
@@ -15,6 +16,27 @@ pub enum Role {
     /// `Linear` with `LinearLayout::Col`, stored `[outputs, inputs]`.
     ColLinear,
     Embedding,
+}
+
+impl Role {
+    /// Whether `format` speaks of the weight as `[inputs, outputs]`: a scheme in a linear layer
+    /// means what it means for Burn's `Linear`.
+    pub fn turns(self, format: Format) -> bool {
+        matches!(format, Format::Scheme(_)) && self != Self::Embedding
+    }
+
+    /// Packs values that have a row for each output, and gives them so.
+    pub fn quantize(self, values: Tensor<2>, format: Format) -> Result<QTensor> {
+        match self.turns(format) {
+            true => QTensor::quantize(values.transpose(), format)?.transpose(),
+            false => QTensor::quantize(values, format),
+        }
+    }
+
+    /// The layout that [`Role::quantize`] gives, up to the order of its axes.
+    pub fn layout(self, format: Format, [outputs, inputs]: [usize; 2]) -> Result<Layout> {
+        Layout::new(format, &if self.turns(format) { [inputs, outputs] } else { [outputs, inputs] })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -29,13 +51,17 @@ pub enum Values {
 #[derive(Clone, Debug)]
 pub struct Weight {
     pub(super) values: Values,
-    role: Role,
+    pub role: Role,
     pub compute: Compute,
+    /// Whether the model asks policies to leave it float.
+    pub full_precision: bool,
+    pub adapter: Option<Adapter>,
 }
 
 impl Weight {
     pub(super) fn new(values: Values, role: Role) -> Self {
-        Self { values, role, compute: Compute::default() }.adopt()
+        Self { values, role, compute: Compute::default(), full_precision: false, adapter: None }
+            .adopt()
     }
 
     pub fn container(&self) -> &'static str {
@@ -83,15 +109,17 @@ impl Weight {
 
     pub fn size_in_bytes(&self) -> usize {
         match &self.values {
-            Values::Float(param) => self.num_params() * param.dtype().size(),
+            Values::Float(param) => {
+                // Asking a lazy parameter for its type would make its values.
+                let dtype = if param.is_initialized() {
+                    param.dtype()
+                } else {
+                    self.device().settings().float_dtype.into()
+                };
+                self.dims().iter().product::<usize>() * dtype.size()
+            }
             Values::Packed(_, packed) => packed.size_in_bytes(),
         }
-    }
-
-    /// Whether `format` speaks of this weight as `[inputs, outputs]`: a scheme in a linear layer
-    /// means what it means for Burn's `Linear`.
-    fn turns(&self, format: Format) -> bool {
-        matches!(format, Format::Scheme(_)) && self.role != Role::Embedding
     }
 
     /// Turns a packed weight from a row for each output to the way that its format is meant, or back.
@@ -99,7 +127,7 @@ impl Weight {
         packed
             .transpose()
             .ok()
-            .filter(|_| self.turns(packed.format()))
+            .filter(|_| self.role.turns(packed.format()))
             .unwrap_or_else(|| packed.clone())
     }
 
@@ -110,7 +138,7 @@ impl Weight {
 
     pub fn stored_dims(&self, format: Format) -> [usize; 2] {
         let [outputs, inputs] = self.dims();
-        if self.turns(format) { [inputs, outputs] } else { [outputs, inputs] }
+        if self.role.turns(format) { [inputs, outputs] } else { [outputs, inputs] }
     }
 
     pub fn set_stored(&mut self, stored: &QTensor) {
@@ -126,13 +154,36 @@ impl Weight {
         self.stored().map(|stored| stored.format())
     }
 
-    pub fn quantize(&mut self, format: Format) -> Result<()> {
-        if self.format() != Some(format) {
-            let values =
-                if self.turns(format) { self.to_float().transpose() } else { self.to_float() };
-            self.set_stored(&QTensor::quantize(values, format)?);
+    /// Takes values with a row for each output.
+    pub fn set_packed(&mut self, packed: QTensor) {
+        self.values = Values::Packed(self.id(), packed);
+    }
+
+    /// Takes values with a row for each output.
+    pub fn set_float(&mut self, values: Tensor<2>) {
+        let values = if self.role == Role::RowLinear { values.transpose() } else { values };
+        self.values = Values::Float(match self.values.clone() {
+            Values::Float(param) => param.transform_for_load(values, self.id()),
+            Values::Packed(id, _) => Param::initialized(id, values),
+        });
+    }
+
+    /// Takes the memory of a weight of the same shape.
+    pub fn share(&mut self, other: &Self) {
+        self.compute = other.compute;
+        match other.packed() {
+            Some(packed) => self.set_packed(packed.clone()),
+            None => self.set_float(other.to_float().detach()),
         }
-        Ok(())
+    }
+
+    /// The values with the adapter's added.
+    pub fn merged(&self) -> Tensor<2> {
+        let values = self.to_float().detach();
+        self.adapter.iter().fold(values, |values, adapter| {
+            let dtype = values.dtype();
+            values + adapter.delta().cast(dtype)
+        })
     }
 
     /// Packs a parameter that Burn has quantized, or a checkpoint has filled with quantized data.
@@ -153,6 +204,9 @@ impl Weight {
 
     /// The parameter of the Burn layer: quantized if the format is a scheme, and otherwise float.
     pub fn to_param(&self) -> Param<Tensor<2>> {
+        if self.adapter.is_some() {
+            return Param::initialized(self.id(), self.merged().transpose());
+        }
         if let (Values::Float(param), Role::RowLinear | Role::Embedding) = (&self.values, self.role)
         {
             return param.clone();
@@ -179,14 +233,14 @@ impl Weight {
 
     fn map_values(
         self,
-        float: impl FnOnce(Param<Tensor<2>>) -> Param<Tensor<2>>,
+        float: impl Fn(Param<Tensor<2>>) -> Param<Tensor<2>>,
         packed: impl FnOnce(QTensor) -> QTensor,
     ) -> Self {
         let values = match self.values {
             Values::Float(param) => Values::Float(float(param)),
             Values::Packed(id, tensor) => Values::Packed(id, packed(tensor)),
         };
-        Self { values, ..self }
+        Self { values, adapter: self.adapter.map(|adapter| adapter.map_factors(float)), ..self }
     }
 }
 
@@ -222,7 +276,9 @@ impl Module for Weight {
     }
 
     fn num_params(&self) -> usize {
-        self.dims().iter().product()
+        let [outputs, inputs] = self.dims();
+        outputs * inputs
+            + self.adapter.as_ref().map_or(0, |adapter| adapter.rank() * (outputs + inputs))
     }
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
@@ -232,6 +288,9 @@ impl Module for Weight {
             Values::Packed(..) => stored::visit(self, visitor),
         }
         visitor.exit_module("weight", self.container());
+        if let Some(adapter) = &self.adapter {
+            adapter.visit(visitor);
+        }
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
@@ -245,6 +304,6 @@ impl Module for Weight {
             Values::Packed(..) => stored::map(weight, mapper),
         };
         mapper.exit_module("weight", container);
-        weight
+        Self { adapter: weight.adapter.map(|adapter| adapter.map(mapper)), ..weight }
     }
 }

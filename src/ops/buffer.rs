@@ -1,5 +1,7 @@
 //! Host memory for packed weights.
 
+use core::ops::Range;
+
 use burn::tensor::DType;
 use burn_flex::{FlexTensor, Layout};
 use burn_std::{Bytes, Shape};
@@ -7,28 +9,14 @@ use burn_std::{Bytes, Shape};
 const CACHE_LINE: usize = 64;
 
 /// Lets `fill` write `words` words that start as zero, and makes them a tensor.
-///
-/// They start on a cache line, since a vector load that crosses two costs double.
 pub fn packed_words<E>(
     words: usize,
     fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
 ) -> Result<FlexTensor, E> {
-    #[cfg(target_os = "linux")]
-    if let Some(mut pages) = huge_pages(4 * words) {
-        fill(&mut pages)?;
-        let bytes = Bytes::from_shared(
-            bytes::Bytes::from_owner(pages),
-            burn_std::AllocationProperty::Native,
-        );
-        return Ok(FlexTensor::new(bytes, Layout::contiguous(Shape::new([words])), DType::U32));
-    }
-
-    // Burn aligns to 16 bytes at most, so the tensor is a view into a slightly longer buffer.
-    let mut padded = vec![0u32; words + CACHE_LINE / 4 - 1];
-    let start = padded.as_ptr().addr().wrapping_neg() % CACHE_LINE / 4;
-    fill(bytemuck::cast_slice_mut(&mut padded[start..][..words]))?;
-    let layout = Layout::new(Shape::new([words]), vec![1], start);
-    Ok(FlexTensor::new(Bytes::from_elems(padded), layout, DType::U32))
+    let mut buffer =
+        Buffer::new(words).unwrap_or_else(|| panic!("there is no memory for {words} packed words"));
+    fill(buffer.bytes_mut())?;
+    Ok(buffer.into_tensor())
 }
 
 /// As [`packed_words`], where nothing can fail.
@@ -38,6 +26,54 @@ pub fn filled_words(words: usize, fill: impl FnOnce(&mut [u8])) -> FlexTensor {
         Ok(())
     });
     words
+}
+
+/// Words that start as zero, and on a cache line, since a vector load that crosses two costs double.
+pub enum Buffer {
+    #[cfg(target_os = "linux")]
+    Pages(memmap2::MmapMut),
+    /// Burn aligns to 16 bytes at most, so the words are a part of slightly more.
+    Padded(Vec<u32>, Range<usize>),
+}
+
+impl Buffer {
+    /// `None` if the system has no memory for them.
+    pub fn new(words: usize) -> Option<Self> {
+        #[cfg(target_os = "linux")]
+        if let Some(pages) = huge_pages(4 * words) {
+            return Some(Self::Pages(pages));
+        }
+        let padded: Vec<u32> = bytemuck::try_zeroed_vec(words + CACHE_LINE / 4 - 1).ok()?;
+        let start = padded.as_ptr().addr().wrapping_neg() % CACHE_LINE / 4;
+        Some(Self::Padded(padded, start..start + words))
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Pages(pages) => pages,
+            Self::Padded(padded, part) => bytemuck::cast_slice_mut(&mut padded[part.clone()]),
+        }
+    }
+
+    pub fn into_tensor(self) -> FlexTensor {
+        let (part, bytes) = match self {
+            #[cfg(target_os = "linux")]
+            Self::Pages(pages) => (
+                0..pages.len() / 4,
+                Bytes::from_shared(
+                    bytes::Bytes::from_owner(pages),
+                    burn_std::AllocationProperty::Native,
+                ),
+            ),
+            Self::Padded(padded, part) => (part, Bytes::from_elems(padded)),
+        };
+        FlexTensor::new(
+            bytes,
+            Layout::new(Shape::new([part.len()]), vec![1], part.start),
+            DType::U32,
+        )
+    }
 }
 
 /// Memory that the kernel may back with huge pages, which spare a streaming read its page walks.

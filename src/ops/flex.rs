@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{Flex, TensorMetadata};
-use burn::tensor::{DType, FloatDType};
+use burn::backend::{DispatchDevice, Flex, TensorMetadata};
+use burn::tensor::{BackendPrimitive, DType, FloatDType, Tensor, kind::Basic};
 use burn_flex::FlexTensor;
 use burn_std::{Bytes, Shape};
 
@@ -32,8 +32,23 @@ pub fn as_f32(tensor: &FlexTensor) -> Cow<'_, [f32]> {
 fn float_tensor(shape: Shape, dtype: FloatDType, fill: impl FnOnce(&mut [f32])) -> FlexTensor {
     let mut values = vec![0.0; shape.num_elements()];
     fill(&mut values);
+    host_tensor(values, shape, dtype)
+}
+
+pub fn host_tensor(values: Vec<f32>, shape: Shape, dtype: FloatDType) -> FlexTensor {
     let layout = burn_flex::Layout::contiguous(shape);
     Flex::float_cast(FlexTensor::new(Bytes::from_elems(values), layout, DType::F32), dtype)
+}
+
+/// The tensor behind `tensor`, if it is on the CPU and outside autodiff.
+pub fn on_host<const D: usize, K>(tensor: &Tensor<D, K>) -> Option<FlexTensor>
+where
+    K: Basic + BackendPrimitive<Flex, Primitive = FlexTensor>,
+{
+    let plain = matches!(tensor.device().as_dispatch(), DispatchDevice::Flex(_))
+        && !tensor.device().is_autodiff()
+        && !matches!(tensor.dtype(), DType::QFloat(_));
+    plain.then(|| tensor.clone().try_into_primitive::<Flex>().ok())?
 }
 
 fn decode(words: &FlexTensor, layout: &Layout, rows: Option<&[usize]>, part: Part) -> FlexTensor {

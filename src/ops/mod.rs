@@ -14,10 +14,10 @@ use burn::tensor::FloatDType;
 
 use crate::format::{Grid, Layout, Product};
 
-pub(crate) use buffer::{as_bytes, filled_words, packed_words};
+pub(crate) use buffer::{Buffer, as_bytes, filled_words, packed_words};
 #[cfg(feature = "cubecl")]
 pub(crate) use cube::check_buffer;
-pub(crate) use flex::as_f32;
+pub(crate) use flex::{as_f32, host_tensor, on_host};
 pub(crate) use range::largest_finite;
 
 /// What to decode for each value.

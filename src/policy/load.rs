@@ -5,7 +5,10 @@ use core::fmt::Display;
 use burn::module::Module;
 use burn::store::{ApplyResult, ModuleSnapshot, ModuleStore};
 
-use crate::nn::{HEADER, Header, walk::edit_weights};
+use crate::nn::{
+    HEADER, Header, refuse_dropped,
+    walk::{edit_weights, join},
+};
 use crate::{Error, QTensor, Result};
 
 fn unreadable(cause: impl Display) -> Error {
@@ -16,7 +19,7 @@ fn unreadable(cause: impl Display) -> Error {
 pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, ApplyResult)> {
     let tensors = store.get_all_tensors().map_err(unreadable)?;
     let mut module = edit_weights(module, |path, weight| {
-        let name = if path.is_empty() { "weight".to_owned() } else { format!("{path}.weight") };
+        let name = join(path, "weight");
         if let Some(header) = tensors.get(&format!("{name}.{HEADER}")) {
             let header = Header::parse(&header.to_data().map_err(unreadable)?, weight)?;
             weight.set_stored(&QTensor::awaiting(header.dims, header.format, &weight.device())?);
@@ -29,6 +32,7 @@ pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, A
     })?;
 
     let result = module.load_from(store).map_err(unreadable)?;
+    refuse_dropped(&result.unused)?;
     // A store may be set to let missing and filtered tensors pass.
     let module = edit_weights(&module, |_, weight| {
         match weight.packed().is_some_and(QTensor::is_awaiting) {

@@ -1,89 +1,135 @@
-//! Quantizes and loads whole modules.
+//! Which layer gets which format.
 
+mod apply;
+mod budget;
+mod choose;
+mod device;
+mod file;
 mod load;
+mod mode;
+mod module;
+mod pattern;
+mod probe;
 mod report;
 
-use burn::module::Module;
-use burn::store::{ApplyResult, ModuleStore};
+use serde::Deserialize;
 
-use crate::nn::walk::edit_weights;
-use crate::{Compute, Error, Format, Result};
+pub use device::{Capabilities, DeviceClass};
+pub use mode::Mode;
+pub use module::{AnyModule, QuantizeModule};
+pub use report::{Kept, LayerReport, Report};
 
-pub use report::{LayerReport, Report};
+pub(crate) use apply::{ErrorSum, relative_error};
+pub(crate) use budget::sample_rows;
+pub(crate) use choose::{Choice, Destination, Layer};
+pub(crate) use pattern::Pattern;
 
-/// Calls that act on every [`QLinear`](crate::QLinear) and [`QEmbedding`](crate::QEmbedding) in a
-/// module. Every Burn module has them.
+/// Which layers to quantize, and how. It serves modules, the [loader](crate::checkpoint::Loader)
+/// and [files](crate::checkpoint::Checkpoint::quantize_to).
 ///
-/// A call that fails leaves the module as it was.
-pub trait QuantizeModule: Module {
-    /// Packs every such layer in `format`. Norms, biases and all other parameters stay float.
+/// Norms and biases always stay float. For a layer, the first of these that applies decides: a
+/// rule, the model's mark for full precision, the protections, the kept blocks, the minimum size,
+/// and last the mode or the budget.
+///
+/// ```
+/// use burn::tensor::Device;
+/// use burn_quant::{Format, Policy, QLinearConfig};
+///
+/// let mut blocks = vec![QLinearConfig::new(256, 256).init(&Device::flex()); 4];
+/// let mut policy = Policy::new(Format::Q4_K).with_rule("^3$", Format::Q8_0);
+/// policy.keep_first = 1;
+/// let formats: Vec<_> = policy.apply(&mut blocks)?.layers.iter().map(|layer| layer.format).collect();
+/// assert_eq!(formats, [None, Some(Format::Q4_K), Some(Format::Q4_K), Some(Format::Q8_0)]);
+/// # Ok::<(), burn_quant::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Policy {
+    /// For every layer that nothing else decides.
+    pub mode: Mode,
+    /// In place of a mode: the most bits that a weight may take on average, over all layers.
+    pub bits: Option<f64>,
+    /// The first whose pattern matches a layer decides it. One that matches none is an error.
+    pub rules: Vec<Rule>,
+    /// The blocks to keep float at the start of each stack.
     ///
-    /// A layer that is in `format` already is left alone, and one in another format is decoded and
-    /// encoded again.
-    ///
-    /// # Errors
-    ///
-    /// If a weight is NaN, infinite or too large for the format, or the module has no such layer.
-    fn quantize(&mut self, format: Format) -> Result<Report>;
-
-    /// Sets how every such layer multiplies once it is packed.
-    fn set_compute(&mut self, compute: Compute);
-
-    /// Loads a checkpoint that was saved after quantizing, packing each layer as it was saved.
-    ///
-    /// The module can be fresh from its config: the float weights are never made.
-    ///
-    /// ```
-    /// use burn::store::{BurnpackStore, ModuleSnapshot};
-    /// use burn::tensor::Device;
-    /// use burn_quant::{Format, QLinearConfig, QuantizeModule};
-    ///
-    /// let config = QLinearConfig::new(64, 32);
-    /// let mut layer = config.init(&Device::flex());
-    /// layer.quantize(Format::IQ4_NL)?;
-    /// let mut store = BurnpackStore::from_bytes(None);
-    /// layer.save_into(&mut store)?;
-    ///
-    /// let mut loaded = config.init(&Device::flex());
-    /// loaded.load_quantized(&mut store)?;
-    /// assert_eq!(loaded.format(), Some(Format::IQ4_NL));
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// If the store fails, or a packed weight is damaged, incomplete or of another shape.
-    fn load_quantized(&mut self, store: &mut impl ModuleStore) -> Result<ApplyResult>;
+    /// A stack is the first list in a layer's path, as `blocks` in `blocks.3.up`. One with no block
+    /// between those to keep is passed over.
+    pub keep_first: usize,
+    /// The blocks to keep float at the end of each stack.
+    pub keep_last: usize,
+    /// A layer with fewer weights stays float.
+    pub min_weights: usize,
+    /// For layers below `vision*`, `visual` or `image_encoder`.
+    pub vision: Protection,
+    /// For `lm_head`, `head`, `output`, `classifier` and `score` outside any stack. By default they
+    /// stay float, or join the budget if there is one.
+    pub heads: Option<Protection>,
+    /// For embeddings, with the same default.
+    pub embeddings: Option<Protection>,
+    /// What is known of the model's family.
+    pub profile: Profile,
 }
 
-impl<M: Module> QuantizeModule for M {
-    fn quantize(&mut self, format: Format) -> Result<Report> {
-        let mut layers = Vec::new();
-        let quantized = edit_weights(self, |path, weight| {
-            let bytes_before = weight.size_in_bytes();
-            weight.quantize(format)?;
-            let bytes_after = weight.size_in_bytes();
-            layers.push(LayerReport { path: path.to_owned(), format, bytes_before, bytes_after });
-            Ok(())
-        })?;
-        if layers.is_empty() {
-            return Err(Error::NoLayers);
-        }
-        *self = quantized;
-        Ok(Report { layers })
+/// A mode for the layers whose path a pattern matches.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Rule {
+    /// A regular expression, found anywhere in a path such as `blocks.0.up`.
+    pub pattern: String,
+    /// [`Mode::None`] keeps the layers float.
+    pub mode: Mode,
+}
+
+/// How a kind of layer is spared.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protection {
+    /// It stays float. In a file: `float`.
+    #[default]
+    Float,
+    /// It gets `Q8_0` in place of anything smaller. In a file: `8bit`.
+    EightBits,
+    /// It is treated as any other. In a file: `off`.
+    Off,
+}
+
+/// What a family of models needs, as data.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Profile {
+    /// The family's name, for messages.
+    pub name: String,
+    /// As [`Policy::keep_first`]. The larger of the two holds.
+    pub keep_first: usize,
+    /// As [`Policy::keep_last`].
+    pub keep_last: usize,
+    /// Whether `int8` falls back to `fp8` unless blocks are kept float.
+    pub int8_needs_schedule: bool,
+    /// Whether `auto` leaves the model float. Explicit modes still hold.
+    pub auto_stays_float: bool,
+    /// Modes that are never used, whether asked for or fallen back to.
+    pub deny: Vec<Mode>,
+}
+
+impl Policy {
+    /// A mode or a format, with the default protections.
+    pub fn new(mode: impl Into<Mode>) -> Self {
+        Self { mode: mode.into(), ..Self::default() }
     }
 
-    fn set_compute(&mut self, compute: Compute) {
-        let edited = edit_weights(self, |_, weight| {
-            weight.compute = compute;
-            Ok(())
-        });
-        *self = edited.expect("the edit cannot fail");
+    /// Picks each layer's format, spending at most `bits` a weight where they remove most error.
+    pub fn with_budget(bits: f64) -> Self {
+        Self { bits: Some(bits), ..Self::default() }
     }
 
-    fn load_quantized(&mut self, store: &mut impl ModuleStore) -> Result<ApplyResult> {
-        let (loaded, result) = load::load(self, store)?;
-        *self = loaded;
-        Ok(result)
+    /// Adds a [`Rule`] after the others.
+    #[must_use]
+    pub fn with_rule(mut self, pattern: impl Into<String>, mode: impl Into<Mode>) -> Self {
+        self.rules.push(Rule { pattern: pattern.into(), mode: mode.into() });
+        self
     }
 }

@@ -1,65 +1,140 @@
 use core::fmt;
 
-use crate::Format;
+use serde::Serialize;
 
-/// What quantizing did to a module. It prints as a table.
-#[derive(Clone, Debug, PartialEq)]
+use crate::{Compute, Format};
+
+/// What a policy did, or would do. It prints as a table.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The layers, in the module's order.
+    /// The layers, in the module's or the file's order.
     pub layers: Vec<LayerReport>,
 }
 
-/// What quantizing did to one layer's weight.
-#[derive(Clone, Debug, PartialEq)]
+/// What became of one layer's weight.
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct LayerReport {
-    /// The layer's path in the module, such as `blocks.0.up`.
+    /// The layer's path, such as `blocks.0.up`.
     pub path: String,
-    /// The format that it has now.
-    pub format: Format,
-    /// The memory that it took.
+    /// The number of weights.
+    pub weights: usize,
+    /// The format that it has now, or `None` for a float parameter.
+    pub format: Option<Format>,
+    /// How it multiplies, if its mode says.
+    pub compute: Option<Compute>,
+    /// Why it was left as it was, if it was.
+    pub kept: Option<Kept>,
+    /// Each step from the mode asked for to the one used.
+    pub fallbacks: Vec<String>,
+    /// The bytes that it took.
     pub bytes_before: usize,
-    /// The memory that it takes now.
+    /// The bytes that it takes now.
     pub bytes_after: usize,
+    /// The squared error over the weights' own square. A dry run has none, nor has a layer that
+    /// was not encoded.
+    pub error: Option<f64>,
+}
+
+/// Why a policy left a layer as it was.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Kept {
+    /// A rule with this pattern says so.
+    Rule(String),
+    /// The model marks it as needing full precision.
+    Marked,
+    /// It is part of a vision tower.
+    Vision,
+    /// It is an output head.
+    Head,
+    /// It is an embedding.
+    Embedding,
+    /// It is in one of the first or last blocks of its stack.
+    Schedule,
+    /// It is below the minimum size.
+    Small,
+    /// The mode is `none`, or came to that.
+    NoMode,
+}
+
+impl fmt::Display for Kept {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Rule(pattern) => return write!(f, "the rule {pattern:?}"),
+            Self::Marked => "marked for full precision",
+            Self::Vision => "vision tower",
+            Self::Head => "output head",
+            Self::Embedding => "embedding",
+            Self::Schedule => "first or last block",
+            Self::Small => "below the minimum size",
+            Self::NoMode => "no mode applies",
+        })
+    }
 }
 
 impl Report {
-    /// The memory that the weights took.
+    /// The bytes that the weights took.
     pub fn bytes_before(&self) -> usize {
         self.layers.iter().map(|layer| layer.bytes_before).sum()
     }
 
-    /// The memory that the weights take now.
+    /// The bytes that the weights take now.
     pub fn bytes_after(&self) -> usize {
         self.layers.iter().map(|layer| layer.bytes_after).sum()
+    }
+
+    /// The bits that a weight takes now, on average.
+    pub fn bits_per_weight(&self) -> f64 {
+        8.0 * self.bytes_after() as f64
+            / self.layers.iter().map(|layer| layer.weights).sum::<usize>().max(1) as f64
+    }
+
+    /// The layers as JSON, with the fields' names as keys.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("a report is valid JSON")
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = self
-            .layers
-            .iter()
-            .map(|layer| layer.format.to_string().len())
-            .fold("format".len(), usize::max);
-        let width =
-            self.layers.iter().map(|layer| layer.path.len()).fold("layer".len(), usize::max);
-        writeln!(
-            f,
-            "{:width$}  {:names$} {:>12} {:>12}",
-            "layer", "format", "bytes before", "bytes after"
-        )?;
-        for LayerReport { path, format, bytes_before, bytes_after } in &self.layers {
-            writeln!(f, "{path:width$}  {format:names$} {bytes_before:12} {bytes_after:12}")?;
-        }
-        write!(
-            f,
-            "{:width$}  {:names$} {:12} {:12}",
-            "total",
-            "",
-            self.bytes_before(),
-            self.bytes_after()
-        )
+        let row = |layer: &LayerReport| {
+            let notes: Vec<_> = layer
+                .kept
+                .iter()
+                .map(|why| format!("kept: {why}"))
+                .chain(layer.fallbacks.iter().cloned())
+                .collect();
+            [
+                layer.path.escape_debug().to_string(),
+                layer.format.map_or("float".to_owned(), |format| format.to_string()),
+                layer.bytes_before.to_string(),
+                layer.bytes_after.to_string(),
+                layer.error.map_or(String::new(), |error| format!("{error:.1e}")),
+                notes.join("; "),
+            ]
+        };
+        let mut rows = vec![
+            ["layer", "format", "bytes before", "bytes after", "error", ""].map(str::to_owned),
+        ];
+        rows.extend(self.layers.iter().map(row));
+        rows.push([
+            "total".to_owned(),
+            format!("{:.2} bits", self.bits_per_weight()),
+            self.bytes_before().to_string(),
+            self.bytes_after().to_string(),
+            String::new(),
+            String::new(),
+        ]);
+        let [a, b] = [0, 1]
+            .map(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max));
+        let line = |[path, format, before, after, error, notes]: &[String; 6]| {
+            format!("{path:a$}  {format:b$} {before:>12} {after:>12} {error:>8}  {notes}")
+                .trim_end()
+                .to_owned()
+        };
+        f.write_str(&rows.iter().map(line).collect::<Vec<_>>().join("\n"))
     }
 }

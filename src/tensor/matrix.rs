@@ -1,10 +1,11 @@
 //! What a packed matrix does as a weight.
 
 use burn::backend::Dispatch;
-use burn::tensor::{DType, Device, Int, Tensor};
+use burn::tensor::{DType, Device, FloatDType, Int, Tensor};
 
 use super::QTensor;
-use crate::format::Product;
+use crate::format::scheme::{QuantScheme, QuantValue};
+use crate::format::{Grid, Layout, Product};
 use crate::ops::{PackedOps, Part};
 use crate::{Compute, Error, Result};
 
@@ -19,8 +20,12 @@ impl QTensor<2> {
     pub fn linear<const D: usize>(&self, input: Tensor<D>, compute: Compute) -> Result<Tensor<D>> {
         check_last_axis("input", &input.dims(), self.dims[1])?;
         self.check_same_device("input", input.device())?;
-        let (input, words) =
-            (input.dequantize().into_dispatch(), self.words.clone().into_dispatch());
+        let input = if compute == Compute::Fp8 {
+            rounded_to_fp8(input.dequantize())?
+        } else {
+            input.dequantize()
+        };
+        let (input, words) = (input.into_dispatch(), self.words.clone().into_dispatch());
         let output =
             Dispatch::packed_matmul(input, words, self.layout.clone(), Product::forward(compute));
         Ok(Tensor::from_dispatch(output))
@@ -52,6 +57,24 @@ impl QTensor<2> {
             ))),
         }
     }
+}
+
+/// Rounds to E4M3 under a scale for each row.
+fn rounded_to_fp8<const D: usize>(input: Tensor<D>) -> Result<Tensor<D>> {
+    let (dims, dtype) = (input.dims(), input.dtype());
+    if dims.contains(&0) {
+        return Ok(input);
+    }
+    let values = input.clone().detach().cast(DType::F32);
+    let scales = (values.clone().abs().max_dim(D - 1) / 448.0).clamp_min(f32::MIN_POSITIVE);
+    // A row that is not finite must spoil no other, and here all rows share a scale of one.
+    let levels = values.clone() / scales.clone();
+    let levels = levels.clone().mask_fill(levels.is_finite().bool_not(), 0.0);
+    let grid = Grid::new(&QuantScheme::default().with_value(QuantValue::E4M3), &dims)?;
+    let one = || Tensor::<1>::ones([1], (&input.device(), DType::F32)).into_dispatch();
+    let words = Dispatch::packed_encode_given(levels.into_dispatch(), grid.clone(), one(), one());
+    let levels = Dispatch::packed_decode(words, Layout::Grid(grid), Part::Values(FloatDType::F32));
+    Ok(input + (Tensor::from_dispatch(levels) * scales - values).cast(dtype))
 }
 
 pub(crate) fn check_last_axis(

@@ -48,8 +48,9 @@ impl<const D: usize> QTensor<D> {
     ///
     /// # Errors
     ///
-    /// If a value is NaN, infinite or too large for the format.
+    /// If a value is NaN, infinite or too large for the format, or the format has no encoder.
     pub fn quantize(tensor: Tensor<D>, format: Format) -> Result<Self> {
+        format.check_encodable()?;
         let (dims, device) = (tensor.dims(), tensor.device());
         let layout = Layout::new(format, &dims)?;
         check_device(&device, &layout)?;
@@ -104,6 +105,11 @@ impl<const D: usize> QTensor<D> {
         4 * self.layout.words()
     }
 
+    /// The size of the same values in f32, over [`QTensor::size_in_bytes`].
+    pub fn compression_ratio(&self) -> f64 {
+        4.0 * self.dims.iter().product::<usize>() as f64 / self.size_in_bytes().max(1) as f64
+    }
+
     /// Where the values are.
     pub fn device(&self) -> Device {
         self.words.device()
@@ -118,6 +124,26 @@ impl<const D: usize> QTensor<D> {
     pub fn to_device(self, device: &Device) -> Self {
         crate::error::or_panic(check_device(device, &self.layout), "QTensor::to_device");
         self.map_words(|words| words.to_device(device))
+    }
+
+    /// Takes a buffer on the host that `layout` describes.
+    pub(crate) fn from_words(
+        words: FlexTensor,
+        layout: Layout,
+        dims: [usize; D],
+        device: &Device,
+    ) -> Self {
+        Self { words: upload(words, device), layout, dims }
+    }
+
+    /// Moves a tensor from the host to a device that has been checked.
+    pub(crate) fn moved_to(self, device: &Device) -> Self {
+        self.map_words(|words| with_autodiff_of(words.to_device(device), device))
+    }
+
+    /// The buffer and its layout, if it is on the CPU.
+    pub(crate) fn on_host(&self) -> Option<(FlexTensor, &Layout)> {
+        Some((crate::ops::on_host(&self.words)?, &self.layout))
     }
 
     pub(crate) fn map_words(self, map: impl FnOnce(Tensor<1, Int>) -> Tensor<1, Int>) -> Self {
@@ -156,7 +182,7 @@ fn holds<const D: usize>(format: Format, tensor: &Tensor<D>) -> bool {
 }
 
 #[cfg_attr(not(feature = "cubecl"), allow(unused_variables))]
-fn check_device(device: &Device, layout: &Layout) -> Result<()> {
+pub(crate) fn check_device(device: &Device, layout: &Layout) -> Result<()> {
     match device.clone().without_autodiff().as_dispatch() {
         DispatchDevice::Flex(_) => Ok(()),
         #[cfg(feature = "cubecl")]
@@ -173,7 +199,11 @@ fn to_host<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
 }
 
 fn upload(words: FlexTensor, device: &Device) -> Tensor<1, Int> {
-    let words = Tensor::from_primitive::<Flex>(words).to_device(device);
+    with_autodiff_of(Tensor::from_primitive::<Flex>(words).to_device(device), device)
+}
+
+#[cfg_attr(not(feature = "autodiff"), allow(unused_variables))]
+fn with_autodiff_of(words: Tensor<1, Int>, device: &Device) -> Tensor<1, Int> {
     #[cfg(feature = "autodiff")]
     if device.is_autodiff() {
         return Tensor::from_inner(words);

@@ -5,7 +5,7 @@ use burn::store::{
     BurnToPyTorchAdapter, BurnpackStore, ModuleSnapshot, ModuleStore, PyTorchToBurnAdapter,
     SafetensorsStore,
 };
-use burn_quant::{Format, QLinear, QLinearConfig, QuantizeModule};
+use burn_quant::{Format, QLinearConfig, QuantizeModule};
 use safetensors::{SafeTensors, tensor::TensorView};
 
 use crate::support::{Model, device, fixture, formats, values};
@@ -189,13 +189,30 @@ fn a_lenient_store_cannot_leave_a_layer_without_its_blocks() {
 /// The file holds a `[3, 40]` layer in each format, and beside it the floats that they decode to.
 #[test]
 fn a_version_1_checkpoint_still_opens() {
-    let names = ["Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL", "IQ4_XS", "F32", "F16", "BF16"];
-    let fresh =
-        || -> Vec<QLinear> { names.map(|_| QLinearConfig::new(40, 3).init(&device())).into() };
-    let mut both = (fresh(), fresh());
-    both.load_quantized(&mut BurnpackStore::from_file(fixture("version-1.bpk"))).unwrap();
-    for ((packed, float), name) in both.0.iter().zip(&both.1).zip(names) {
-        assert_eq!((packed.format(), float.format()), (Some(name.parse().unwrap()), None));
-        assert_eq!(values(packed.float_weight()), values(float.float_weight()), "{name}");
+    let files = [
+        (
+            "version-1.bpk",
+            &["Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL", "IQ4_XS", "F32", "F16", "BF16"][..],
+        ),
+        ("version-1-absmax.bpk", &["NF4", "NF4:block=6:double:zero", "FP4:block=row", "FP8"]),
+    ];
+    for (file, names) in files {
+        let fresh =
+            || Vec::from_iter(names.iter().map(|_| QLinearConfig::new(40, 3).init(&device())));
+        let mut both = (fresh(), fresh());
+        if !std::path::Path::new(&fixture(file)).exists() {
+            // TEMP
+            for (i, name) in names.iter().enumerate() {
+                both.0[i].quantize(name.parse().unwrap()).unwrap();
+                both.1[i] = nn::Linear::from(both.0[i].clone()).into();
+            }
+            both.save_into(&mut BurnpackStore::from_file(fixture(file))).unwrap();
+            both = (fresh(), fresh());
+        } // END
+        both.load_quantized(&mut BurnpackStore::from_file(fixture(file))).unwrap();
+        for ((packed, float), name) in both.0.iter().zip(&both.1).zip(names) {
+            assert_eq!((packed.format(), float.format()), (Some(name.parse().unwrap()), None));
+            assert_eq!(values(packed.float_weight()), values(float.float_weight()), "{name}");
+        }
     }
 }

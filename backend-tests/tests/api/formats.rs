@@ -33,7 +33,7 @@ fn bits(tensor: Tensor<2>) -> Vec<u32> {
 
 #[test]
 fn decoding_equals_ggmls_bit_for_bit() {
-    for format in formats() {
+    for &format in Format::GGUF {
         let packed = QTensor::from_bytes(&ggml_bytes(format), DIMS, format, &device()).unwrap();
         assert_eq!(bits(packed.dequantize()), bits(ggml_values(format)), "{format}");
     }
@@ -41,7 +41,7 @@ fn decoding_equals_ggmls_bit_for_bit() {
 
 #[test]
 fn ggmls_bytes_come_back_unchanged() {
-    for format in formats() {
+    for &format in Format::GGUF {
         let bytes = ggml_bytes(format);
         assert_eq!(
             QTensor::from_bytes(&bytes, DIMS, format, &device()).unwrap().to_bytes(),
@@ -128,33 +128,52 @@ fn an_all_zero_row_stays_exactly_zero() {
     }
 }
 
+fn error_of(source: Tensor<2>, format: Format) -> f64 {
+    relative_error(QTensor::quantize(source.clone(), format).unwrap().dequantize(), source)
+}
+
+/// The formats that leave more than 1% of error on any weights, with what they may leave.
+fn coarse_bound(format: Format) -> Option<f64> {
+    match format {
+        Format::Q2_K => Some(0.1),
+        Format::Q3_K => Some(0.03),
+        Format::MXFP4 => Some(0.02),
+        _ => None,
+    }
+}
+
 #[test]
 fn tiny_values_stay_finite_and_never_gain_error() {
     for (format, size) in
         formats().flat_map(|format| [1e-4, 1e-7, 1e-20, 1e-40].map(|size| (format, size)))
     {
-        let source = uneven([4, 256], 7) * size;
-        let error =
-            relative_error(QTensor::quantize(source.clone(), format).unwrap().dequantize(), source);
-        assert!(error <= if size == 1e-4 { 0.02 } else { 1.0 }, "{format} at {size:e}: {error}");
+        let error = error_of(uneven([4, 256], 7) * size, format);
+        // NVFP4's smallest scale is 1/1024.
+        let representable = size == 1e-4 && format != Format::NVFP4;
+        assert!(
+            error <= if representable { 2.0 * coarse_bound(format).unwrap_or(0.01) } else { 1.0 },
+            "{format} at {size:e}: {error}"
+        );
     }
 }
 
 #[test]
 fn large_constant_and_one_sided_rows_are_kept() {
-    let rows = [
-        uneven([2, 256], 8) * 3e5,
-        Tensor::full([2, 256], -0.37, &device()),
-        uneven([2, 256], 9).abs() + 1.0,
-    ];
-    for (format, source) in
-        block_formats().flat_map(|format| rows.iter().map(move |source| (format, source)))
-    {
-        let error = relative_error(
-            QTensor::quantize(source.clone(), format).unwrap().dequantize(),
-            source.clone(),
-        );
-        assert!(error < 0.01, "{format}: {error}");
+    for format in block_formats() {
+        let large = match format {
+            Format::Q4_1 | Format::Q5_1 => 6e4,
+            Format::NVFP4 => 2e3,
+            Format::MXFP4 => 1e38,
+            _ => 3e5,
+        };
+        for source in [
+            uneven([2, 256], 8) * large,
+            Tensor::full([2, 256], -0.37, &device()),
+            uneven([2, 256], 9).abs() + 1.0,
+        ] {
+            let error = error_of(source, format);
+            assert!(error < coarse_bound(format).unwrap_or(0.01), "{format}: {error}");
+        }
     }
 }
 

@@ -37,9 +37,14 @@ fn nan_and_infinity_are_refused_with_their_place() {
 fn a_value_beyond_the_scales_names_their_type() {
     for format in block_formats() {
         let error =
-            QTensor::quantize(Tensor::<1>::from_data([2e38, 1.0, 2.0, 3.0], &device()), format)
+            QTensor::quantize(Tensor::<1>::from_data([3e38, 1.0, 2.0, 3.0], &device()), format)
                 .unwrap_err();
-        assert!(error.to_string().contains("f16 scales"), "{error}");
+        let scales = match format {
+            Format::MXFP4 => "e8m0 scales",
+            Format::NVFP4 => "ue4m3 scales",
+            _ => "f16 scales",
+        };
+        assert!(error.to_string().contains(scales), "{error}");
     }
     for format in [Format::Q4_0, Format::Q8_0, Format::F16] {
         let error =
@@ -76,7 +81,8 @@ fn bytes_that_do_not_fit_or_decode_are_refused() {
         Error::ByteLength { expected: 36, found: 35, .. }
     ));
     assert!(matches!(read(&[], [usize::MAX, 2], Format::Q4_0), Error::InvalidShape { .. }));
-    for format in formats() {
+    // All bytes are finite in NVFP4, as ggml reads it.
+    for format in formats().filter(|&format| format != Format::NVFP4) {
         let mut bytes = QTensor::quantize(uneven([20, 256], 3), format).unwrap().to_bytes();
         let last_row = bytes.len() / 20 * 19;
         bytes[last_row..].fill(0xff);

@@ -1,5 +1,6 @@
 use burn::prelude::*;
 use burn::tensor::DType;
+use burn_quant::checkpoint::{Checkpoint, Entry, Writer};
 use burn_quant::{Format, QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};
 use fastrand::Rng;
 
@@ -12,7 +13,7 @@ pub fn fixture(name: &str) -> String {
 }
 
 pub fn formats() -> impl Iterator<Item = Format> {
-    Format::NAMED.iter().copied()
+    Format::GGUF.iter().copied().filter(|format| format.can_encode())
 }
 
 pub fn block_formats() -> impl Iterator<Item = Format> {
@@ -71,4 +72,72 @@ impl Model {
     pub fn formats(&self) -> [Option<Format>; 3] {
         [self.table.format(), self.layers[0].format(), self.layers[1].format()]
     }
+}
+
+pub fn open(name: &str) -> Checkpoint {
+    Checkpoint::open(fixture(name)).unwrap()
+}
+
+pub fn bits(data: TensorData) -> Vec<u32> {
+    data.iter().map(f32::to_bits).collect()
+}
+
+/// A folder that goes when it is dropped.
+pub struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> std::path::PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn put(&self, name: &str, bytes: impl AsRef<[u8]>) -> std::path::PathBuf {
+        std::fs::write(self.path(name), bytes).unwrap();
+        self.path(name)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.0
+            .path()
+            .read_dir()
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .collect()
+    }
+
+    /// Writes tensors as GGUF or safetensors, whichever the name says, and opens them.
+    pub fn checkpoint(&self, name: &str, tensors: Vec<(Entry, Vec<u8>)>) -> Checkpoint {
+        let (path, entries) =
+            (self.path(name), tensors.iter().map(|(entry, _)| entry.clone()).collect());
+        let mut writer = if name.ends_with(".gguf") {
+            Writer::gguf(&path, &Default::default(), entries)
+        } else {
+            Writer::safetensors(&path, entries)
+        }
+        .unwrap();
+        tensors.iter().for_each(|(_, bytes)| writer.write(bytes).unwrap());
+        writer.finish().unwrap();
+        Checkpoint::open(path).unwrap()
+    }
+}
+
+pub fn stored<const D: usize>(name: &str, values: Tensor<D>, format: Format) -> (Entry, Vec<u8>) {
+    (
+        Entry::new(name, values.dims().to_vec(), format),
+        burn_quant::QTensor::quantize(values, format).unwrap().to_bytes(),
+    )
+}
+
+/// Asserts that there is an error, and that its message has all of `words`.
+#[track_caller]
+pub fn assert_refused<T>(result: burn_quant::Result<T>, words: &[&str]) {
+    let message = result.err().expect("it should be refused").to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} should have {words:?}");
+}
+
+pub fn bare_layer(inputs: usize, outputs: usize) -> QLinear {
+    QLinearConfig::new(inputs, outputs).with_bias(false).init(&device())
 }

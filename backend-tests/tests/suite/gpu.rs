@@ -7,11 +7,14 @@ use burn::prelude::*;
 use burn::store::{BurnpackStore, ModuleSnapshot};
 use burn::tensor::{DType, module::linear};
 use burn_cubecl::{Cube, CubeDevice};
+use burn_quant::checkpoint::{Checkpoint, Loader};
+use burn_quant::transformer::{KvCache, KvFormat, Pairing, Rotation, project_gated};
 use burn_quant::{
-    Compute, Error, Format, Packed, QEmbedding, QLinear, QLinearConfig, QTensor, QuantizeModule,
+    AdapterConfig, Adapters, Compute, Error, Format, Mode, Packed, Policy, QEmbedding, QLinear,
+    QLinearConfig, QTensor, QuantizeModule,
 };
 
-use crate::kernels::{self, formats, uneven};
+use crate::kernels::{self, formats, packed, uneven};
 
 fn cube_device() -> CubeDevice {
     #[cfg(feature = "cuda")]
@@ -56,6 +59,9 @@ pub fn trials() -> Vec<Trial> {
     }
     add("checkpoints_and_gradients".into(), Box::new(checkpoints_and_gradients), false);
     add("bad_input".into(), Box::new(bad_input), false);
+    add("modes".into(), Box::new(modes), false);
+    add("transformer".into(), Box::new(transformer), false);
+    add("loading_and_adapters".into(), Box::new(loading_and_adapters), false);
     trials
 }
 
@@ -70,22 +76,20 @@ fn relative_error<const D: usize>(actual: Tensor<D>, expected: Tensor<D>) -> f32
 
 fn as_on_the_cpu(gpu: &Device, format: Format) {
     let source = uneven([37, 300], 1);
-    let weight = QTensor::quantize(source.clone(), format).unwrap();
+    let weight = packed(&source, format);
     let moved = weight.clone().to_device(gpu);
-    for on_gpu in [moved.clone(), QTensor::quantize(source.to_device(gpu), format).unwrap()] {
-        assert_eq!(on_gpu.device(), *gpu);
+    // A device may fuse a product with the sum that follows it, and so round once in place of twice.
+    let fusable = ["double", "zero"].iter().any(|option| format.to_string().contains(option));
+    let bound = if fusable { 1e-14 } else { 0.0 };
+    for on_gpu in [moved.clone(), packed(&source.to_device(gpu), format).to_device(gpu)] {
         assert_eq!(on_gpu.to_bytes(), weight.to_bytes());
-        assert_eq!(
-            on_gpu.dequantize().into_data().iter::<f32>().collect::<Vec<_>>(),
-            weight.dequantize().into_data().iter::<f32>().collect::<Vec<_>>()
-        );
+        assert!(relative_error(on_gpu.dequantize(), weight.dequantize()) <= bound);
     }
-
     let rows = |table: QTensor| {
         let indices = Tensor::from_data([[36, 0, 16]], &table.device());
         host(QEmbedding::from_packed(table).forward(indices))
     };
-    assert_eq!(relative_error(rows(moved), rows(weight.clone())), 0.0);
+    assert!(relative_error(rows(moved), rows(weight.clone())) <= bound);
 
     let layer = QLinear::from_packed(weight, Some(uneven([1, 37], 2).squeeze_dim(0)))
         .unwrap()
@@ -169,4 +173,81 @@ fn bad_input(gpu: &Device) {
             && error.contains(&((limit / 4096 + 1) * 4096).to_string()),
         "{error}"
     );
+}
+
+fn float_layer(device: &Device) -> QLinear {
+    nn::Linear {
+        weight: burn::module::Param::from_tensor(uneven([96, 40], 10).to_device(device)),
+        bias: None,
+    }
+    .into()
+}
+
+/// Activations that are rounded in one place and not the other would differ by 1e-5 or more.
+fn modes(gpu: &Device) {
+    for mode in [Mode::Auto, Mode::Int8, Mode::Fp8, Mode::Fp8Dynamic, Mode::Nvfp4] {
+        let mut layer = float_layer(gpu);
+        assert!(
+            Policy::new(mode).apply(&mut layer).unwrap().layers[0].fallbacks.is_empty(),
+            "{mode}"
+        );
+        for input in [uneven([2, 96], 11), uneven([20, 96], 12)] {
+            let on_cpu = layer.clone().to_device(&Device::flex()).forward(input.clone());
+            let error = relative_error(layer.forward(input.to_device(gpu)), on_cpu);
+            assert!(error < 1e-6, "{mode}: {error}");
+        }
+    }
+}
+
+fn transformer(gpu: &Device) {
+    let run = |device: &Device| {
+        let mut layer = float_layer(device).with_compute(Compute::Exact);
+        layer.quantize(Format::Q5_0).unwrap();
+        let mut cache = KvCache::new(4, KvFormat::F16).sliding();
+        let outputs = [0..5, 5..6].map(|positions| {
+            let x =
+                project_gated(&layer, &layer, uneven([positions.len(), 96], 13).to_device(device))
+                    .unwrap();
+            let heads = x.reshape([1, -1, 5, 8]).swap_dims(1, 2);
+            let heads = Rotation::new(&[1.0, 0.5, 0.2, 0.1], positions, Pairing::Halves, device)
+                .apply(heads)
+                .unwrap();
+            cache
+                .attend(
+                    heads.clone().narrow(1, 0, 3),
+                    heads.clone().narrow(1, 3, 1),
+                    heads.narrow(1, 4, 1),
+                )
+                .unwrap()
+        });
+        Tensor::cat(outputs.into(), 2)
+    };
+    assert!(relative_error(run(gpu), run(&Device::flex())) < 1e-6);
+}
+
+fn loading_and_adapters(gpu: &Device) {
+    let file =
+        Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/bitsandbytes.safetensors"))
+            .unwrap();
+    let mut layer = QLinearConfig::new(448, 40).with_bias(false).init(gpu);
+    Loader::new()
+        .rename(r"^nf4_double\.", "")
+        .plan(&file, &layer)
+        .unwrap()
+        .load(&file, &mut layer)
+        .unwrap();
+    assert_eq!(layer.devices(), std::slice::from_ref(gpu));
+    assert_eq!(layer.packed().unwrap().to_bytes(), file.read_bytes("nf4_double.weight").unwrap());
+
+    let mut layer = layer.train();
+    layer.attach_adapters(&AdapterConfig::new("", 4)).unwrap();
+    let (input, mut optimizer) = (
+        Tensor::from_inner(uneven([3, 448], 14).to_device(gpu)),
+        burn::optim::SgdConfig::new().init(),
+    );
+    let loss = |layer: &QLinear| layer.forward(input.clone()).square().mean();
+    let before = loss(&layer);
+    let gradients = burn::optim::GradientsParams::from_grads(before.clone().backward(), &layer);
+    let layer = optimizer.step(1e-2, layer, gradients);
+    assert!(loss(&layer).into_scalar::<f32>() < before.into_scalar::<f32>());
 }

@@ -1,13 +1,14 @@
 //! Each GPU kernel, forced in turn, against the CPU.
 //!
-//! `BURN_QUANT_TENSORS` can name a safetensors file, whose matrices are then compared too.
+//! `BURN_QUANT_TENSORS` can name a GGUF or safetensors file, whose matrices are then compared too.
 
 use std::sync::OnceLock;
 
 use backend_tests::Trial;
 use burn::prelude::*;
-use burn::store::{ModuleStore, SafetensorsStore};
+
 use burn_cubecl::CubeDevice;
+use burn_quant::checkpoint::Checkpoint;
 use burn_quant::testing::{Kernel, multiply};
 use burn_quant::{Compute, Format, QTensor};
 use fastrand::Rng;
@@ -30,11 +31,18 @@ const LAYER_SHAPES: [(usize, usize); 9] = [
 
 const FUSED: [(Kernel, Compute); 5] = [
     (Kernel::Stream { planes: true }, Compute::Int8),
-    (Kernel::Stream { planes: true }, Compute::Exact),
     (Kernel::Stream { planes: false }, Compute::Int8),
+    (Kernel::Stream { planes: true }, Compute::Exact),
     (Kernel::Stream { planes: false }, Compute::Exact),
     (Kernel::Staged, Compute::Exact),
 ];
+
+/// Only GGUF's block formats with an encoder have kernels of their own for Int8.
+fn fused(format: Format) -> &'static [(Kernel, Compute)] {
+    let rounds =
+        Format::GGUF.contains(&format) && format.can_encode() && format.bits_per_weight() < 16.0;
+    &FUSED[if rounds { 0 } else { 2 }..]
+}
 
 pub fn formats() -> impl Iterator<Item = Format> {
     let schemes = [
@@ -42,8 +50,11 @@ pub fn formats() -> impl Iterator<Item = Format> {
         "Q8F:block=16x1:scale=f16",
         "E2M1:block=16:scale=ue4m3:global=f32",
         "E4M3:block=3x5:scale=bf16",
+        "NF4",
+        "FP4:block=22:double:zero",
+        "FP8",
     ];
-    let named = Format::NAMED.iter().copied().filter(|&format| format != Format::IQ4_XS);
+    let named = Format::GGUF.iter().copied().filter(|&format| format != Format::IQ4_XS);
     [Format::IQ4_XS].into_iter().chain(named).chain(schemes.map(|name| name.parse().unwrap()))
 }
 
@@ -57,6 +68,22 @@ pub fn uneven(dims: [usize; 2], seed: u64) -> Tensor<2> {
             .for_each(|(value, byte)| *value = size * (f32::from(byte) - 127.5));
     }
     Tensor::from_data(TensorData::new(values, dims), &Device::flex())
+}
+
+/// `source` in `format`. Where there is no encoder, ggml's blocks are drawn to fill its shape.
+pub fn packed(source: &Tensor<2>, format: Format) -> QTensor {
+    if format.can_encode() {
+        return QTensor::quantize(source.clone(), format).unwrap();
+    }
+    let fixture =
+        Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/every-type.gguf"));
+    let bytes = fixture.unwrap().read_bytes(&format.to_string().to_lowercase()).unwrap();
+    // Its first three rows have three blocks each, none of them zero.
+    let (blocks, [rows, cols]) =
+        (Vec::from_iter(bytes.chunks(bytes.len() / 15).take(9)), source.dims());
+    let mut rng = Rng::with_seed(7);
+    let drawn: Vec<_> = (0..rows * cols.div_ceil(256)).map(|_| blocks[rng.usize(..9)]).collect();
+    QTensor::from_bytes(&drawn.concat(), [rows, cols], format, &Device::flex()).unwrap()
 }
 
 /// Activations that rounding to eight bits leaves as they are, so both sides multiply the same.
@@ -158,14 +185,14 @@ pub fn trials(device: &CubeDevice) -> Vec<Trial> {
 fn layer_sizes(device: &CubeDevice, format: Format) {
     static SOURCES: OnceLock<[Tensor<2>; 9]> = OnceLock::new();
     for source in SOURCES.get_or_init(|| LAYER_SHAPES.map(|(k, n)| uneven([n, k], 2))) {
-        compare(device, &QTensor::quantize(source.clone(), format).unwrap(), 1, false, &FUSED);
+        compare(device, &packed(source, format), 1, false, fused(format));
     }
 }
 
 fn ragged(device: &CubeDevice, format: Format) {
     for (k, n, rows) in [(48, 4, 50), (48, 96, 1), (1040, 33, 1), (1040, 96, 50), (33, 70, 7)] {
-        let weight = QTensor::quantize(uneven([n, k], 3), format).unwrap();
-        compare(device, &weight, rows, false, &FUSED[1..]);
+        let weight = packed(&uneven([n, k], 3), format);
+        compare(device, &weight, rows, false, &fused(format)[1..]);
         compare(device, &weight, rows, true, &FUSED[3..]);
     }
 }
@@ -173,19 +200,13 @@ fn ragged(device: &CubeDevice, format: Format) {
 /// The cases to repeat at other plane sizes.
 fn planes(device: &CubeDevice, format: Format) {
     for (k, n) in [(3584, 1024), (1040, 33)] {
-        compare(
-            device,
-            &QTensor::quantize(uneven([n, k], 4), format).unwrap(),
-            2,
-            false,
-            &FUSED[..2],
-        );
+        compare(device, &packed(&uneven([n, k], 4), format), 2, false, &[FUSED[0], FUSED[2]]);
     }
 }
 
 /// Burn's product may round its operands, so it is held to the bound of Int8 compute.
 fn panels(device: &CubeDevice, format: Format) {
-    let weight = QTensor::quantize(uneven([100, 300], 5), format).unwrap();
+    let weight = packed(&uneven([100, 300], 5), format);
     for (bytes, sums_rows) in [(1 << 20, false), (48 << 10, false), (48 << 10, true)] {
         let expected = Expected::new(&weight, 50, sums_rows);
         let actual = multiply(
@@ -207,12 +228,19 @@ fn panels(device: &CubeDevice, format: Format) {
 
 fn corrupted_block(device: &CubeDevice, format: Format) {
     let (source, row) = (uneven([1024, 3584], 6), 700);
-    let corrupted = source
-        .clone()
-        .slice_assign(s![row, 1792..1824], -source.clone().slice(s![row, 1792..1824]));
-    let expected = Expected::new(&QTensor::quantize(source, format).unwrap(), 1, false);
-    let corrupted = QTensor::quantize(corrupted, format).unwrap();
-    for (kernel, compute) in FUSED {
+    let weight = packed(&source, format);
+    let corrupted = if format.can_encode() {
+        let part = s![row, 1792..1824];
+        packed(&source.clone().slice_assign(part, -source.slice(part)), format)
+    } else {
+        let mut bytes = weight.to_bytes();
+        let block = bytes.len() / 1024 / 14;
+        // Whatever the format, these bytes are codes.
+        bytes[(row * 14 + 7) * block..][2..10].iter_mut().for_each(|byte| *byte ^= 0x55);
+        QTensor::from_bytes(&bytes, weight.dims(), format, &Device::flex()).unwrap()
+    };
+    let expected = Expected::new(&weight, 1, false);
+    for &(kernel, compute) in fused(format) {
         let fault = expected.check(multiply(
             device,
             kernel,
@@ -225,20 +253,17 @@ fn corrupted_block(device: &CubeDevice, format: Format) {
     }
 }
 
+/// A matrix is taken as it is if it is in `format`, and encoded in it otherwise.
 fn real_tensors(device: &CubeDevice, format: Format) {
-    let mut store = SafetensorsStore::from_file(
-        std::env::var("BURN_QUANT_TENSORS").expect("BURN_QUANT_TENSORS is set"),
-    );
-    let matrices: Vec<_> = store
-        .get_all_tensors()
-        .unwrap()
-        .values()
-        .filter(|tensor| tensor.shape().len() == 2)
-        .collect();
+    let file =
+        Checkpoint::open(std::env::var("BURN_QUANT_TENSORS").expect("BURN_QUANT_TENSORS is set"))
+            .unwrap();
+    let matrices: Vec<_> = file.tensors().iter().filter(|entry| entry.shape.len() == 2).collect();
     assert!(!matrices.is_empty(), "the file has no matrix");
-    for matrix in matrices {
-        let source =
-            Tensor::<2>::from_data(matrix.to_data().unwrap().convert::<f32>(), &Device::flex());
-        compare(device, &QTensor::quantize(source, format).unwrap(), 1, false, &FUSED);
+    for entry in matrices {
+        let weight = file.read_packed(&entry.name, &Device::flex()).unwrap();
+        let weight =
+            if weight.format() == format { weight } else { packed(&weight.dequantize(), format) };
+        compare(device, &weight, 1, false, fused(format));
     }
 }

@@ -6,9 +6,10 @@ use bytemuck::zeroed_vec;
 
 use super::{Source, Vector, cut};
 use crate::cpu::bands::{self, Band};
+use crate::cpu::elementwise::sum;
 use crate::cpu::isa::Isa;
 use crate::cpu::patches::{Patch, for_each_patch, threads_for};
-use crate::format::{LANES, Lanes};
+use crate::format::LANES;
 
 /// The vectors in a piece. Long lines pay for the sums across lanes that end them.
 const PIECE: usize = 512;
@@ -121,14 +122,4 @@ impl Operands<'_> {
             },
         );
     }
-}
-
-#[inline(always)]
-fn sum(mut lanes: Lanes) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for i in 0..half {
-            lanes[i] += lanes[half + i];
-        }
-    }
-    lanes[0]
 }

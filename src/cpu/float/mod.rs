@@ -28,7 +28,7 @@ pub trait Source<I>: Sync {
     fn runs_down(&self) -> bool;
 
     /// Decodes a piece to `out`, whose lines are `stride` vectors apart. Lanes beyond the end of a
-    /// line become zero.
+    /// line become zero. `vectors` starts at an even one.
     fn decode(
         &self,
         isa: I,

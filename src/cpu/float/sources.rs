@@ -5,7 +5,7 @@ use core::ops::Range;
 use super::{Source, Vector};
 use crate::cpu::isa::Isa;
 use crate::cpu::unpack::{QUADS, StepOf, Stored, narrow_offset, unroll};
-use crate::format::{Described, LANES, Plain, PlainCodec, STEP, Tiles};
+use crate::format::{Coded, Described, LANES, Plain, PlainCodec, STEP, Tiles};
 
 /// A line is a column of the matrix.
 impl<I: Isa, C: Described> Source<I> for Stored<'_, Tiles, C> {
@@ -63,7 +63,7 @@ fn decode_step<I: Isa, C: Described>(
                 false => isa.mul(scale, isa.splat(-f32::from(offset.unwrap_or(0)))),
             };
         }
-        let four = if offset.is_some() { step.codes(isa, quad) } else { step.wide_levels(isa, quad, 0) };
+        let four = step.levels(isa, quad, offset.unwrap_or(0));
         for byte in 0..4 {
             let value = isa.to_float(isa.shift_right(isa.shift_left(four, 24 - 8 * byte as u32), 24));
             out[(4 * quad + byte) * stride].0 = isa.store(isa.mul_add(value, scale, shift));
@@ -110,5 +110,33 @@ impl<I: Isa, C: PlainCodec> Source<I> for Stored<'_, Plain, C> {
                 }
             },
         );
+    }
+}
+
+/// A line is a row of the matrix. The format is only known at run time.
+impl<I: Isa> Source<I> for Stored<'_, Coded, ()> {
+    fn extent(&self) -> [usize; 2] {
+        [self.matrix.rows, self.matrix.cols]
+    }
+
+    fn runs_down(&self) -> bool {
+        false
+    }
+
+    fn decode(
+        &self,
+        _: I,
+        lines: Range<usize>,
+        vectors: Range<usize>,
+        out: &mut [Vector],
+        stride: usize,
+    ) {
+        let first = vectors.start * LANES;
+        for (line, out) in lines.zip(out.chunks_mut(stride)) {
+            let out: &mut [f32] = bytemuck::cast_slice_mut(&mut out[..vectors.len()]);
+            let (values, padding) = out.split_at_mut(out.len().min(self.matrix.cols - first));
+            self.matrix.decode(self.bytes, line, first, values);
+            padding.fill(0.0);
+        }
     }
 }

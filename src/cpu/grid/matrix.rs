@@ -9,10 +9,7 @@ use crate::cpu::isa::Isa;
 use crate::cpu::unpack::unroll;
 use crate::format::grid::{Axis, Place, locate_code};
 use crate::format::scheme::QuantValue;
-use crate::format::{Grid, LANES};
-
-/// Twice the level of each E2M1 code.
-pub(super) const DOUBLED_E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+use crate::format::{DOUBLED_E2M1, Grid, LANES};
 
 /// A matrix whose lanes run along the axis that is contiguous in memory, if one is.
 pub struct GridMatrix<'a> {

@@ -3,14 +3,14 @@
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 
 use super::GridMatrix;
-use super::matrix::DOUBLED_E2M1;
+
 use crate::cpu::float::Vector;
 use crate::cpu::int8::Weights;
 use crate::cpu::isa::Isa;
 use crate::cpu::unpack::QUADS;
 use crate::format::grid::Axis;
 use crate::format::scheme::QuantValue;
-use crate::format::{Described, LANES, Levels, Line, STEP, Spec, Tile};
+use crate::format::{DOUBLED_E2M1, Described, LANES, Levels, Line, STEP, Scale, Spec, Subs, Tile};
 
 #[derive(Clone, Copy)]
 pub struct Widened;
@@ -20,16 +20,16 @@ impl Described for Widened {
         bits: 8,
         levels: Levels::Linear { offset: 128 },
         block: STEP,
-        scale_bytes: 4,
+        scale: Scale::F32,
         group: STEP,
-        sub_scales: None,
+        subs: Subs::None,
         minimum: false,
     };
 }
 
 pub struct Panels<'a, I> {
     isa: I,
-    matrix: &'a GridMatrix<'a>,
+    matrix: GridMatrix<'a>,
     outputs: Axis,
     inputs: Axis,
     sums_lines: bool,
@@ -39,7 +39,7 @@ pub struct Panels<'a, I> {
 
 impl<'a, I: Isa> Panels<'a, I> {
     /// Needs integer levels, and one scale for each step of the sum.
-    pub fn new(isa: I, matrix: &'a GridMatrix<'a>, sums_lines: bool) -> Option<Self> {
+    pub fn new(isa: I, matrix: GridMatrix<'a>, sums_lines: bool) -> Option<Self> {
         let (outputs, inputs) =
             if sums_lines { (matrix.lanes, matrix.lines) } else { (matrix.lines, matrix.lanes) };
         let coding = matrix.reader.coding;

@@ -4,7 +4,7 @@ use core::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Isa, intrinsics};
+use super::{Dots, Isa, intrinsics};
 use crate::format::{LANES, Lanes, Line};
 
 #[derive(Clone, Copy, Debug)]
@@ -49,21 +49,10 @@ fn pin(mut sum: __m256i) -> __m256i {
 }
 
 impl Isa for Avx2 {
-    const NAME: &'static str = "avx2";
     const VECTORS: usize = 8;
-    const WIDE_BIAS: u8 = 0;
-    const NARROW_SUMS: bool = true;
 
     type Int = Int;
     type Float = Float;
-    type Sum = Sum;
-
-    fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
-    }
 
     #[inline(always)]
     fn run<R>(self, body: impl FnOnce() -> R) -> R {
@@ -83,16 +72,6 @@ impl Isa for Avx2 {
     #[inline(always)]
     fn store_int(self, a: Int) -> Line {
         cast(a)
-    }
-
-    #[inline(always)]
-    fn start_sum(self, initial: Int) -> Sum {
-        Sum { pairs: self.splat_int(0), total: initial }
-    }
-
-    #[inline(always)]
-    fn finish_sum(self, sum: Sum) -> Int {
-        sum.total
     }
 
     #[inline(always)]
@@ -124,6 +103,57 @@ impl Isa for Avx2 {
             let table = _mm256_broadcastsi128_si256(cast(*table));
             both!(i => _mm256_shuffle_epi8(table, indices[i]))
         }
+        fn look_up_float(table: &Lanes, indices: Int) -> Float {
+            let [low, high]: Float = cast(*table);
+            both!(i => _mm256_blendv_ps(
+                _mm256_permutevar8x32_ps(low, indices[i]),
+                _mm256_permutevar8x32_ps(high, indices[i]),
+                _mm256_castsi256_ps(_mm256_slli_epi32::<28>(indices[i])),
+            ))
+        }
+        fn min(a: Float, b: Float) -> Float { both!(i => _mm256_min_ps(a[i], b[i])) }
+        fn to_float(a: Int) -> Float { both!(i => _mm256_cvtepi32_ps(a[i])) }
+        fn splat(value: f32) -> Float { [_mm256_set1_ps(value); 2] }
+        fn load_f16(bytes: &[u8; 2 * LANES]) -> Float {
+            let halves: [__m128i; 2] = cast(*bytes);
+            both!(i => _mm256_cvtph_ps(halves[i]))
+        }
+        fn mul(a: Float, b: Float) -> Float { both!(i => _mm256_mul_ps(a[i], b[i])) }
+        fn mul_add(a: Float, b: Float, c: Float) -> Float {
+            both!(i => _mm256_fmadd_ps(a[i], b[i], c[i]))
+        }
+    }
+}
+
+impl Dots for Avx2 {
+    const NAME: &'static str = "avx2";
+    const WIDE_BIAS: u8 = 0;
+    const NARROW_SUMS: bool = true;
+    type Isa = Self;
+    type Sum = Sum;
+
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn isa(self) -> Self {
+        self
+    }
+    #[inline(always)]
+    fn start_sum(self, initial: Int) -> Sum {
+        Sum { pairs: self.splat_int(0), total: initial }
+    }
+
+    #[inline(always)]
+    fn finish_sum(self, sum: Sum) -> Int {
+        sum.total
+    }
+
+    intrinsics! {
         fn dot(sum: Sum, codes: Int, inputs: Int) -> Sum {
             let pairs = both!(i => _mm256_maddubs_epi16(codes[i], inputs[i]));
             Sum { pairs: both!(i => pin(_mm256_add_epi16(sum.pairs[i], pairs[i]))), ..sum }
@@ -137,16 +167,6 @@ impl Isa for Avx2 {
         fn carry(sum: Sum) -> Sum {
             let wide = both!(i => _mm256_madd_epi16(sum.pairs[i], _mm256_set1_epi16(1)));
             Self(()).start_sum(both!(i => pin(_mm256_add_epi32(sum.total[i], wide[i]))))
-        }
-        fn to_float(a: Int) -> Float { both!(i => _mm256_cvtepi32_ps(a[i])) }
-        fn splat(value: f32) -> Float { [_mm256_set1_ps(value); 2] }
-        fn load_f16(bytes: &[u8; 2 * LANES]) -> Float {
-            let halves: [__m128i; 2] = cast(*bytes);
-            both!(i => _mm256_cvtph_ps(halves[i]))
-        }
-        fn mul(a: Float, b: Float) -> Float { both!(i => _mm256_mul_ps(a[i], b[i])) }
-        fn mul_add(a: Float, b: Float, c: Float) -> Float {
-            both!(i => _mm256_fmadd_ps(a[i], b[i], c[i]))
         }
     }
 }

@@ -4,29 +4,17 @@ use core::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Isa, intrinsics};
+use super::{Dots, Isa, intrinsics};
 use crate::format::{LANES, Lanes, Line};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
 
 impl Isa for Avx512 {
-    const NAME: &'static str = "avx512-vnni";
     const VECTORS: usize = 32;
-    const WIDE_BIAS: u8 = 128;
 
     type Int = __m512i;
     type Float = __m512;
-    type Sum = __m512i;
-
-    fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx512f")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(()))
-    }
 
     #[inline(always)]
     fn run<R>(self, body: impl FnOnce() -> R) -> R {
@@ -46,21 +34,6 @@ impl Isa for Avx512 {
     #[inline(always)]
     fn store_int(self, a: __m512i) -> Line {
         cast(a)
-    }
-
-    #[inline(always)]
-    fn start_sum(self, initial: __m512i) -> __m512i {
-        initial
-    }
-
-    #[inline(always)]
-    fn dot_wide(self, sum: __m512i, levels: __m512i, inputs: __m512i) -> __m512i {
-        self.dot(sum, levels, inputs)
-    }
-
-    #[inline(always)]
-    fn finish_sum(self, sum: __m512i) -> __m512i {
-        sum
     }
 
     #[inline(always)]
@@ -88,13 +61,49 @@ impl Isa for Avx512 {
         fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), indices)
         }
-        fn dot(sum: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
-            _mm512_dpbusd_epi32(sum, codes, inputs)
+        fn look_up_float(table: &Lanes, indices: __m512i) -> __m512 {
+            _mm512_permutexvar_ps(indices, cast(*table))
         }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn load_f16(bytes: &[u8; 2 * LANES]) -> __m512 { _mm512_cvtph_ps(cast(*bytes)) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+    }
+}
+
+impl Dots for Avx512 {
+    const NAME: &'static str = "avx512-vnni";
+    const WIDE_BIAS: u8 = 128;
+    type Isa = Self;
+    type Sum = __m512i;
+
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn isa(self) -> Self {
+        self
+    }
+    #[inline(always)]
+    fn start_sum(self, initial: __m512i) -> __m512i {
+        initial
+    }
+    #[inline(always)]
+    fn finish_sum(self, sum: __m512i) -> __m512i {
+        sum
+    }
+
+    intrinsics! {
+        fn dot_wide(sum: __m512i, levels: __m512i, inputs: __m512i) -> __m512i {
+            _mm512_dpbusd_epi32(sum, levels, inputs)
+        }
     }
 }

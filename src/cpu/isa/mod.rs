@@ -4,6 +4,10 @@
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+#[cfg(target_arch = "x86_64")]
+pub mod avx_vnni;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
 pub mod portable;
 
 use std::sync::LazyLock;
@@ -15,23 +19,11 @@ use crate::format::{LANES, Lanes, Line};
 /// A vector has sixteen 32-bit lanes everywhere, in however many registers that takes. The methods
 /// are only fast when inlined into [`Isa::run`].
 pub trait Isa: Copy + Send + Sync + 'static {
-    const NAME: &'static str;
-
     /// The vectors that the registers hold, which sizes the kernels' tiles.
     const VECTORS: usize;
 
-    /// What [`Isa::dot_wide`] wants added to a signed level.
-    const WIDE_BIAS: u8;
-
-    /// Whether [`Isa::dot`] adds pairs of products in 16 bits, and so needs [`Isa::carry`].
-    const NARROW_SUMS: bool = false;
-
     type Int: Copy;
     type Float: Copy;
-    /// A dot product in progress.
-    type Sum: Copy;
-
-    fn detect() -> Option<Self>;
 
     /// Calls `body`, which must be `#[inline(always)]`, with the instruction set enabled.
     fn run<R>(self, body: impl FnOnce() -> R) -> R;
@@ -61,29 +53,66 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// Replaces each byte, which is below 16, by its table entry.
     fn look_up(self, table: &[u8; 16], indices: Self::Int) -> Self::Int;
 
-    fn start_sum(self, initial: Self::Int) -> Self::Sum;
-    /// Adds to each lane the product of its four `codes`, below 128, and four signed `inputs`.
-    /// No input is -128.
-    fn dot(self, sum: Self::Sum, codes: Self::Int, inputs: Self::Int) -> Self::Sum;
-    /// As [`Isa::dot`], for any signed levels plus [`Isa::WIDE_BIAS`]. It needs no carry.
-    fn dot_wide(self, sum: Self::Sum, levels: Self::Int, inputs: Self::Int) -> Self::Sum;
-    /// Moves the 16-bit part of the sum into its 32-bit part.
-    #[inline(always)]
-    fn carry(self, sum: Self::Sum) -> Self::Sum {
-        sum
-    }
-    /// The value of a sum that has nothing left to carry.
-    fn finish_sum(self, sum: Self::Sum) -> Self::Int;
+    /// The table entry that the low four bits of each lane name.
+    fn look_up_float(self, table: &Lanes, indices: Self::Int) -> Self::Float;
 
+    /// The floats that have the lanes' bits.
+    #[inline(always)]
+    fn reinterpret(self, a: Self::Int) -> Self::Float {
+        self.load(&bytemuck::cast(self.store_int(a)))
+    }
     fn to_float(self, a: Self::Int) -> Self::Float;
     fn splat(self, value: f32) -> Self::Float;
     fn load(self, values: &Lanes) -> Self::Float;
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Float;
     fn store(self, a: Self::Float) -> Lanes;
     fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// Neither is NaN.
+    fn min(self, a: Self::Float, b: Self::Float) -> Self::Float;
     /// `a * b + c`, fused where the processor can.
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
 }
+
+/// A token for integer dot products, on the vectors of an [`Isa`] that several sets may share.
+pub trait Dots: Copy + Send + Sync + 'static {
+    const NAME: &'static str;
+    /// What [`Dots::dot_wide`] wants added to a signed level.
+    const WIDE_BIAS: u8;
+    /// Whether [`Dots::dot`] adds pairs of products in 16 bits, and so needs [`Dots::carry`].
+    const NARROW_SUMS: bool = false;
+
+    type Isa: Isa;
+    /// A dot product in progress.
+    type Sum: Copy;
+
+    fn detect() -> Option<Self>;
+    fn isa(self) -> Self::Isa;
+
+    /// As [`Isa::run`], with the dot products enabled too.
+    #[inline(always)]
+    fn run_dots<R>(self, body: impl FnOnce() -> R) -> R {
+        self.isa().run(body)
+    }
+
+    fn start_sum(self, initial: Int<Self>) -> Self::Sum;
+    /// Adds to each lane the product of its four `codes`, below 128, and four signed `inputs`.
+    /// No input is -128.
+    #[inline(always)]
+    fn dot(self, sum: Self::Sum, codes: Int<Self>, inputs: Int<Self>) -> Self::Sum {
+        self.dot_wide(sum, codes, inputs)
+    }
+    /// As [`Dots::dot`], for any signed levels plus [`Dots::WIDE_BIAS`]. It needs no carry.
+    fn dot_wide(self, sum: Self::Sum, levels: Int<Self>, inputs: Int<Self>) -> Self::Sum;
+    /// Moves the 16-bit part of the sum into its 32-bit part.
+    #[inline(always)]
+    fn carry(self, sum: Self::Sum) -> Self::Sum {
+        sum
+    }
+    /// The value of a sum that has nothing left to carry.
+    fn finish_sum(self, sum: Self::Sum) -> Int<Self>;
+}
+
+pub type Int<D> = <<D as Dots>::Isa as Isa>::Int;
 
 macro_rules! instruction_sets {
     ($d:tt $($(#[$only:meta])? $module:ident::$name:ident,)*) => {
@@ -107,23 +136,36 @@ macro_rules! instruction_sets {
             }
         }
 
-        /// Evaluates an expression with the token inside an [`AnyIsa`].
-        macro_rules! with_isa {
+        /// Evaluates an expression with the [`Dots`] inside an [`AnyIsa`].
+        macro_rules! with_dots {
             ($d any:expr, $d isa:ident => $d body:expr) => {
                 match $d any {
                     $($(#[$only])? $crate::cpu::isa::AnyIsa::$name($d isa) => $d body,)*
                 }
             };
         }
-        pub(crate) use with_isa;
+        pub(crate) use with_dots;
     };
 }
 
 instruction_sets! { $
     #[cfg(target_arch = "x86_64")] avx512::Avx512,
+    #[cfg(target_arch = "x86_64")] avx_vnni::AvxVnni,
     #[cfg(target_arch = "x86_64")] avx2::Avx2,
+    #[cfg(target_arch = "aarch64")] neon::Neon,
     portable::Portable,
 }
+
+/// Evaluates an expression with the [`Isa`] inside an [`AnyIsa`].
+macro_rules! with_isa {
+    ($any:expr, $isa:ident => $body:expr) => {
+        $crate::cpu::isa::with_dots!($any, dots => {
+            let $isa = $crate::cpu::isa::Dots::isa(dots);
+            $body
+        })
+    };
+}
+pub(crate) use with_isa;
 
 impl AnyIsa {
     /// The fastest instruction set, or the one that `BURN_QUANT_ISA` names.
@@ -144,7 +186,7 @@ impl AnyIsa {
 }
 
 /// Implements trait methods whose bodies are intrinsics of the token's instruction set.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $output:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -155,5 +197,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

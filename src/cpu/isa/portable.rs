@@ -4,7 +4,7 @@ use core::array::from_fn;
 
 use half::f16;
 
-use super::Isa;
+use super::{Dots, Isa};
 use crate::format::{LANES, Lanes, Line};
 
 #[derive(Clone, Copy, Debug)]
@@ -13,17 +13,10 @@ pub struct Portable;
 type Int = [i32; LANES];
 
 impl Isa for Portable {
-    const NAME: &'static str = "portable";
     const VECTORS: usize = 4;
-    const WIDE_BIAS: u8 = 0;
 
     type Int = Int;
     type Float = Lanes;
-    type Sum = Int;
-
-    fn detect() -> Option<Self> {
-        Some(Self)
-    }
 
     #[inline(always)]
     fn run<R>(self, body: impl FnOnce() -> R) -> R {
@@ -77,33 +70,13 @@ impl Isa for Portable {
     }
 
     #[inline]
-    fn start_sum(self, initial: Int) -> Int {
-        initial
+    fn look_up_float(self, table: &Lanes, indices: Int) -> Lanes {
+        indices.map(|index| table[index as usize % 16])
     }
-
     #[inline]
-    fn dot(self, sum: Int, codes: Int, inputs: Int) -> Int {
-        self.dot_wide(sum, codes, inputs)
+    fn min(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] })
     }
-
-    #[inline]
-    fn dot_wide(self, sum: Int, levels: Int, inputs: Int) -> Int {
-        // Two products fit 16 bits, since no input is -128, and every vector unit multiplies those.
-        let (levels, inputs): ([i16; 32], [i16; 32]) =
-            (bytemuck::cast(levels), bytemuck::cast(inputs));
-        let pairs: [i16; 32] = from_fn(|i| {
-            let low = (levels[i] << 8 >> 8).wrapping_mul(inputs[i] << 8 >> 8);
-            low.wrapping_add((levels[i] >> 8).wrapping_mul(inputs[i] >> 8))
-        });
-        let pairs: Int = bytemuck::cast(pairs);
-        from_fn(|i| sum[i].wrapping_add(pairs[i] >> 16).wrapping_add(pairs[i] << 16 >> 16))
-    }
-
-    #[inline]
-    fn finish_sum(self, sum: Int) -> Int {
-        sum
-    }
-
     #[inline]
     fn to_float(self, a: Int) -> Lanes {
         a.map(|lane| lane as f32)
@@ -137,5 +110,43 @@ impl Isa for Portable {
     #[inline]
     fn mul_add(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
         from_fn(|i| a[i] * b[i] + c[i])
+    }
+}
+
+impl Dots for Portable {
+    const NAME: &'static str = "portable";
+    const WIDE_BIAS: u8 = 0;
+    type Isa = Self;
+    type Sum = Int;
+
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
+
+    #[inline(always)]
+    fn isa(self) -> Self {
+        self
+    }
+    #[inline]
+    fn start_sum(self, initial: Int) -> Int {
+        initial
+    }
+
+    #[inline]
+    fn dot_wide(self, sum: Int, levels: Int, inputs: Int) -> Int {
+        // Two products fit 16 bits, since no input is -128, and every vector unit multiplies those.
+        let (levels, inputs): ([i16; 32], [i16; 32]) =
+            (bytemuck::cast(levels), bytemuck::cast(inputs));
+        let pairs: [i16; 32] = from_fn(|i| {
+            let low = (levels[i] << 8 >> 8).wrapping_mul(inputs[i] << 8 >> 8);
+            low.wrapping_add((levels[i] >> 8).wrapping_mul(inputs[i] >> 8))
+        });
+        let pairs: Int = bytemuck::cast(pairs);
+        from_fn(|i| sum[i].wrapping_add(pairs[i] >> 16).wrapping_add(pairs[i] << 16 >> 16))
+    }
+
+    #[inline]
+    fn finish_sum(self, sum: Int) -> Int {
+        sum
     }
 }

@@ -1,5 +1,6 @@
 //! Every kernel that this processor can run, in every format, against an f64 product.
 
+mod absmax;
 mod oracle;
 mod schemes;
 mod threads;
@@ -31,7 +32,7 @@ const TRANSPOSED: Product = Product { sums_rows: true, compute: Compute::Exact }
 
 fn kernels(weight: &Matrix) -> &'static [Product] {
     match weight.layout {
-        Layout::Plain(_) => &[EXACT, TRANSPOSED],
+        Layout::Plain(_) | Layout::Coded(_) | Layout::Scaled(_) => &[EXACT, TRANSPOSED],
         _ => &[INT8, EXACT, TRANSPOSED],
     }
 }
@@ -58,7 +59,10 @@ fn assert_kernels(weight: &Matrix, row_counts: &[usize], rng: &mut Rng) {
 }
 
 fn for_each_format(seed: u64, test: impl Fn(Format, &mut Rng)) {
-    Format::NAMED.iter().for_each(|&format| test(format, &mut Rng::with_seed(seed)));
+    Format::GGUF
+        .iter()
+        .chain(&[Format::NF4, Format::FP8])
+        .for_each(|&format| test(format, &mut Rng::with_seed(seed)));
 }
 
 #[test]
@@ -67,7 +71,9 @@ fn encoded_weights_of_layer_size_match_the_reference() {
     for (k, n) in LAYER_SHAPES {
         let values = uneven(n, k, &mut rng);
         for_each_format(2, |format, rng| {
-            assert_kernels(&Matrix::encoded(format, n, k, &values), &[1, 3], rng)
+            if format.can_encode() {
+                assert_kernels(&Matrix::encoded(format, n, k, &values), &[1, 3], rng)
+            }
         });
     }
 }
@@ -104,7 +110,7 @@ proptest! {
 
     #[test]
     fn any_shape_matches_the_reference(
-        format in prop::sample::select(Format::NAMED),
+        format in prop::sample::select(Format::GGUF),
         (k, n, rows, seed) in (8..700usize, 8..150usize, 1..40usize, any::<u64>()),
     ) {
         let rng = &mut Rng::with_seed(seed);
@@ -142,10 +148,15 @@ fn one_corrupted_block_of_one_row_is_caught() {
         // A block in the middle of the row, or a run of floats, takes the bytes of the one above it.
         let block = match weight.layout {
             Layout::Tiled(tiles) => tiles.format.block_bytes(),
+            Layout::Coded(coded) => coded.format.spec().bytes,
             _ => 32,
         };
-        let row_bytes = file.len() / n;
-        let above = (row - 1) * row_bytes + row_bytes / 2;
+        let row_bytes = if let Layout::Scaled(scaled) = weight.layout {
+            scaled.file_code_bytes()
+        } else {
+            file.len()
+        } / n;
+        let above = (row - 1) * row_bytes + row_bytes / 2 / block * block;
         file.copy_within(above..above + block, above + row_bytes);
         let corrupted = Matrix::from_file(format, n, k, &file);
 

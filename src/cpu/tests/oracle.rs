@@ -8,8 +8,8 @@ use half::f16;
 
 use crate::cpu::{self, AnyIsa};
 use crate::format::{
-    Block, BlockCodec, Compute, Format, Layout, Parts, PlainCodec, Product, with_plain_codec,
-    with_tiled_codec,
+    Block, BlockCodec, Compute, Described, Format, Layout, Parts, PlainCodec, Product, Scale,
+    with_plain_codec, with_tiled_codec,
 };
 
 /// The error allowed, as a share of Σ|w||x|. A share of the result would hide faults in sums that cancel.
@@ -56,6 +56,7 @@ impl Matrix {
         Self::encoded_by(AnyIsa::selected(), format, rows, cols, values)
     }
 
+    /// A format with no encoder gets random blocks.
     pub fn encoded_by(
         isa: AnyIsa,
         format: Format,
@@ -63,6 +64,9 @@ impl Matrix {
         cols: usize,
         values: &[f32],
     ) -> Self {
+        if !format.can_encode() {
+            return Self::random(format, rows, cols, &mut Rng::with_seed(0));
+        }
         let mut matrix = Self::new(format, rows, cols);
         let part = |rows: core::ops::Range<usize>| {
             Ok::<_, Infallible>(values[rows.start * cols..rows.end * cols].to_vec())
@@ -90,9 +94,10 @@ impl Matrix {
         };
         let spec = tiles.format.spec();
         let mut block =
-            Block { scale: f16::from_f32(0.3), minimum: f16::from_f32(0.7), ..Block::EMPTY };
-        block.codes.fill(if highest { spec.max_code() } else { 0 });
-        block.sub_scales.fill(spec.sub_scales.map_or(1, |(_, largest)| largest));
+            Block { scale: spec.scale.store(0.25), minimum: f16::from_f32(0.7), ..Block::EMPTY };
+        let level = if highest { spec.level_range().1 } else { spec.level_range().0 };
+        block.codes.fill((0..=spec.max_code()).find(|&code| spec.level(code) == level).unwrap());
+        block.sub_scales.fill(spec.subs.range().map_or(0x7e, |(_, largest)| largest));
         let one = with_tiled_codec!(tiles.format, C => bytes_of(&C::pack(&block)).to_vec());
         Self::from_file(format, rows, cols, &one.repeat(rows * tiles.blocks()))
     }
@@ -109,10 +114,34 @@ impl Matrix {
                 let mut block = Block::EMPTY;
                 for stored in cast_slice_mut::<_, C>(file) {
                     stored.unpack(&mut block);
-                    (block.scale, block.minimum) = (f16::from_f32(float()), f16::from_f32(float()));
+                    (block.scale, block.minimum) = (C::SPEC.scale.store(float()), f16::from_f32(float()));
+                    if C::SPEC.scale == Scale::PowerOfTwo { block.scale[0] = block.scale[0].max(100); }
                     *stored = C::pack(&block);
                 }
             }),
+            Layout::Coded(coded) => {
+                let spec = coded.format.spec();
+                // The top nibble of an f16 holds its sign and the top of its exponent.
+                let top = spec.scale.at + 3 * spec.scale.strides.0;
+                file.chunks_mut(spec.bytes)
+                    .for_each(|block| block[top / 8] = block[top / 8] & 0x8f | 0x20);
+            }
+            Layout::Scaled(scaled) => {
+                let (codes, numbers) = file.split_at_mut(scaled.file_code_bytes());
+                codes
+                    .iter_mut()
+                    .filter(|code| **code & 0x7f == 0x7f)
+                    .for_each(|code| *code ^= u8::from(scaled.format.levels.bits() == 8));
+                let skipped =
+                    if scaled.format.double { scaled.blocks().next_multiple_of(4) } else { 0 };
+                for numbers in numbers.chunks_mut(scaled.scale_bytes().max(1)) {
+                    numbers[skipped..]
+                        .as_chunks_mut()
+                        .0
+                        .iter_mut()
+                        .for_each(|number| *number = float().to_le_bytes());
+                }
+            }
             Layout::Plain(plain) => {
                 let values: Vec<_> = (0..rows * cols).map(|_| float()).collect();
                 with_plain_codec!(plain.format, C => C::encode(&values, cast_slice_mut(file)));
@@ -166,7 +195,7 @@ impl Expected {
         let [rows, cols] = weight.layout.matrix();
         let (inputs, outputs) = product.lengths([rows, cols]);
         let input: Vec<f64> = match (product.compute, &weight.layout) {
-            (Compute::Exact, _) | (_, Layout::Plain(_)) => {
+            (Compute::Exact | Compute::Fp8, _) | (_, Layout::Plain(_) | Layout::Coded(_)) => {
                 input.iter().copied().map(f64::from).collect()
             }
             (Compute::Int8, _) => input.chunks(inputs).flat_map(rounded_to_int8).collect(),
@@ -176,6 +205,14 @@ impl Expected {
         let add = |(sum, size): (f64, f64), term: f64| (sum + term, size + term.abs());
         for row in 0..rows {
             cpu::decode(&weight.layout, weight.bytes(), Some(&[row]), &mut decoded);
+            if let (Compute::Int8, Layout::Scaled(scaled)) = (product.compute, &weight.layout) {
+                // The integer kernel's levels are multiples of 1/127.
+                let scales = scaled.numbers(&weight.bytes()[scaled.scales_at()..]).0;
+                for (col, value) in decoded.iter_mut().enumerate() {
+                    let step = scales.get((row * cols + col) / scaled.block()) / 127.0;
+                    *value = if step == 0.0 { 0.0 } else { (*value / step).round() * step };
+                }
+            }
             for (x, out) in input.chunks(inputs).zip(expected.chunks_mut(outputs)) {
                 if product.sums_rows {
                     for (out, &w) in out.iter_mut().zip(&decoded) {

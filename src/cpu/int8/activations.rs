@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use super::{bands, isa::Isa, patches::threads_for, unpack::QUADS};
+use crate::cpu::{bands, isa::Isa, patches::threads_for, unpack::QUADS};
 use crate::format::{STEP, search::low_byte};
 
 /// Steps whose values are all below this become zero, since their inverse scale could overflow.
@@ -26,6 +26,13 @@ pub enum Term {
     Minimum,
 }
 
+/// What a format needs beside the rounded activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rounding {
+    pub group: usize,
+    pub term: Term,
+}
+
 impl Step {
     #[inline(always)]
     pub fn new(values: &[f32; STEP], group: usize, term: Term) -> Self {
@@ -45,6 +52,11 @@ impl Step {
         for (code, value) in codes.iter_mut().zip(values) {
             *code = low_byte(value * inverse) as i8;
         }
+        Self::with_terms(codes, scale, group, term)
+    }
+
+    #[inline(always)]
+    fn with_terms(codes: [i8; STEP], scale: f32, group: usize, term: Term) -> Self {
         let mut terms = [0; 2];
         for (bits, codes) in terms.iter_mut().zip(codes.chunks_exact(group)) {
             let mut sum = 0i32;
@@ -66,8 +78,7 @@ pub fn quantize<I: Isa>(
     input: &[f32],
     cols: usize,
     tallest: usize,
-    group: usize,
-    term: Term,
+    Rounding { group, term }: Rounding,
 ) -> Vec<Step> {
     let (rows, steps) = (input.len() / cols, cols.div_ceil(STEP));
     bands::build(rows, steps, tallest, threads_for(4 * input.len()), |band, out| {
@@ -101,4 +112,22 @@ fn quantize_row<'a>(
         values[..rest.len()].copy_from_slice(rest);
         *out = Step::new(&values, group, term);
     }
+}
+
+/// The same activations, for a format that needs other terms.
+pub fn with_other_terms<I: Isa>(isa: I, steps: &[Step], rounding: Rounding) -> Vec<Step> {
+    let mut steps = steps.to_vec();
+    isa.run(
+        #[inline(always)]
+        || {
+            for step in &mut steps {
+                let codes = bytemuck::cast(step.quads);
+                *step = match rounding.group {
+                    STEP => Step::with_terms(codes, step.scale, STEP, rounding.term),
+                    _ => Step::with_terms(codes, step.scale, STEP / 2, rounding.term),
+                };
+            }
+        },
+    );
+    steps
 }

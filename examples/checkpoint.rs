@@ -1,0 +1,112 @@
+//! Lists, decodes and quantizes GGUF and safetensors files.
+
+#[path = "common/cli.rs"]
+mod cli;
+#[path = "common/precision.rs"]
+mod precision;
+#[path = "common/progress.rs"]
+mod progress;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use burn_quant::checkpoint::{Checkpoint, Entry};
+
+use crate::precision::Precision;
+
+/// Lists, decodes and quantizes GGUF and safetensors files. INPUT is a file, an index or a folder.
+#[derive(clap::Parser)]
+enum Command {
+    /// Lists each tensor's name, shape, format and bits a weight.
+    Inspect { input: PathBuf },
+    /// Writes every tensor as f32 safetensors.
+    Dequantize { input: PathBuf, output: PathBuf },
+    /// Writes GGUF or, to a name that ends in .safetensors, NF4 as bitsandbytes has it.
+    Quantize {
+        input: PathBuf,
+        output: PathBuf,
+        #[command(flatten)]
+        precision: Precision,
+        /// Prints the report as JSON.
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+fn run(command: Command) -> Result<()> {
+    let bar = progress::bar("writing", 1);
+    let follow = |step: burn_quant::checkpoint::Progress<'_>| progress::follow(&bar, step);
+    let text = match command {
+        Command::Inspect { input } => {
+            let checkpoint = Checkpoint::open(input)?;
+            format!("{}\n{}", table(checkpoint.tensors()), totals(checkpoint.tensors()))
+        }
+        Command::Dequantize { input, output } => {
+            Checkpoint::open(input)?.dequantize_to(&output, follow)?;
+            totals(Checkpoint::open(output)?.tensors())
+        }
+        Command::Quantize { input, output, precision, json } => {
+            let policy =
+                precision.policy()?.context("give one of --format, --bits and --policy")?;
+            let report = Checkpoint::open(input)?.quantize_to(&output, &policy, follow)?;
+            if json {
+                report.to_json()
+            } else {
+                format!("{report}\n{}", totals(Checkpoint::open(output)?.tensors()))
+            }
+        }
+    };
+    bar.finish_and_clear();
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+fn weights(entry: &Entry) -> usize {
+    entry.shape.iter().product()
+}
+
+fn table(tensors: &[Entry]) -> String {
+    let row = |entry: &Entry| {
+        let bits = entry
+            .bytes()
+            .filter(|_| weights(entry) > 0)
+            .map(|bytes| 8.0 * bytes as f64 / weights(entry) as f64);
+        // A name from a file could otherwise send commands to the terminal.
+        [
+            entry.name.escape_debug().to_string(),
+            format!("{:?}", entry.shape),
+            entry.stored.to_string(),
+            bits.map_or("-".to_owned(), |bits| format!("{bits:.2}")),
+        ]
+    };
+    let rows: Vec<_> = [["name", "shape", "format", "bits"].map(str::to_owned)]
+        .into_iter()
+        .chain(tensors.iter().map(row))
+        .collect();
+    let [a, b, c] = [0, 1, 2].map(|column| {
+        rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max).min(100)
+    });
+    rows.iter()
+        .map(|[name, shape, format, bits]| format!("{name:a$}  {shape:b$}  {format:c$} {bits:>6}"))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+/// Tensors of an unknown type count in `tensors` alone.
+fn totals(tensors: &[Entry]) -> String {
+    let known = tensors.iter().filter_map(|entry| Some((weights(entry), entry.bytes()?)));
+    let (weights, bytes) = known.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+    format!(
+        "tensors={} weights={weights} bytes={bytes} bits={:.3}",
+        tensors.len(),
+        8.0 * bytes as f64 / weights.max(1) as f64
+    )
+}
+
+fn main() -> ExitCode {
+    cli::run(run)
+}

@@ -1,0 +1,78 @@
+//! Holds a plan against limits and against the memory that there is.
+
+use burn::tensor::Device;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use super::Plan;
+use crate::{Error, Result};
+
+/// What a load may take. The default limits nothing but the memory that there is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most tensors to make.
+    pub tensors: Option<u64>,
+    /// The most bytes in all of them.
+    pub total_bytes: Option<u64>,
+    /// The most bytes in one of them.
+    pub buffer_bytes: Option<u64>,
+    /// The bytes of the host's available memory to leave free.
+    pub host_reserve: u64,
+    /// The bytes of each GPU's memory to leave free, where it states its size.
+    pub device_reserve: u64,
+}
+
+/// The memory that this process can still take, where the system says.
+fn host_available() -> Option<u64> {
+    let system = System::new_with_specifics(
+        RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
+    );
+    // A container's page cache counts as used, but gives way, so only its resident memory is taken off.
+    let container =
+        system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    let available = Some(system.available_memory()).filter(|&bytes| bytes > 0)?;
+    Some(available.min(container.unwrap_or(u64::MAX)))
+}
+
+impl Limits {
+    pub(super) fn check(&self, plan: &Plan) -> Result<()> {
+        let hold = |what: &str, needed: u64, available: Option<u64>| match available {
+            Some(available) if needed > available => {
+                Err(Error::Limit { what: what.to_owned(), needed, available })
+            }
+            _ => Ok(()),
+        };
+        let outputs = || plan.sources().iter().flat_map(|source| &source.outputs);
+        hold("tensors", outputs().count() as u64, self.tensors)?;
+        hold("bytes in all", plan.total_bytes(), self.total_bytes)?;
+        for output in outputs() {
+            hold("bytes in one buffer", output.bytes as u64, self.buffer_bytes)
+                .map_err(|error| error.in_tensor(&output.name))?;
+        }
+
+        let mut by_device: Vec<(Device, u64)> = vec![(Device::flex(), plan.scratch_bytes())];
+        for output in outputs() {
+            let device = output.device.clone().without_autodiff();
+            match by_device.iter_mut().find(|(known, _)| *known == device) {
+                Some((_, bytes)) => *bytes += output.bytes as u64,
+                None => by_device.push((device, output.bytes as u64)),
+            }
+        }
+        hold(
+            "bytes on the host",
+            by_device[0].1,
+            host_available().map(|bytes| bytes.saturating_sub(self.host_reserve)),
+        )?;
+        by_device[1..].iter().try_for_each(|(device, bytes)| {
+            let taken = device
+                .memory_pool_usage()
+                .map_or(0, |usage| usage.bytes_in_use)
+                .saturating_add(self.device_reserve);
+            hold(
+                &format!("bytes on {device:?}"),
+                *bytes,
+                device.memory_capacity().map(|capacity| capacity.saturating_sub(taken)),
+            )
+        })
+    }
+}

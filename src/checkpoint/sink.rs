@@ -1,0 +1,293 @@
+//! Builds one output from the chunks of its source.
+
+use core::ops::Range;
+
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_std::Bytes;
+use bytemuck::{cast_slice, cast_slice_mut, try_zeroed_vec};
+
+use super::route::{Places, Route};
+use super::{Entry, Stored};
+use crate::cpu::{self, AnyIsa};
+use crate::format::Layout;
+use crate::nn::Role;
+use crate::ops::Buffer;
+use crate::policy::{ErrorSum, relative_error};
+use crate::tensor::check_device;
+use crate::{Error, Format, QTensor, Result};
+
+/// Some rows of a source.
+pub struct Chunk<'a> {
+    entry: &'a Entry,
+    rows: Range<usize>,
+    pub bytes: &'a [u8],
+    decoded: Option<Vec<f32>>,
+}
+
+impl<'a> Chunk<'a> {
+    pub fn new(entry: &'a Entry, rows: Range<usize>, bytes: &'a [u8]) -> Self {
+        Self { entry, rows, bytes, decoded: None }
+    }
+
+    pub fn floats(&mut self) -> Result<&[f32]> {
+        if self.decoded.is_none() {
+            self.decoded = Some(self.decode()?);
+        }
+        Ok(self.decoded.get_or_insert_default())
+    }
+
+    fn decode(&self) -> Result<Vec<f32>> {
+        let dims = [self.rows.len(), self.entry.matrix()[1]];
+        let Stored::Format(format) = self.entry.stored else {
+            let dtype = self.entry.stored.dtype().expect("an unknown type has no chunks");
+            return Ok(match dtype {
+                DType::Bool(_) => self.bytes.iter().map(|&byte| f32::from(byte != 0)).collect(),
+                _ => TensorData::from_bytes_vec(self.bytes.to_vec(), dims, dtype).iter().collect(),
+            });
+        };
+        let layout = Layout::new(format, &dims)?;
+        let (mut buffer, mut values) = (buffer_for(&layout)?, zeroed(dims[0] * dims[1])?);
+        match layout {
+            // A float may be anything, and only a packed output refuses what is not finite.
+            Layout::Plain(_) => buffer.bytes_mut()[..self.bytes.len()].copy_from_slice(self.bytes),
+            _ => {
+                cpu::from_file(&layout, self.bytes, buffer.bytes_mut()).map_err(
+                    |error| match error {
+                        Error::NotFiniteData { format, row } => {
+                            Error::NotFiniteData { format, row: self.rows.start + row }
+                        }
+                        other => other,
+                    },
+                )?
+            }
+        }
+        cpu::decode(&layout, buffer.bytes_mut(), None, &mut values);
+        Ok(values)
+    }
+}
+
+fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    try_zeroed_vec(len).map_err(|()| Error::Allocation { bytes: len * size_of::<T>() })
+}
+
+fn buffer_for(layout: &Layout) -> Result<Buffer> {
+    Buffer::new(layout.words()).ok_or(Error::Allocation { bytes: 4 * layout.words() })
+}
+
+/// What an output is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    Dense(DType),
+    /// With a row for each output. The role says how a scheme is meant.
+    Packed(Format, Role),
+}
+
+#[allow(clippy::large_enum_variant)] // There is one for each tensor.
+pub enum Made {
+    Dense(TensorData),
+    /// With its relative error, if it was encoded.
+    Packed(QTensor, Option<f64>),
+}
+
+/// How an output is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// The source's packed bytes move.
+    Keep,
+    /// Each chunk is encoded as it comes.
+    Encode,
+    /// The values are gathered in this type. A packed output is encoded from all of them.
+    Gather(DType),
+}
+
+impl Method {
+    pub fn of(entry: &Entry, route: &Route, target: Target) -> Self {
+        match target {
+            Target::Dense(dtype) => Self::Gather(dtype),
+            Target::Packed(format, _)
+                if entry.stored == format.into() && Self::can_keep(format, route) =>
+            {
+                Self::Keep
+            }
+            Target::Packed(format, _) if format.row_block().is_some() && route.keeps_rows() => {
+                Self::Encode
+            }
+            Target::Packed(..) => {
+                Self::Gather(route.dtype().or(entry.stored.dtype()).unwrap_or(DType::F32))
+            }
+        }
+    }
+
+    pub fn can_keep(format: Format, route: &Route) -> bool {
+        route.dtype().is_none()
+            && if format.row_block().is_some() { route.keeps_rows() } else { route.moves_nothing() }
+    }
+}
+
+enum Store {
+    Dense(Bytes, DType),
+    Packed(Buffer, Layout),
+}
+
+pub struct Sink<'a> {
+    entry: &'a Entry,
+    route: &'a Route,
+    target: Target,
+    method: Method,
+    device: &'a Device,
+    places: Option<Places>,
+    store: Store,
+    error: ErrorSum,
+}
+
+impl<'a> Sink<'a> {
+    pub fn new(
+        entry: &'a Entry,
+        route: &'a Route,
+        target: Target,
+        device: &'a Device,
+    ) -> Result<Self> {
+        let (method, shape) = (Method::of(entry, route, target), route.shape());
+        let len = shape.iter().product();
+        if let Target::Packed(format, role) = target {
+            check_device(device, &role.layout(format, matrix(&shape))?)?;
+        }
+        let store = match (method, target) {
+            // In items of their own size, which Burn then takes without a copy.
+            (Method::Gather(dtype), _) | (_, Target::Dense(dtype)) => Store::Dense(
+                match dtype.size() {
+                    1 => Bytes::from_elems(zeroed::<u8>(len)?),
+                    2 => Bytes::from_elems(zeroed::<u16>(len)?),
+                    4 => Bytes::from_elems(zeroed::<u32>(len)?),
+                    _ => Bytes::from_elems(zeroed::<u64>(len)?),
+                },
+                dtype,
+            ),
+            (_, Target::Packed(format, _)) => {
+                let layout = Layout::new(format, &shape)?;
+                Store::Packed(buffer_for(&layout)?, layout)
+            }
+        };
+        Ok(Self {
+            entry,
+            route,
+            target,
+            method,
+            device,
+            places: (entry.values() > 0).then(|| route.places()),
+            store,
+            error: ErrorSum::default(),
+        })
+    }
+
+    pub fn take(&mut self, chunk: &mut Chunk<'_>) -> Result<()> {
+        let (places, cols) =
+            (self.places.as_ref().expect("an empty tensor has no chunks"), self.entry.matrix()[1]);
+        let rows = chunk.rows.clone();
+        let changed: Vec<u8>;
+        let bytes = match (&self.store, self.method) {
+            (_, Method::Keep) => chunk.bytes,
+            (Store::Dense(_, dtype), _)
+                if self.route.dtype().is_none() && self.entry.stored.dtype() == Some(*dtype) =>
+            {
+                chunk.bytes
+            }
+            (store, _) => {
+                let mut values = chunk.floats()?.to_vec();
+                self.route.compute(&mut values);
+                changed = match store {
+                    Store::Dense(_, dtype) => TensorData::new(values, [rows.len(), cols])
+                        .convert_dtype(*dtype)
+                        .as_bytes()
+                        .to_vec(),
+                    Store::Packed(_, layout) => {
+                        encode(layout.format(), &values, rows.clone(), self.entry, &mut self.error)?
+                    }
+                };
+                &changed
+            }
+        };
+        let placed = rows
+            .clone()
+            .zip(bytes.chunks(bytes.len() / rows.len()))
+            .filter_map(|(row, bytes)| Some((places.row(row)?, bytes)));
+        match &mut self.store {
+            Store::Packed(buffer, layout @ Layout::Scaled(_)) => {
+                cpu::from_file(layout, bytes, buffer.bytes_mut())
+            }
+            Store::Packed(buffer, layout) => cpu::place_rows(
+                layout,
+                placed.map(|(start, bytes)| (start / cols, bytes)).collect(),
+                buffer.bytes_mut(),
+            ),
+            Store::Dense(out, dtype) => {
+                let (out, size): (&mut [u8], _) = (out, dtype.size());
+                for (start, row) in placed {
+                    match &places.columns {
+                        None => out[start * size..][..row.len()].copy_from_slice(row),
+                        Some(columns) => {
+                            for (offset, value) in columns.iter().zip(row.chunks_exact(size)) {
+                                if let Some(offset) = offset {
+                                    out[(start + offset) * size..][..size].copy_from_slice(value);
+                                }
+                            }
+                        }
+                    }
+                }
+                Ok(())
+            }
+        }
+    }
+
+    pub fn finish(self) -> Result<Made> {
+        let shape = self.route.shape();
+        Ok(match (self.store, self.target) {
+            (Store::Packed(buffer, layout), _) => {
+                let error = (self.method == Method::Encode).then(|| self.error.relative());
+                Made::Packed(
+                    QTensor::from_words(buffer.into_tensor(), layout, matrix(&shape), self.device),
+                    error,
+                )
+            }
+            (Store::Dense(bytes, dtype), Target::Packed(format, role)) => {
+                let values = Tensor::from_data(
+                    TensorData::from_bytes(bytes, matrix(&shape), dtype),
+                    (&Device::flex(), dtype),
+                );
+                let packed = role.quantize(values.clone(), format)?;
+                let error = relative_error(&values, &packed);
+                Made::Packed(packed.moved_to(self.device), Some(error))
+            }
+            (Store::Dense(mut bytes, dtype), Target::Dense(_)) => {
+                if dtype.is_bool() {
+                    bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+                }
+                Made::Dense(TensorData::from_bytes(bytes, shape, dtype))
+            }
+        })
+    }
+}
+
+fn matrix(shape: &[usize]) -> [usize; 2] {
+    [shape[..shape.len() - 1].iter().product(), shape[shape.len() - 1]]
+}
+
+/// Some rows as a file has them in `format`.
+fn encode(
+    format: Format,
+    values: &[f32],
+    rows: Range<usize>,
+    entry: &Entry,
+    error: &mut ErrorSum,
+) -> Result<Vec<u8>> {
+    let cols = values.len() / rows.len();
+    format.check_values(values, rows.start * cols, &entry.shape)?;
+    let layout = Layout::new(format, &[rows.len(), cols])?;
+    let (mut words, mut decoded) = (zeroed::<u32>(layout.words())?, zeroed(values.len())?);
+    let part =
+        |rows: Range<usize>| Ok::<_, Error>(values[rows.start * cols..rows.end * cols].to_vec());
+    cpu::encode(AnyIsa::selected(), &layout, part, cast_slice_mut(&mut words))?;
+    cpu::decode(&layout, cast_slice(&words), None, &mut decoded);
+    error.add(values, &decoded);
+    Ok(cpu::to_file(&layout, cast_slice(&words)))
+}

@@ -1,0 +1,114 @@
+//! Products with activations that are rounded to eight bits.
+
+mod activations;
+mod kernel;
+
+use core::ops::Range;
+
+use bytemuck::{Zeroable, cast_slice};
+
+use self::activations::{Rounding, Step};
+use super::AnyIsa;
+use super::bands::Band;
+use super::elementwise::gate;
+use super::float::Vector;
+use super::isa::{Isa, with_isa};
+use super::patches::{for_each_patch_of, threads_for};
+use crate::format::LANES;
+
+pub use kernel::{Kernel, Weights};
+
+/// The activations that one pass over the weights serves, sized to stay in the level 2 cache.
+const PASS_BYTES: usize = 400 * 1024;
+/// The multiplications in a patch: enough to hide the cost of taking one.
+const PATCH_WORK: usize = 64 * 1024;
+
+/// One row's outputs for two tiles.
+type Pair = [Vector; 2];
+
+/// A weight in any format, ready for the integer kernel.
+pub trait Multiplier: Sync {
+    /// The outputs and inputs.
+    fn extent(&self) -> [usize; 2];
+    fn rounding(&self) -> Rounding;
+    /// Multiplies `rows` by the two tiles from `tile` on. `out` has room for whole bands.
+    fn multiply(
+        &self,
+        tile: usize,
+        steps: &[Step],
+        rows: Range<usize>,
+        scratch: &mut Vec<Vector>,
+        out: &mut [Pair],
+    );
+}
+
+/// One output of [`products`]: `input · weightᵀ`, times the SiLU of `input · gateᵀ` if there is a gate.
+pub struct Projection<'a> {
+    pub weight: Box<dyn Multiplier + 'a>,
+    pub gate: Option<Box<dyn Multiplier + 'a>>,
+}
+
+/// Writes several projections of one input, which is rounded once. No dimension is zero.
+pub fn products(isa: AnyIsa, projections: &[Projection<'_>], input: &[f32], outs: Vec<&mut [f32]>) {
+    with_isa!(isa, isa => products_with(isa, projections, input, outs));
+}
+
+fn products_with<I: Isa>(
+    isa: I,
+    projections: &[Projection<'_>],
+    input: &[f32],
+    outs: Vec<&mut [f32]>,
+) {
+    let (inputs, tallest) = (projections[0].weight.extent()[1], kernel::tallest::<I>());
+    let (rows, mut work) = (input.len() / inputs, 0usize);
+    let mut rounded: Vec<(Rounding, Vec<Step>)> = Vec::new();
+    for weight in projections.iter().flat_map(|one| one.gate.iter().chain([&one.weight])) {
+        work = work.saturating_add(weight.extent()[0].saturating_mul(input.len()));
+        let rounding = weight.rounding();
+        let steps = match rounded.first() {
+            None => activations::quantize(isa, input, inputs, tallest, rounding),
+            Some(_) if rounded.iter().any(|(other, _)| *other == rounding) => continue,
+            Some((_, steps)) => activations::with_other_terms(isa, steps, rounding),
+        };
+        rounded.push((rounding, steps));
+    }
+    let multiply = |weight: &dyn Multiplier, tile, rows, scratch: &mut _, out: &mut [Pair]| {
+        let steps = rounded.iter().find(|(rounding, _)| *rounding == weight.rounding());
+        weight.multiply(tile, &steps.expect("every rounding was made").1, rows, scratch, out);
+    };
+
+    let passes = size_of_val(&rounded[0].1[..]).div_ceil(PASS_BYTES);
+    let patch_rows = rows.div_ceil(passes).next_multiple_of(tallest);
+    let patch_cols = (PATCH_WORK / input.len()).max(1).next_multiple_of(2 * LANES);
+    let height = Band::padded(rows.min(patch_rows), tallest);
+    let scratch = || (Vec::new(), vec![Pair::zeroed(); 2 * height]);
+    for_each_patch_of(
+        outs,
+        rows,
+        [patch_rows, patch_cols],
+        threads_for(work),
+        scratch,
+        |(scratch, sums), index, mut patch| {
+            let (projection, (sums, gates)) = (&projections[index], sums.split_at_mut(height));
+            for (offset, first) in (0..).step_by(2 * LANES).zip(patch.cols().step_by(2 * LANES)) {
+                multiply(&*projection.weight, first / LANES, patch.rows(), scratch, sums);
+                if let Some(weight) = &projection.gate {
+                    multiply(&**weight, first / LANES, patch.rows(), scratch, gates);
+                    gate(isa, gates[..patch.rows().len()].as_flattened(), sums.as_flattened_mut());
+                }
+                isa.run(
+                    #[inline(always)]
+                    || {
+                        for (row, sums) in patch.rows().zip(&*sums) {
+                            let (out, sums) = (&mut patch.row_mut(row)[offset..], cast_slice(sums));
+                            match out.get_mut(..2 * LANES) {
+                                Some(whole) => whole.copy_from_slice(sums),
+                                None => out.copy_from_slice(&sums[..out.len()]),
+                            }
+                        }
+                    },
+                );
+            }
+        },
+    );
+}

@@ -1,0 +1,73 @@
+//! A low-rank adapter beside a weight.
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
+use burn::tensor::{Tensor, module::linear};
+
+/// PEFT's names for the two factors, each of which holds a `weight`.
+pub const FACTORS: [&str; 2] = ["lora_A", "lora_B"];
+/// Not `Linear`, since stores would transpose its weights.
+const CONTAINER: &str = "Struct:Adapter";
+
+/// Adds `alpha / rank` times `B · A` to a weight.
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    /// `A` as `[rank, inputs]` and `B` as `[outputs, rank]`, as PEFT has them.
+    pub factors: [Param<Tensor<2>>; 2],
+    pub alpha: f64,
+}
+
+impl Adapter {
+    pub fn rank(&self) -> usize {
+        self.factors[0].lazy_shape()[0]
+    }
+
+    fn scale(&self) -> f64 {
+        self.alpha / self.rank() as f64
+    }
+
+    /// `(xA)B`, in the input's float type.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let ([a, b], dtype) =
+            (self.factors.each_ref().map(|factor| factor.val().transpose()), input.dtype());
+        linear(linear(input.dequantize().cast(a.dtype()), a, None) * self.scale(), b, None)
+            .cast(dtype)
+    }
+
+    /// What it adds to the weight, with a row for each output.
+    pub fn delta(&self) -> Tensor<2> {
+        self.factors[1].val().matmul(self.factors[0].val()).detach() * self.scale()
+    }
+
+    pub fn map_factors(self, map: impl FnMut(Param<Tensor<2>>) -> Param<Tensor<2>>) -> Self {
+        Self { factors: self.factors.map(map), ..self }
+    }
+
+    pub fn visit(&self, visitor: &mut impl ModuleVisitor) {
+        for (name, factor) in FACTORS.into_iter().zip(&self.factors) {
+            [name, "weight"].into_iter().for_each(|name| visitor.enter_module(name, CONTAINER));
+            factor.visit(visitor);
+            ["weight", name].into_iter().for_each(|name| visitor.exit_module(name, CONTAINER));
+        }
+    }
+
+    pub fn map(self, mapper: &mut impl ModuleMapper) -> Self {
+        let mut names = FACTORS.into_iter();
+        self.map_factors(|factor| {
+            let name = names.next().expect("each factor has a name");
+            [name, "weight"].into_iter().for_each(|name| mapper.enter_module(name, CONTAINER));
+            let factor = Module::map(factor, mapper);
+            ["weight", name].into_iter().for_each(|name| mapper.exit_module(name, CONTAINER));
+            factor
+        })
+    }
+}
+
+/// Refuses tensors that a load leaves unused, if an adapter is among them.
+pub fn refuse_dropped<'a>(unused: impl IntoIterator<Item = &'a String>) -> crate::Result<()> {
+    match unused.into_iter().find(|name| name.split('.').any(|part| part.starts_with("lora_"))) {
+        Some(name) => Err(crate::Error::Checkpoint(format!(
+            "{name:?} belongs to an adapter that the module lacks, and would be dropped; attach the adapters first"
+        ))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,145 @@
+//! Applies a policy to modules in memory.
+
+use burn::module::Module;
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+
+use super::{AnyModule, Destination, Layer, Policy, Report, sample_rows};
+use crate::nn::Weight;
+use crate::nn::walk::{Weights, join};
+use crate::{Error, QTensor, Result};
+
+/// The values that are decoded at once to measure an error.
+const MEASURED: usize = 1 << 20;
+
+impl Policy {
+    /// Quantizes the [`QLinear`](crate::QLinear) and [`QEmbedding`](crate::QEmbedding) layers of a module.
+    ///
+    /// # Errors
+    ///
+    /// If the module has no such layer, a pattern matches none, a mode is denied or fails its trial
+    /// on the device, the budget is too small, or a weight is not finite. The module is then unchanged.
+    pub fn apply(&self, module: &mut impl Module) -> Result<Report> {
+        self.apply_all(&mut [("", module)])
+    }
+
+    /// As [`Policy::apply`] for several modules, whose names start their layers' paths.
+    ///
+    /// # Errors
+    ///
+    /// As [`Policy::apply`]. All of the modules are then unchanged.
+    pub fn apply_all(&self, modules: &mut [(&str, &mut dyn AnyModule)]) -> Result<Report> {
+        let mut weights = Vec::new();
+        for (name, module) in &*modules {
+            let own = module.weights();
+            if own.is_empty() {
+                return Err(Error::NoLayers.in_layer(name));
+            }
+            weights.extend(own.into_iter().map(|(path, weight)| (join(name, &path), weight)));
+        }
+        let mut report = self.plan(&weights)?;
+        for ((path, weight), layer) in weights.iter_mut().zip(&mut report.layers) {
+            weight.compute = layer.compute.unwrap_or(weight.compute);
+            if let Some(format) = layer.format.filter(|&format| weight.format() != Some(format)) {
+                let values = weight.to_float().detach();
+                let packed = weight
+                    .role
+                    .quantize(values.clone(), format)
+                    .map_err(|error| error.in_layer(path))?;
+                layer.error = Some(relative_error(&values, &packed));
+                weight.set_packed(packed);
+            }
+        }
+        let mut weights = weights.into_iter().map(|(_, weight)| weight);
+        modules.iter_mut().for_each(|(_, module)| module.set_weights(&mut weights));
+        Ok(report)
+    }
+
+    /// What [`Policy::apply`] would do, without doing it.
+    ///
+    /// # Errors
+    ///
+    /// As [`Policy::apply`], except that only a budget looks at the weights.
+    pub fn dry_run(&self, module: &impl Module) -> Result<Report> {
+        self.plan(&module.weights())
+    }
+
+    fn plan(&self, weights: &[(String, Weight)]) -> Result<Report> {
+        if weights.is_empty() {
+            return Err(Error::NoLayers);
+        }
+        let layers: Vec<_> = weights.iter().map(|(path, weight)| Layer::of(path, weight)).collect();
+        let sample = |index: usize| {
+            let weight = &weights[index].1;
+            let rows = indices(sample_rows(weight.dims()[0]), &weight.device());
+            let rows = match weight.packed() {
+                Some(packed) => packed.select_rows(rows)?,
+                None => weight.to_float().select(0, rows),
+            };
+            Ok(rows.without_autodiff().to_device(&Device::flex()))
+        };
+        Ok(Report { layers: self.choose(&layers, Destination::Memory, [0, 0], &sample)? })
+    }
+}
+
+impl Layer {
+    pub(crate) fn of(path: &str, weight: &Weight) -> Self {
+        Self {
+            path: path.to_owned(),
+            dims: weight.dims(),
+            role: weight.role,
+            marked: weight.full_precision,
+            device: weight.device(),
+            format: weight.format(),
+            bytes: weight.size_in_bytes(),
+        }
+    }
+}
+
+fn indices(rows: impl Iterator<Item = usize>, device: &Device) -> Tensor<1, Int> {
+    let rows: Vec<_> = rows.map(|row| row as i32).collect();
+    let len = rows.len();
+    Tensor::from_data(TensorData::new(rows, [len]), device)
+}
+
+/// A squared error, and the square of the values that it is an error of.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ErrorSum {
+    error: f64,
+    size: f64,
+}
+
+impl ErrorSum {
+    pub fn add(&mut self, values: &[f32], decoded: &[f32]) {
+        // Four sums at once, since one would wait on itself.
+        let mut sums = [[0.0; 4]; 2];
+        for (values, decoded) in values.chunks(4).zip(decoded.chunks(4)) {
+            for (lane, (&value, &decoded)) in values.iter().zip(decoded).enumerate() {
+                sums[0][lane] += f64::from(decoded - value).powi(2);
+                sums[1][lane] += f64::from(value).powi(2);
+            }
+        }
+        self.error += sums[0].iter().sum::<f64>();
+        self.size += sums[1].iter().sum::<f64>();
+    }
+
+    pub fn relative(self) -> f64 {
+        if self.size > 0.0 { self.error / self.size } else { 0.0 }
+    }
+}
+
+/// The squared error of `packed` over the square of `values`, from a few rows at a time.
+pub fn relative_error(values: &Tensor<2>, packed: &QTensor) -> f64 {
+    let ([rows, cols], mut sum) = (packed.dims(), ErrorSum::default());
+    let floats = |part: Tensor<2>| {
+        part.cast(DType::F32).into_data().try_into_vec::<f32>().expect("the cast gave f32")
+    };
+    let at_once = MEASURED.div_ceil(cols.max(1));
+    for first in (0..rows).step_by(at_once).filter(|_| cols > 0) {
+        let len = at_once.min(rows - first);
+        let decoded = packed
+            .select_rows(indices(first..first + len, &packed.device()))
+            .expect("the rows exist");
+        sum.add(&floats(values.clone().narrow(0, first, len)), &floats(decoded));
+    }
+    sum.relative()
+}

@@ -1,0 +1,249 @@
+//! Decides every layer from its description, whether it is in a module or in a file.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use burn::tensor::{Device, Tensor};
+
+use super::probe::probe;
+use super::{Capabilities, Kept, LayerReport, Mode, Pattern, Policy, Protection, budget};
+use crate::nn::Role;
+use crate::{Error, Format, Result};
+
+/// Where the weights will be, which limits their formats and sets their size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Memory,
+    Gguf,
+    Safetensors,
+}
+
+#[derive(Clone, Debug)]
+pub struct Layer {
+    pub path: String,
+    /// The outputs and inputs.
+    pub dims: [usize; 2],
+    pub role: Role,
+    pub marked: bool,
+    pub device: Device,
+    /// What it has and takes if it is left alone.
+    pub format: Option<Format>,
+    pub bytes: usize,
+}
+
+/// A report of what is to happen. Unless the layer is `kept`, its format is the one to encode.
+pub type Choice = LayerReport;
+
+impl Destination {
+    pub(super) fn bytes(self, layer: &Layer, format: Format) -> Result<usize> {
+        let layout = layer.role.layout(format, layer.dims)?;
+        Ok(if self == Self::Memory { 4 * layout.words() } else { layout.file_bytes() })
+    }
+
+    pub(super) fn fits(self, layer: &Layer, format: Format) -> bool {
+        self != Self::Gguf
+            || format.row_block().is_some_and(|block| layer.dims[1].is_multiple_of(block))
+    }
+
+    /// The nearest mode that can be stored here, with the reason for any change.
+    fn adapt(self, layer: &Layer, mode: Mode, fallbacks: &mut Vec<String>) -> Result<Mode> {
+        let Some(mut format) = mode.format(layer.role) else { return Ok(mode) };
+        if self == Self::Gguf && mode == Mode::Nvfp4 {
+            fallbacks.push("GGUF's NVFP4 has no scale for the whole tensor".to_owned());
+            format = Format::NVFP4;
+        }
+        let stored = match self {
+            Self::Memory => true,
+            Self::Gguf => format.gguf_id().is_some(),
+            Self::Safetensors => {
+                format.row_block() == Some(1)
+                    || matches!(format, Format::Absmax(absmax) if absmax.bitsandbytes_name().is_some())
+            }
+        };
+        if !stored {
+            return Err(Error::Policy(format!("a {self:?} file cannot hold {format}")));
+        }
+        if self.fits(layer, format) {
+            return Ok(if Some(format) == mode.format(layer.role) { mode } else { format.into() });
+        }
+        let suits = |other: &Format| {
+            other.bits_per_weight() >= format.bits_per_weight() && self.fits(layer, *other)
+        };
+        let other =
+            [Format::IQ4_NL, Format::Q5_0, Format::Q5_1, Format::Q8_0].into_iter().find(suits);
+        fallbacks.push(format!("{format}'s block does not divide a row of {}", layer.dims[1]));
+        Ok(other.map_or(Mode::None, Mode::Format))
+    }
+}
+
+/// A path's first list, and its index there.
+fn place_in_stack(path: &str) -> Option<(&str, usize)> {
+    let mut start = 0;
+    path.split('.').find_map(|part| {
+        start += part.len() + 1;
+        Some((&path[..start - part.len() - 1], part.parse().ok()?))
+    })
+}
+
+impl Policy {
+    /// Whether each layer is in a block that is kept float.
+    fn schedule(&self, layers: &[Layer]) -> Vec<bool> {
+        let (first, last) = (
+            self.keep_first.max(self.profile.keep_first),
+            self.keep_last.max(self.profile.keep_last),
+        );
+        let mut stacks: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+        for (stack, index) in layers.iter().filter_map(|layer| place_in_stack(&layer.path)) {
+            stacks.entry(stack).or_default().insert(index);
+        }
+        let kept = |(stack, index)| {
+            let (len, rank) = (stacks[stack].len(), stacks[stack].range(..index).count());
+            len > first.saturating_add(last) && (rank < first || rank >= len - last)
+        };
+        layers.iter().map(|layer| place_in_stack(&layer.path).is_some_and(kept)).collect()
+    }
+
+    fn protection(&self, layer: &Layer) -> Option<(Kept, Protection)> {
+        let path = layer.path.to_ascii_lowercase();
+        let (name, unstacked) =
+            (path.rsplit('.').next().unwrap_or_default(), place_in_stack(&path).is_none());
+        let is_vision =
+            |part: &str| part.starts_with("vision") || ["visual", "image_encoder"].contains(&part);
+        let usual = if self.bits.is_some() { Protection::Off } else { Protection::Float };
+        [
+            (
+                path.split('.').any(is_vision) || path.starts_with("v.blk."),
+                Kept::Vision,
+                self.vision,
+            ),
+            (layer.role == Role::Embedding, Kept::Embedding, self.embeddings.unwrap_or(usual)),
+            (
+                unstacked && ["lm_head", "head", "output", "classifier", "score"].contains(&name),
+                Kept::Head,
+                self.heads.unwrap_or(usual),
+            ),
+        ]
+        .into_iter()
+        .find_map(|(applies, why, protection)| {
+            (applies && protection != Protection::Off).then_some((why, protection))
+        })
+    }
+
+    /// `sample` gives some rows of a layer, and is only called for a budget. That also covers the
+    /// weights and bytes of what else there is, in `others`.
+    pub(crate) fn choose(
+        &self,
+        layers: &[Layer],
+        destination: Destination,
+        others: [usize; 2],
+        sample: &dyn Fn(usize) -> Result<Tensor<2>>,
+    ) -> Result<Vec<Choice>> {
+        if self.bits.is_some() && self.mode != Mode::None {
+            return Err(Error::Policy(
+                "a policy takes a mode or bits, and this one has both".to_owned(),
+            ));
+        }
+        let paths = layers.iter().map(|layer| layer.path.as_str());
+        let patterns: Vec<_> = self
+            .rules
+            .iter()
+            .map(|rule| Pattern::matching(&rule.pattern, paths.clone()))
+            .collect::<Result<_>>()?;
+        let schedule = self.schedule(layers);
+        let scheduled = schedule.contains(&true);
+        let (mut choices, mut open) = (Vec::new(), Vec::new());
+        for (index, layer) in layers.iter().enumerate() {
+            let rule = self
+                .rules
+                .iter()
+                .zip(&patterns)
+                .find(|(_, pattern)| pattern.matches(&layer.path))
+                .map(|(rule, _)| rule);
+            let protection = self.protection(layer).filter(|_| rule.is_none());
+            let kept = match (rule, &protection) {
+                (Some(rule), _) => {
+                    (rule.mode == Mode::None).then(|| Kept::Rule(rule.pattern.clone()))
+                }
+                _ if layer.marked => Some(Kept::Marked),
+                (_, Some((why, Protection::Float))) => Some(why.clone()),
+                _ if schedule[index] => Some(Kept::Schedule),
+                _ => (layer.dims[0] * layer.dims[1] < self.min_weights).then_some(Kept::Small),
+            };
+            let mut choice = layer.unchanged(kept.clone().unwrap_or(Kept::NoMode));
+            if kept.is_none() {
+                let mut asked = rule.map_or(self.mode, |rule| rule.mode);
+                let budgeted = rule.is_none() && self.bits.is_some();
+                let coarse = budgeted
+                    || asked
+                        .format(layer.role)
+                        .is_some_and(|format| format.bits_per_weight() < 8.0);
+                if protection.is_some() && coarse {
+                    asked = Format::Q8_0.into();
+                } else if budgeted {
+                    open.push(index);
+                }
+                self.settle(layer, asked, destination, scheduled, &mut choice)?;
+            }
+            choices.push(choice);
+        }
+        if let Some(bits) = self.bits {
+            let allowed = |format: Format| self.check_allowed(format.into()).is_ok();
+            for (index, format) in
+                budget::spend(bits, layers, &open, &choices, others, destination, &allowed, sample)?
+            {
+                self.settle(
+                    &layers[index],
+                    format.into(),
+                    destination,
+                    scheduled,
+                    &mut choices[index],
+                )?;
+            }
+        }
+        Ok(choices)
+    }
+
+    fn settle(
+        &self,
+        layer: &Layer,
+        asked: Mode,
+        destination: Destination,
+        scheduled: bool,
+        choice: &mut Choice,
+    ) -> Result<()> {
+        if asked == Mode::None {
+            return Ok(());
+        }
+        if let Mode::Format(format) = asked {
+            format.check_encodable()?;
+        }
+        let ladder =
+            if asked == Mode::Auto { Capabilities::of(&layer.device).ladder() } else { Vec::new() };
+        let (mode, mut fallbacks) =
+            self.resolve(asked, &ladder, scheduled, |mode| probe(&layer.device, mode))?;
+        let mode = destination.adapt(layer, mode, &mut fallbacks)?;
+        choice.fallbacks = fallbacks;
+        if let Some(format) = mode.format(layer.role) {
+            self.check_allowed(mode).map_err(|error| error.in_layer(&layer.path))?;
+            (choice.format, choice.compute, choice.kept) = (Some(format), mode.compute(), None);
+            choice.bytes_after =
+                destination.bytes(layer, format).map_err(|error| error.in_layer(&layer.path))?;
+        }
+        Ok(())
+    }
+}
+
+impl Layer {
+    pub fn unchanged(&self, why: Kept) -> Choice {
+        Choice {
+            path: self.path.clone(),
+            weights: self.dims[0] * self.dims[1],
+            format: self.format,
+            compute: None,
+            kept: Some(why),
+            fallbacks: Vec::new(),
+            bytes_before: self.bytes,
+            bytes_after: self.bytes,
+            error: None,
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! What a device can do, and the modes that suit it.
+
+use burn::tensor::Device;
+
+use super::{Mode, Policy};
+use crate::{Error, Result};
+
+/// What kind of processor a device is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceClass {
+    /// A CPU.
+    Cpu,
+    /// A consumer or workstation card, or one that is not known.
+    Consumer,
+    /// A data-centre card.
+    DataCentre,
+}
+
+/// What a device reports about itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Its kind.
+    pub class: DeviceClass,
+    /// Whether it has matrix units for FP8.
+    pub fp8_matrix: bool,
+}
+
+impl DeviceClass {
+    /// The class of a card, from its name as the driver gives it.
+    pub fn of_card(name: &str) -> Self {
+        const MODELS: [&str; 18] = [
+            "V100", "T4", "A10", "A30", "A40", "A100", "A800", "L4", "L40", "L40S", "H20", "H100",
+            "H200", "H800", "GH200", "B200", "B300", "GB200",
+        ];
+        let known = |word: &str| MODELS.contains(&word) || word.eq_ignore_ascii_case("Instinct");
+        if name.split(|c: char| !c.is_ascii_alphanumeric()).any(known) {
+            Self::DataCentre
+        } else {
+            Self::Consumer
+        }
+    }
+}
+
+impl Capabilities {
+    /// A record for a device that need not be at hand.
+    pub fn new(class: DeviceClass, fp8_matrix: bool) -> Self {
+        Self { class, fp8_matrix }
+    }
+
+    /// Asks the device.
+    #[cfg_attr(not(feature = "cubecl"), allow(unused_variables))]
+    pub fn of(device: &Device) -> Self {
+        #[cfg(feature = "cubecl")]
+        if let burn::backend::DispatchDevice::Cube(device) =
+            device.clone().without_autodiff().as_dispatch()
+        {
+            use cubecl::ir::{ElemType, FloatKind};
+            let client = device.client();
+            let (identity, matmul) =
+                (&client.properties().identity, &client.properties().features.matmul);
+            let fp8 = matmul
+                .cmma
+                .iter()
+                .chain(&matmul.mma)
+                .any(|unit| unit.a_type == ElemType::Float(FloatKind::E4M3));
+            return Self::new(DeviceClass::of_card(&identity.name), fp8);
+        }
+        Self::new(DeviceClass::Cpu, false)
+    }
+
+    /// The modes that `auto` tries, in order.
+    pub fn ladder(&self) -> Vec<Mode> {
+        match (self.class, self.fp8_matrix) {
+            (DeviceClass::DataCentre, true) => vec![Mode::Fp8Dynamic, Mode::Int8, Mode::Fp8],
+            (DeviceClass::Consumer, true) => vec![Mode::Int8, Mode::Fp8Dynamic, Mode::Fp8],
+            _ => vec![Mode::Int8, Mode::Fp8],
+        }
+    }
+}
+
+impl Policy {
+    pub(super) fn check_allowed(&self, mode: Mode) -> Result<()> {
+        match self.profile.deny.contains(&mode) {
+            true => {
+                Err(Error::Policy(format!("the profile {:?} denies {mode}", self.profile.name)))
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// The mode that a request comes to, with each fallback on the way.
+    ///
+    /// `scheduled` says whether any block is kept float.
+    pub(super) fn resolve(
+        &self,
+        asked: Mode,
+        ladder: &[Mode],
+        scheduled: bool,
+        probe: impl Fn(Mode) -> Result<()>,
+    ) -> Result<(Mode, Vec<String>)> {
+        let mut fallbacks = Vec::new();
+        let rungs = match asked {
+            Mode::Auto if self.profile.auto_stays_float => &[][..],
+            Mode::Auto => ladder,
+            _ => &[asked],
+        };
+        for &(mut mode) in rungs {
+            let mut attempt = || {
+                self.check_allowed(mode)?;
+                if mode == Mode::Int8 && self.profile.int8_needs_schedule && !scheduled {
+                    fallbacks.push(
+                        "int8 needs blocks that are kept float, so it falls back to fp8".to_owned(),
+                    );
+                    mode = Mode::Fp8;
+                    self.check_allowed(mode).map_err(|error| {
+                        Error::Policy(format!("int8 falls back to fp8, and {error}"))
+                    })?;
+                }
+                probe(mode)
+            };
+            match attempt() {
+                Ok(()) => return Ok((mode, fallbacks)),
+                Err(error) if asked == Mode::Auto => fallbacks.push(error.to_string()),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok((Mode::None, fallbacks))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LADDER: [Mode; 3] = [Mode::Fp8Dynamic, Mode::Int8, Mode::Fp8];
+
+    fn failing(bad: &[Mode]) -> impl Fn(Mode) -> Result<()> {
+        move |mode| {
+            if bad.contains(&mode) {
+                Err(Error::Policy(format!("{mode} is broken")))
+            } else {
+                Ok(())
+            }
+        }
+    }
+
+    #[test]
+    fn auto_passes_over_a_mode_that_fails_its_probe_and_says_so() {
+        let resolve =
+            |bad| Policy::default().resolve(Mode::Auto, &LADDER, false, failing(bad)).unwrap();
+        assert_eq!(resolve(&[]), (Mode::Fp8Dynamic, vec![]));
+        assert_eq!(resolve(&LADDER[..1]), (Mode::Int8, vec!["fp8_dynamic is broken".to_owned()]));
+        assert_eq!((resolve(&LADDER).0, resolve(&LADDER).1.len()), (Mode::None, 3));
+    }
+
+    #[test]
+    fn an_explicit_mode_that_fails_its_probe_is_an_error() {
+        let result = Policy::default().resolve(Mode::Int8, &LADDER, false, failing(&[Mode::Int8]));
+        assert_eq!(result.unwrap_err().to_string(), "int8 is broken");
+    }
+}

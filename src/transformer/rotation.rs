@@ -1,0 +1,100 @@
+use core::ops::Range;
+
+use burn::tensor::{DType, Device, Tensor, TensorData};
+
+use super::from_host;
+use crate::cpu::{AnyIsa, elementwise};
+use crate::ops::{as_f32, on_host};
+use crate::tensor::check_last_axis;
+use crate::{Error, Result};
+
+/// Which values of a head turn together. The wrong one gives looping text, and no error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pairing {
+    /// The first half with the second, as in Hugging Face's Llama weights.
+    Halves,
+    /// Neighbours, as in Burn's `RotaryEncoding` and GGUF's Llama files.
+    Neighbours,
+}
+
+/// Rotary position encoding for a run of tokens. One serves the queries and keys of every layer.
+#[derive(Clone, Debug)]
+pub struct Rotation {
+    /// `[1, 1, tokens, head_size]`.
+    cos: Tensor<4>,
+    /// As `cos`, negated for the first value of each pair.
+    sin: Tensor<4>,
+    pairing: Pairing,
+}
+
+impl Rotation {
+    /// Each of a head's pairs turns by its frequency, in radians, from one position to the next.
+    pub fn new(
+        frequencies: &[f32],
+        positions: Range<usize>,
+        pairing: Pairing,
+        device: &Device,
+    ) -> Self {
+        let (pairs, tokens) = (frequencies.len(), positions.len());
+        let [mut cos, mut sin] = [(); 2].map(|()| vec![0.0; tokens * 2 * pairs]);
+        for (token, position) in positions.enumerate() {
+            for (pair, frequency) in frequencies.iter().enumerate() {
+                let places = match pairing {
+                    Pairing::Halves => [pair, pairs + pair],
+                    Pairing::Neighbours => [2 * pair, 2 * pair + 1],
+                };
+                let [first, second] = places.map(|place| token * 2 * pairs + place);
+                (sin[second], cos[second]) = (position as f32 * frequency).sin_cos();
+                (sin[first], cos[first]) = (-sin[second], cos[second]);
+            }
+        }
+        let [cos, sin] = [cos, sin].map(|values| {
+            Tensor::from_data(
+                TensorData::new(values, [1, 1, tokens, 2 * pairs]),
+                (device, DType::F32),
+            )
+        });
+        Self { cos, sin, pairing }
+    }
+
+    /// Turns `[batch, heads, tokens, head_size]` values.
+    ///
+    /// # Errors
+    ///
+    /// If the tokens or the head size are not the rotation's.
+    pub fn apply(&self, input: Tensor<4>) -> Result<Tensor<4>> {
+        let (dims @ [batch, heads, tokens, size], dtype) = (input.dims(), input.dtype());
+        check_last_axis("input", &dims, self.cos.dims()[3])?;
+        if tokens != self.cos.dims()[2] {
+            return Err(Error::InvalidShape {
+                shape: dims.to_vec(),
+                problem: "does not have the rotation's number of tokens",
+            });
+        }
+        if dims.contains(&0) {
+            return Ok(input);
+        }
+        let neighbours = self.pairing == Pairing::Neighbours;
+        if let [Some(values), Some(cos), Some(sin)] = [&input, &self.cos, &self.sin].map(on_host) {
+            // Projections leave a token's heads side by side.
+            let (values, mut out) = (values.transpose(1, 2), vec![0.0; dims.iter().product()]);
+            elementwise::rotate(
+                AnyIsa::selected(),
+                &as_f32(&values),
+                [tokens, heads, size],
+                [&as_f32(&cos), &as_f32(&sin)],
+                neighbours,
+                &mut out,
+            );
+            return Ok(from_host(out, [batch, tokens, heads, size], dtype).swap_dims(1, 2));
+        }
+        let (pairs, axis) = if neighbours {
+            ([batch, heads, tokens, size / 2, 2], 4)
+        } else {
+            ([batch, heads, tokens, 2, size / 2], 3)
+        };
+        let partners = input.clone().reshape(pairs).flip([axis]).reshape(dims);
+        Ok(input * self.cos.clone().cast(dtype) + partners * self.sin.clone().cast(dtype))
+    }
+}

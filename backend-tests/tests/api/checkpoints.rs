@@ -200,15 +200,6 @@ fn a_version_1_checkpoint_still_opens() {
         let fresh =
             || Vec::from_iter(names.iter().map(|_| QLinearConfig::new(40, 3).init(&device())));
         let mut both = (fresh(), fresh());
-        if !std::path::Path::new(&fixture(file)).exists() {
-            // TEMP
-            for (i, name) in names.iter().enumerate() {
-                both.0[i].quantize(name.parse().unwrap()).unwrap();
-                both.1[i] = nn::Linear::from(both.0[i].clone()).into();
-            }
-            both.save_into(&mut BurnpackStore::from_file(fixture(file))).unwrap();
-            both = (fresh(), fresh());
-        } // END
         both.load_quantized(&mut BurnpackStore::from_file(fixture(file))).unwrap();
         for ((packed, float), name) in both.0.iter().zip(&both.1).zip(names) {
             assert_eq!((packed.format(), float.format()), (Some(name.parse().unwrap()), None));

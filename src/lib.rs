@@ -34,7 +34,7 @@ pub mod transformer;
 pub use adapters::{AdapterConfig, Adapters, Merge};
 #[cfg(feature = "remote")]
 pub use backend::remote;
-pub use backend::{Packed, PackedBackend, PackedTensor, mode};
+pub use backend::{Packed, PackedBackend, PackedTensor, compute};
 pub use error::{Error, Result};
 pub use format::{Absmax, Compute, Format};
 pub use nn::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};

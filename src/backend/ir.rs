@@ -3,7 +3,7 @@
 use burn::backend::ir::{BackendIr, HandleKind, TensorHandle};
 use burn::backend::tensor::{BoolTensor, FloatTensor, IntTensor, QuantizedTensor};
 
-use super::{Packed, PackedBackend, mode::Mode};
+use super::{Packed, PackedBackend, compute::ComputeType};
 
 macro_rules! handles {
     ($($kind:ident($primitive:ident): $open:ident, $close:ident;)*) => {$(
@@ -20,7 +20,7 @@ macro_rules! handles {
     )*};
 }
 
-impl<B: PackedBackend, M: Mode> BackendIr for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> BackendIr for Packed<B, M> {
     type Handle = HandleKind<Self>;
 
     handles! {

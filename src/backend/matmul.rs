@@ -6,7 +6,7 @@ use burn::backend::{
     DeviceSettings, Shape, Slice, TensorMetadata, TensorPrimitive, get_device_settings,
 };
 
-use super::{Packed, PackedBackend, PackedTensor, mode::Mode};
+use super::{Packed, PackedBackend, PackedTensor, compute::ComputeType};
 use crate::error::or_panic;
 use crate::format::{Compute, Product};
 
@@ -15,12 +15,15 @@ const SLAB_ROWS: usize = 256;
 
 type Operand<B, M> = TensorPrimitive<Packed<B, M>>;
 
-pub fn matmul<B: PackedBackend, M: Mode>(lhs: Operand<B, M>, rhs: Operand<B, M>) -> Operand<B, M> {
+pub fn matmul<B: PackedBackend, M: ComputeType>(
+    lhs: Operand<B, M>,
+    rhs: Operand<B, M>,
+) -> Operand<B, M> {
     let settings = get_device_settings::<B>(&lhs.device());
     matmul_under(&settings, lhs, rhs)
 }
 
-fn matmul_under<B: PackedBackend, M: Mode>(
+fn matmul_under<B: PackedBackend, M: ComputeType>(
     settings: &DeviceSettings,
     lhs: Operand<B, M>,
     rhs: Operand<B, M>,

@@ -1,9 +1,9 @@
 //! A Burn backend whose quantized tensors stay packed.
 
+pub mod compute;
 mod forward;
 mod ir;
 mod matmul;
-pub mod mode;
 mod moves;
 mod qtensor_ops;
 #[cfg(feature = "remote")]
@@ -21,7 +21,7 @@ pub use tensor::PackedTensor;
 /// The backend `B`, with quantized tensors that stay packed and are multiplied as they are.
 ///
 /// It takes every `QuantScheme` and leaves all other ops to `B`. Products keep their activations
-/// in float, as Burn's own do; `Packed<B, mode::Int8>` lets them be rounded.
+/// in float, as Burn's own do; `Packed<B, compute::Int8>` lets them be rounded.
 ///
 /// ```
 /// use burn::backend::ops::{FloatTensorOps, QTensorOps};
@@ -37,14 +37,14 @@ pub use tensor::PackedTensor;
 /// assert_eq!(output.shape().dims(), [1, 64]);
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Packed<B, M = mode::Exact>(PhantomData<(B, M)>);
+pub struct Packed<B, M = compute::Exact>(PhantomData<(B, M)>);
 
 /// A backend that this crate has kernels for, such as `Flex`.
 pub trait PackedBackend: PackedOps {}
 
 impl<B: PackedOps> PackedBackend for B {}
 
-impl<B: PackedBackend, M: mode::Mode> BackendTypes for Packed<B, M> {
+impl<B: PackedBackend, M: compute::ComputeType> BackendTypes for Packed<B, M> {
     type Device = B::Device;
     type FloatTensorPrimitive = B::FloatTensorPrimitive;
     type IntTensorPrimitive = B::IntTensorPrimitive;

@@ -8,7 +8,7 @@ use burn::backend::{
     TensorPrimitive, get_device_settings,
 };
 
-use super::{Packed, PackedBackend, PackedTensor, matmul::matmul, mode::Mode};
+use super::{Packed, PackedBackend, PackedTensor, compute::ComputeType, matmul::matmul};
 use crate::error::or_panic;
 use crate::ops::Part;
 
@@ -16,7 +16,7 @@ fn index_type<B: PackedBackend>(tensor: &PackedTensor<B>) -> IntDType {
     get_device_settings::<B>(&tensor.device()).int_dtype
 }
 
-impl<B: PackedBackend, M: Mode> QTensorOps<Self> for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> QTensorOps<Self> for Packed<B, M> {
     fn q_from_data(data: TensorData, device: &Device<B>) -> PackedTensor<B> {
         or_panic(PackedTensor::from_data(&data, device), "q_from_data")
     }

@@ -128,7 +128,7 @@ impl Absmax {
         Self { double: true, ..self }
     }
 
-    /// Centres each block's levels on the middle of its range. bitsandbytes has no such option.
+    /// Centres each block's levels on a zero point of its own. bitsandbytes has no such option.
     #[must_use]
     pub const fn with_zero_point(self) -> Self {
         Self { zero_point: true, ..self }

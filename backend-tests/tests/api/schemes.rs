@@ -9,7 +9,7 @@ use burn::tensor::quantization::{Calibration, QuantScheme};
 use burn::tensor::{DType, module::linear};
 use burn_quant::{
     Compute, Error, Format, Packed, QEmbedding, QLinear, QLinearConfig, QTensor, QuantizeModule,
-    mode,
+    compute,
 };
 
 use crate::support::{device, relative_error, uneven, values};
@@ -251,7 +251,7 @@ fn the_backend_rounds_activations_only_when_asked_to() {
     assert!(relative_error(product::<Packed<Flex>>(), product::<Flex>()) < 1e-11);
     assert!(
         (1e-7..5e-4)
-            .contains(&relative_error(product::<Packed<Flex, mode::Int8>>(), product::<Flex>()))
+            .contains(&relative_error(product::<Packed<Flex, compute::Int8>>(), product::<Flex>()))
     );
 }
 

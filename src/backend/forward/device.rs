@@ -11,10 +11,10 @@ use burn::backend::{
 };
 
 use super::forward;
-use crate::backend::{Packed, PackedBackend, mode::Mode};
+use crate::backend::{Packed, PackedBackend, compute::ComputeType};
 use crate::format::scheme;
 
-impl<B: PackedBackend, M: Mode> Backend for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> Backend for Packed<B, M> {
     fn name(device: &Device<B>) -> String {
         format!("packed<{}>", B::name(device))
     }
@@ -78,7 +78,7 @@ impl<B: PackedBackend, M: Mode> Backend for Packed<B, M> {
     }
 }
 
-impl<B: PackedBackend, M: Mode> TransactionOps<Self> for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> TransactionOps<Self> for Packed<B, M> {
     async fn tr_execute(
         reads: TransactionPrimitive<Self>,
     ) -> Result<TransactionPrimitiveData, ExecutionError> {
@@ -96,7 +96,7 @@ impl<B: PackedBackend, M: Mode> TransactionOps<Self> for Packed<B, M> {
     }
 }
 
-impl<B: PackedBackend, M: Mode> DistributedOps<Self> for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> DistributedOps<Self> for Packed<B, M> {
     fn submit_gradient_sync(tensor: TensorRef<Self>, params: DistributedParams) {
         B::submit_gradient_sync(TensorRef(tensor.0), params);
     }

@@ -6,9 +6,9 @@ use burn::backend::tensor::{BoolTensor as Bool, Device, FloatTensor as Float, In
 use burn::backend::{IntDType, Scalar};
 
 use super::forward;
-use crate::backend::{Packed, PackedBackend, mode::Mode};
+use crate::backend::{Packed, PackedBackend, compute::ComputeType};
 
-impl<B: PackedBackend, M: Mode> ModuleOps<Self> for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> ModuleOps<Self> for Packed<B, M> {
     forward! {
         (a: Float<B>, b: Float<B>, c: Float<B>, d: Float<B>, e: Float<B>, f: f64) -> Float<B> {
             batch_norm }
@@ -117,7 +117,7 @@ impl<B: PackedBackend, M: Mode> ModuleOps<Self> for Packed<B, M> {
     }
 }
 
-impl<B: PackedBackend, M: Mode> ActivationOps<Self> for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> ActivationOps<Self> for Packed<B, M> {
     forward! {
         (a: Float<B>, b: Scalar) -> Float<B> { leaky_relu }
         (a: Float<B>) -> Float<B> { relu gelu sigmoid log_sigmoid }
@@ -128,7 +128,7 @@ impl<B: PackedBackend, M: Mode> ActivationOps<Self> for Packed<B, M> {
     }
 }
 
-impl<B: PackedBackend, M: Mode> CollectiveOps<Self> for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> CollectiveOps<Self> for Packed<B, M> {
     forward! {
         (a: Vec<Float<B>>, b: ReduceOperation) -> Vec<Float<B>> { float_all_reduce }
         (a: Vec<Float<B>>, b: usize) -> Vec<Float<B>> { float_all_gather }

@@ -9,9 +9,9 @@ use burn::tensor::IndexingUpdateOp;
 use core::ops::Range;
 
 use super::forward;
-use crate::backend::{Packed, PackedBackend, mode::Mode};
+use crate::backend::{Packed, PackedBackend, compute::ComputeType};
 
-impl<B: PackedBackend, M: Mode> FloatTensorOps<Self> for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> FloatTensorOps<Self> for Packed<B, M> {
     forward! {
         (a: TensorData, b: &Device<B>) -> Float<B> { float_from_data }
         (a: Shape, b: Distribution, c: &Device<B>, d: FloatDType) -> Float<B> { float_random }
@@ -82,7 +82,7 @@ impl<B: PackedBackend, M: Mode> FloatTensorOps<Self> for Packed<B, M> {
     }
 }
 
-impl<B: PackedBackend, M: Mode> IntTensorOps<Self> for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> IntTensorOps<Self> for Packed<B, M> {
     forward! {
         (a: Shape, b: &Device<B>, c: IntDType) -> Int<B> { int_empty int_zeros int_ones }
         (a: Int<B>) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {
@@ -141,7 +141,7 @@ impl<B: PackedBackend, M: Mode> IntTensorOps<Self> for Packed<B, M> {
     }
 }
 
-impl<B: PackedBackend, M: Mode> BoolTensorOps<Self> for Packed<B, M> {
+impl<B: PackedBackend, M: ComputeType> BoolTensorOps<Self> for Packed<B, M> {
     forward! {
         (a: Shape, b: &Device<B>, c: BoolDType) -> Bool<B> { bool_empty bool_zeros bool_ones }
         (a: Bool<B>) -> impl Future<Output = Result<TensorData, ExecutionError>> + Send {

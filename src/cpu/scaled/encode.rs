@@ -16,7 +16,7 @@ fn by_block(first: usize, len: usize, block: usize) -> impl Iterator<Item = (usi
     })
 }
 
-/// Asks `values` for each row twice: blocks may cross rows, so all scales come before any code.
+/// Asks `values` for each row more than once: blocks may cross rows, so all scales come before any code.
 pub fn encode<E: Send>(
     scaled: &Scaled,
     values: impl Fn(Range<usize>) -> Result<Vec<f32>, E> + Sync,
@@ -27,17 +27,16 @@ pub fn encode<E: Send>(
     let mut zero_bytes = Vec::new();
     let mut zeros = vec![0.0; ranges.len()];
     if format.zero_point {
-        zeros = ranges.iter().map(|(low, high)| (low + high) / 2.0).collect();
+        zeros = zero_points(scaled, &values, &ranges)?;
         // Without an offset, a block of zeros keeps a zero point of exactly zero.
         zero_bytes = store(&zeros, format.double, !zeros.contains(&0.0));
         let both = zero_bytes.repeat(2);
         let stored = scaled.numbers(&both).0;
         zeros = (0..ranges.len()).map(|index| stored.get(index)).collect();
     }
-    let reach = |((low, high), zero): (&(f32, f32), &f32)| {
-        (high - zero).max(zero - low).abs() / format.levels.highest()
-    };
-    let scales: Vec<_> = ranges.iter().zip(&zeros).map(reach).collect();
+    let scales =
+        ranges.iter().zip(&zeros).map(|(&range, &zero)| scale_around(zero, range, format.levels));
+    let scales: Vec<_> = scales.collect();
     let numbers = [store(&scales, format.double, true), zero_bytes].concat();
     buffer[scaled.scales_at()..][..numbers.len()].copy_from_slice(&numbers);
 
@@ -47,18 +46,18 @@ pub fn encode<E: Send>(
         let mut codes = vec![0; values.len()];
         for (index, part) in by_block(rows.start * cols, values.len(), block) {
             values[part.clone()].iter_mut().for_each(|value| *value -= zeros[index]);
-            match format.levels {
-                FloatLevels::FP8 => {
-                    E4M3.encode(&values[part.clone()], scales.get(index), &mut codes[part])
-                }
-                _ => nearest.encode(&values[part.clone()], scales.get(index), &mut codes[part]),
-            }
+            nearest.encode(&values[part.clone()], scales.get(index), &mut codes[part]);
         }
         for (lane, codes) in codes.chunks(cols).enumerate() {
             write_row(&mut tile, format.levels.bits(), lane, codes);
         }
         Ok(())
     })
+}
+
+/// The scale at which the levels around `zero` reach both ends of a range.
+fn scale_around(zero: f32, (low, high): (f32, f32), levels: FloatLevels) -> f32 {
+    (high - zero).max(zero - low).abs() / levels.highest()
 }
 
 /// The lowest and highest value of each block.
@@ -68,19 +67,62 @@ fn block_ranges<E: Send>(
 ) -> Result<Vec<(f32, f32)>, E> {
     const EMPTY: (f32, f32) = (f32::INFINITY, f32::NEG_INFINITY);
     let widen = |(low, high): (f32, f32), (a, b): (f32, f32)| (low.min(a), high.max(b));
+    let range = |_, part: &[f32]| part.iter().map(|&x| (x, x)).fold(EMPTY, widen);
+    summarize_blocks(scaled, values, EMPTY, range, widen)
+}
+
+/// The zero point that leaves each block the least error. Levels are densest around it, so the
+/// middle of the range is a poor place for it when the values crowd at one end.
+fn zero_points<E: Send>(
+    scaled: &Scaled,
+    values: &(impl Fn(Range<usize>) -> Result<Vec<f32>, E> + Sync),
+    ranges: &[(f32, f32)],
+) -> Result<Vec<f32>, E> {
+    const PLACES: [f32; 7] = [0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8];
+    let (levels, nearest) = (scaled.format.levels, Nearest::new(scaled.format.levels));
+    let zero_at = |place: f32, (low, high): (f32, f32)| low * (1.0 - place) + high * place;
+    let errors = |index: usize, part: &[f32]| {
+        let (mut centred, mut codes) = (part.to_vec(), vec![0; part.len()]);
+        PLACES.map(|place| {
+            let zero = zero_at(place, ranges[index]);
+            let scale = scale_around(zero, ranges[index], levels);
+            centred.iter_mut().zip(part).for_each(|(centred, value)| *centred = value - zero);
+            nearest.encode(&centred, scale, &mut codes);
+            let decoded = codes.iter().map(|&code| scale * levels.table()[usize::from(code)]);
+            decoded.zip(&centred).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>()
+        })
+    };
+    let add =
+        |a: [f64; PLACES.len()], b: [f64; PLACES.len()]| core::array::from_fn(|i| a[i] + b[i]);
+    let errors = summarize_blocks(scaled, values, [0.0; PLACES.len()], errors, add)?;
+    let best = |(errors, &range): (&[f64; PLACES.len()], _)| {
+        let least = errors.iter().zip(PLACES).min_by(|a, b| a.0.total_cmp(b.0));
+        zero_at(least.expect("there are places").1, range)
+    };
+    Ok(errors.iter().zip(ranges).map(best).collect())
+}
+
+/// Summarizes the part of each block that lies in each tile, and merges a block's parts in order.
+fn summarize_blocks<T: Copy + Send, E: Send>(
+    scaled: &Scaled,
+    values: &(impl Fn(Range<usize>) -> Result<Vec<f32>, E> + Sync),
+    empty: T,
+    summarize: impl Fn(usize, &[f32]) -> T + Sync,
+    merge: impl Fn(T, T) -> T,
+) -> Result<Vec<T>, E> {
     let of_tile = |tile: usize| {
         let values = values(tile * LANES..scaled.rows.min((tile + 1) * LANES))?;
         let parts = by_block(tile * LANES * scaled.cols, values.len(), scaled.block());
-        Ok(parts.map(|(_, part)| values[part].iter().map(|&x| (x, x)).fold(EMPTY, widen)).collect())
+        Ok(parts.map(|(index, part)| summarize(index, &values[part])).collect())
     };
     let tiles = if scaled.cols == 0 { 0 } else { scaled.rows.div_ceil(LANES) };
     let tiles: Vec<Result<Vec<_>, E>> = (0..tiles).into_par_iter().map(of_tile).collect();
-    let mut ranges = vec![EMPTY; scaled.blocks()];
+    let mut blocks = vec![empty; scaled.blocks()];
     for (tile, parts) in tiles.into_iter().enumerate() {
-        let ranges = &mut ranges[tile * LANES * scaled.cols / scaled.block()..];
-        ranges.iter_mut().zip(parts?).for_each(|(range, part)| *range = widen(*range, part));
+        let blocks = &mut blocks[tile * LANES * scaled.cols / scaled.block()..];
+        blocks.iter_mut().zip(parts?).for_each(|(block, part)| *block = merge(*block, part));
     }
-    Ok(ranges)
+    Ok(blocks)
 }
 
 /// A number for each block, as memory holds them.
@@ -111,8 +153,10 @@ fn store(numbers: &[f32], double: bool, centred: bool) -> Vec<u8> {
     bytes
 }
 
-/// Sixteen levels in ascending order: their codes, and the points midway between them.
+/// Finds the nearest level.
 struct Nearest {
+    levels: FloatLevels,
+    /// Of sixteen levels in ascending order: their codes, and the points midway between them.
     codes: [u8; 16],
     middles: [f32; 15],
 }
@@ -123,6 +167,7 @@ impl Nearest {
         let mut codes: [u8; 16] = core::array::from_fn(|code| code as u8);
         codes.sort_by(|&a, &b| level(a).total_cmp(&level(b)));
         Self {
+            levels,
             codes,
             middles: core::array::from_fn(|rank| {
                 (level(codes[rank]) + level(codes[rank + 1])) / 2.0
@@ -131,6 +176,9 @@ impl Nearest {
     }
 
     fn encode(&self, values: &[f32], scale: f32, codes: &mut [u8]) {
+        if self.levels == FloatLevels::FP8 {
+            return E4M3.encode(values, scale, codes);
+        }
         let scale = if scale == 0.0 { f32::INFINITY } else { scale };
         for (rank, value) in codes.iter_mut().zip(values) {
             let target = value / scale;

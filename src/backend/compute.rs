@@ -5,7 +5,7 @@ use core::fmt::Debug;
 use crate::Compute;
 
 /// A type that stands for a [`Compute`] mode.
-pub trait Mode: Clone + Debug + Default + Send + Sync + 'static {
+pub trait ComputeType: Clone + Debug + Default + Send + Sync + 'static {
     /// The mode.
     const COMPUTE: Compute;
 }
@@ -14,7 +14,7 @@ pub trait Mode: Clone + Debug + Default + Send + Sync + 'static {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Exact;
 
-impl Mode for Exact {
+impl ComputeType for Exact {
     const COMPUTE: Compute = Compute::Exact;
 }
 
@@ -22,6 +22,6 @@ impl Mode for Exact {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Int8;
 
-impl Mode for Int8 {
+impl ComputeType for Int8 {
     const COMPUTE: Compute = Compute::Int8;
 }

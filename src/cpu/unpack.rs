@@ -147,15 +147,49 @@ impl<'a, C: Described> StepOf<'a, C> {
         }
         isa.mul(minimum, isa.to_float(sub))
     }
+}
 
-    /// Asks for the same step of the tile that lies `codes` and `headers` bytes further on.
+/// Asks for the tile that lies some bytes beyond another, a step at a time.
+#[derive(Clone, Copy)]
+pub struct Prefetcher<C> {
+    /// Of the codes and of the headers: where the next request goes, and how far it moves on.
+    runs: [(*const u8, usize); 2],
+    format: PhantomData<C>,
+}
+
+impl<C: Described> Prefetcher<C> {
+    /// With a `slowness` of `n`, it takes `n` requests to get past a step.
     #[inline(always)]
-    pub fn prefetch<I: Isa>(&self, isa: I, (codes, headers): (usize, usize)) {
-        for line in self.lines {
-            isa.prefetch(line.as_ptr().wrapping_add(codes));
+    pub fn new(tile: &Tile<'_>, (codes, headers): (usize, usize), slowness: usize) -> Self {
+        let runs = [
+            (
+                tile.lines.as_ptr().cast::<u8>().wrapping_add(codes),
+                C::SPEC.bits * size_of::<Line>() / slowness,
+            ),
+            (
+                tile.headers.as_ptr().wrapping_add(headers),
+                (C::SPEC.header_bytes() * STEP / C::SPEC.block).div_ceil(slowness),
+            ),
+        ];
+        Self { runs, format: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn skip(mut self, requests: usize) -> Self {
+        for (address, stride) in &mut self.runs {
+            *address = address.wrapping_add(requests * *stride);
         }
-        let part = self.first_group * C::SPEC.header_bytes() / C::SPEC.groups();
-        isa.prefetch(self.header.as_ptr().wrapping_add(part + headers));
+        self
+    }
+
+    #[inline(always)]
+    pub fn request<I: Isa>(&mut self, isa: I) {
+        let [(codes, _), (headers, _)] = self.runs;
+        for line in 0..C::SPEC.bits {
+            isa.prefetch(codes.wrapping_add(line * size_of::<Line>()));
+        }
+        isa.prefetch(headers);
+        *self = self.skip(1);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Spends a number of bits where they remove most error.
 //!
-//! A layer's harm is taken as its relative squared error times a power of its size. No text is
+//! A layer's harm is taken as its relative squared error times its number of weights. No text is
 //! needed for that, and nothing of a model but its weights.
 
 use burn::tensor::Tensor;
@@ -34,11 +34,6 @@ struct Offer {
     format: Format,
     bytes: usize,
     harm: f64,
-}
-
-fn sensitivity(layer: &Layer) -> f64 {
-    let power: f64 = std::env::var("POWER").map_or(0.5, |text| text.parse().unwrap());
-    ((layer.dims[0] * layer.dims[1]) as f64).powf(power)
 }
 
 /// A format for each of the `open` layers that can have one.
@@ -120,7 +115,7 @@ fn offers(
         Ok(Offer {
             format,
             bytes: destination.bytes(layer, format)?,
-            harm: sensitivity(layer) * error,
+            harm: (layer.dims[0] * layer.dims[1]) as f64 * error,
         })
     };
     formats.map(offer).collect()

@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use super::{Source, Vector};
 use crate::cpu::isa::Isa;
-use crate::cpu::unpack::{QUADS, StepOf, Stored, narrow_offset, unroll};
+use crate::cpu::unpack::{Prefetcher, QUADS, StepOf, Stored, narrow_offset, unroll};
 use crate::format::{Coded, Described, LANES, Plain, PlainCodec, STEP, Tiles};
 
 /// A line is a column of the matrix.
@@ -33,9 +33,10 @@ impl<I: Isa, C: Described> Source<I> for Stored<'_, Tiles, C> {
                 for (column, index) in vectors.enumerate() {
                     let tile = self.matrix.tile(self.bytes, index);
                     let steps = lines.start / STEP..lines.end.div_ceil(STEP);
+                    let mut prefetcher = Prefetcher::<C>::new(&tile, ahead, 1).skip(steps.start);
                     for (step, out) in steps.zip(out.chunks_exact_mut(STEP * stride)) {
+                        prefetcher.request(isa);
                         let step = StepOf::<C>::new(&tile, step);
-                        step.prefetch(isa, ahead);
                         decode_step(isa, step, &mut out[column..], stride);
                     }
                 }

@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 
 use crate::cpu::{bands, isa::Isa, patches::threads_for, unpack::QUADS};
-use crate::format::{STEP, search::low_byte};
+use crate::format::STEP;
 
 /// Steps whose values are all below this become zero, since their inverse scale could overflow.
 const SMALLEST: f32 = 1e-35;
@@ -22,6 +22,8 @@ pub struct Step {
 pub enum Term {
     /// `-offset * sum` as an i32, which takes the offset out of a product with unsigned codes.
     Offset(u8),
+    /// The same as two i16 that may wrap: for the first two of every four values, and for the others.
+    PairOffsets(u8),
     /// `-scale * sum` as an f32, which multiplies the weight's minimum.
     Minimum,
 }
@@ -35,40 +37,37 @@ pub struct Rounding {
 
 impl Step {
     #[inline(always)]
-    pub fn new(values: &[f32; STEP], group: usize, term: Term) -> Self {
-        // Compared as integers, a NaN is the largest magnitude and so reaches the scale.
-        let mut peak = 0;
-        for value in values {
-            peak = peak.max(value.abs().to_bits());
-        }
-        let peak = f32::from_bits(peak);
-        let (scale, inverse) = match peak {
+    fn new<I: Isa>(isa: I, values: &[f32; STEP], rounding: Rounding) -> Self {
+        let (scale, inverse) = match isa.peak(values) {
             ..SMALLEST => (0.0, 0.0),
-            ..=f32::MAX => (peak / 127.0, 127.0 / peak),
+            peak @ ..=f32::MAX => (peak / 127.0, 127.0 / peak),
             _ => return Self { scale: f32::NAN, ..Self::zeroed() },
         };
-
-        let mut codes = [0; STEP];
-        for (code, value) in codes.iter_mut().zip(values) {
-            *code = low_byte(value * inverse) as i8;
-        }
-        Self::with_terms(codes, scale, group, term)
+        Self::with_terms(isa, isa.round_to_bytes(values, inverse), scale, rounding)
     }
 
     #[inline(always)]
-    fn with_terms(codes: [i8; STEP], scale: f32, group: usize, term: Term) -> Self {
-        let mut terms = [0; 2];
-        for (bits, codes) in terms.iter_mut().zip(codes.chunks_exact(group)) {
-            let mut sum = 0i32;
-            for &code in codes {
-                sum = sum.wrapping_add(code.into());
-            }
-            *bits = match term {
-                Term::Offset(offset) => (-i32::from(offset) * sum) as u32,
-                Term::Minimum => (-scale * sum as f32).to_bits(),
-            };
+    fn with_terms<I: Isa>(isa: I, codes: [i8; STEP], scale: f32, rounding: Rounding) -> Self {
+        let [mut first, second] = isa.pair_sums(&codes);
+        if rounding.group == STEP {
+            first = [first[0] + second[0], first[1] + second[1]];
         }
+        let terms = [rounding.term.of(first, scale), rounding.term.of(second, scale)];
         Self { quads: bytemuck::cast(codes), scale, terms }
+    }
+}
+
+impl Term {
+    #[inline(always)]
+    fn of(self, [low, high]: [i16; 2], scale: f32) -> u32 {
+        match self {
+            Self::Offset(offset) => (-i32::from(offset) * i32::from(low + high)) as u32,
+            Self::PairOffsets(offset) => {
+                let factor = -i16::from(offset);
+                bytemuck::cast([low.wrapping_mul(factor), high.wrapping_mul(factor)])
+            }
+            Self::Minimum => (-scale * f32::from(low + high)).to_bits(),
+        }
     }
 }
 
@@ -78,7 +77,7 @@ pub fn quantize<I: Isa>(
     input: &[f32],
     cols: usize,
     tallest: usize,
-    Rounding { group, term }: Rounding,
+    rounding: Rounding,
 ) -> Vec<Step> {
     let (rows, steps) = (input.len() / cols, cols.div_ceil(STEP));
     bands::build(rows, steps, tallest, threads_for(4 * input.len()), |band, out| {
@@ -87,30 +86,27 @@ pub fn quantize<I: Isa>(
             let out = out[index..].iter_mut().step_by(band.height);
             isa.run(
                 #[inline(always)]
-                || match group {
-                    STEP => quantize_row(row, STEP, term, out),
-                    _ => quantize_row(row, STEP / 2, term, out),
-                },
+                || quantize_row(isa, row, rounding, out),
             );
         }
     })
 }
 
 #[inline(always)]
-fn quantize_row<'a>(
+fn quantize_row<'a, I: Isa>(
+    isa: I,
     row: &[f32],
-    group: usize,
-    term: Term,
+    rounding: Rounding,
     mut out: impl Iterator<Item = &'a mut Step>,
 ) {
     let (whole, rest) = row.as_chunks();
     for (values, out) in whole.iter().zip(&mut out) {
-        *out = Step::new(values, group, term);
+        *out = Step::new(isa, values, rounding);
     }
     if let Some(out) = out.next() {
         let mut values = [0.0; STEP];
         values[..rest.len()].copy_from_slice(rest);
-        *out = Step::new(&values, group, term);
+        *out = Step::new(isa, &values, rounding);
     }
 }
 
@@ -121,11 +117,7 @@ pub fn with_other_terms<I: Isa>(isa: I, steps: &[Step], rounding: Rounding) -> V
         #[inline(always)]
         || {
             for step in &mut steps {
-                let codes = bytemuck::cast(step.quads);
-                *step = match rounding.group {
-                    STEP => Step::with_terms(codes, step.scale, STEP, rounding.term),
-                    _ => Step::with_terms(codes, step.scale, STEP / 2, rounding.term),
-                };
+                *step = Step::with_terms(isa, bytemuck::cast(step.quads), step.scale, rounding);
             }
         },
     );

@@ -2,6 +2,9 @@
 
 mod activations;
 mod kernel;
+mod panel;
+mod stream;
+mod sums;
 
 use core::ops::Range;
 
@@ -26,6 +29,13 @@ const PATCH_WORK: usize = 64 * 1024;
 /// One row's outputs for two tiles.
 type Pair = [Vector; 2];
 
+/// What a thread keeps from one pair of tiles to the next.
+#[derive(Default)]
+pub struct Scratch {
+    tiles: Vec<Vector>,
+    panel: Vec<Vector>,
+}
+
 /// A weight in any format, ready for the integer kernel.
 pub trait Multiplier: Sync {
     /// The outputs and inputs.
@@ -37,7 +47,7 @@ pub trait Multiplier: Sync {
         tile: usize,
         steps: &[Step],
         rows: Range<usize>,
-        scratch: &mut Vec<Vector>,
+        scratch: &mut Scratch,
         out: &mut [Pair],
     );
 }
@@ -81,7 +91,7 @@ fn products_with<I: Isa>(
     let patch_rows = rows.div_ceil(passes).next_multiple_of(tallest);
     let patch_cols = (PATCH_WORK / input.len()).max(1).next_multiple_of(2 * LANES);
     let height = Band::padded(rows.min(patch_rows), tallest);
-    let scratch = || (Vec::new(), vec![Pair::zeroed(); 2 * height]);
+    let scratch = || (Scratch::default(), vec![Pair::zeroed(); 2 * height]);
     for_each_patch_of(
         outs,
         rows,

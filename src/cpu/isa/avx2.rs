@@ -111,6 +111,29 @@ impl Isa for Avx2 {
                 _mm256_castsi256_ps(_mm256_slli_epi32::<28>(indices[i])),
             ))
         }
+        fn peak(values: &[f32; 2 * LANES]) -> f32 {
+            let ([a, b, c, d], mask): ([__m256i; 4], _) = (cast(*values), _mm256_set1_epi32(i32::MAX));
+            let ab = _mm256_max_epi32(_mm256_and_si256(a, mask), _mm256_and_si256(b, mask));
+            let cd = _mm256_max_epi32(_mm256_and_si256(c, mask), _mm256_and_si256(d, mask));
+            let [low, high]: [__m128i; 2] = cast(_mm256_max_epi32(ab, cd));
+            let four = _mm_max_epi32(low, high);
+            let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b01_00_11_10>(four));
+            cast(_mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two))))
+        }
+        fn round_to_bytes(values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
+            let ([first, second], factor): ([Float; 2], _) = (cast(*values), _mm256_set1_ps(factor));
+            let [a, b] = both!(i => _mm256_cvtps_epi32(_mm256_mul_ps(first[i], factor)));
+            let [c, d] = both!(i => _mm256_cvtps_epi32(_mm256_mul_ps(second[i], factor)));
+            let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            // Packing works within each half of a register.
+            cast(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
+        }
+        fn pair_sums(bytes: &[i8; 2 * LANES]) -> [[i16; 2]; 2] {
+            let four = _mm256_maddubs_epi16(_mm256_set1_epi8(1), cast(*bytes));
+            let two = _mm256_add_epi16(four, _mm256_shuffle_epi32::<0b01_00_11_10>(four));
+            let one = _mm256_add_epi16(two, _mm256_shuffle_epi32::<1>(two));
+            cast([_mm256_extract_epi32::<0>(one), _mm256_extract_epi32::<4>(one)])
+        }
         fn min(a: Float, b: Float) -> Float { both!(i => _mm256_min_ps(a[i], b[i])) }
         fn to_float(a: Int) -> Float { both!(i => _mm256_cvtepi32_ps(a[i])) }
         fn splat(value: f32) -> Float { [_mm256_set1_ps(value); 2] }
@@ -146,6 +169,11 @@ impl Dots for Avx2 {
     #[inline(always)]
     fn start_sum(self, initial: Int) -> Sum {
         Sum { pairs: self.splat_int(0), total: initial }
+    }
+
+    #[inline(always)]
+    fn start_pairs(self, pairs: Int) -> Sum {
+        Sum { pairs, total: self.splat_int(0) }
     }
 
     #[inline(always)]

@@ -4,11 +4,12 @@ use core::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use super::avx2::Avx2;
 use super::{Dots, Isa, intrinsics};
 use crate::format::{LANES, Lanes, Line};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512(());
+pub struct Avx512(Avx2);
 
 impl Isa for Avx512 {
     const VECTORS: usize = 32;
@@ -44,6 +45,21 @@ impl Isa for Avx512 {
     #[inline(always)]
     fn store(self, a: __m512) -> Lanes {
         cast(a)
+    }
+
+    #[inline(always)]
+    fn peak(self, values: &[f32; 2 * LANES]) -> f32 {
+        self.0.peak(values)
+    }
+
+    #[inline(always)]
+    fn round_to_bytes(self, values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
+        self.0.round_to_bytes(values, factor)
+    }
+
+    #[inline(always)]
+    fn pair_sums(self, bytes: &[i8; 2 * LANES]) -> [[i16; 2]; 2] {
+        self.0.pair_sums(bytes)
     }
 
     intrinsics! {
@@ -85,7 +101,7 @@ impl Dots for Avx512 {
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(()))
+        Avx2::detect().filter(|_| present).map(Self)
     }
 
     #[inline(always)]

@@ -12,7 +12,7 @@ pub mod portable;
 
 use std::sync::LazyLock;
 
-use crate::format::{LANES, Lanes, Line};
+use crate::format::{LANES, Lanes, Line, search::low_byte};
 
 /// A token whose existence proves that the processor has an instruction set.
 ///
@@ -71,6 +71,38 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn min(self, a: Self::Float, b: Self::Float) -> Self::Float;
     /// `a * b + c`, fused where the processor can.
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
+
+    /// The largest magnitude, or a NaN if there is one.
+    #[inline(always)]
+    fn peak(self, values: &[f32; 2 * LANES]) -> f32 {
+        // Compared as integers, a NaN is the largest.
+        let mut peak = 0;
+        for value in values {
+            peak = peak.max(value.abs().to_bits());
+        }
+        f32::from_bits(peak)
+    }
+
+    /// Rounds each value times `factor`, which lies within ±127, with ties to even.
+    #[inline(always)]
+    fn round_to_bytes(self, values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
+        let mut bytes = [0; 2 * LANES];
+        for (byte, value) in bytes.iter_mut().zip(values) {
+            *byte = low_byte(value * factor) as i8;
+        }
+        bytes
+    }
+
+    /// For each half of the bytes: the sum of the first two of every four, and that of the others.
+    #[inline(always)]
+    fn pair_sums(self, bytes: &[i8; 2 * LANES]) -> [[i16; 2]; 2] {
+        let mut sums = [[0i16; 2]; 2];
+        for (index, &byte) in bytes.iter().enumerate() {
+            let sum = &mut sums[index / LANES][index / 2 % 2];
+            *sum = sum.wrapping_add(byte.into());
+        }
+        sums
+    }
 }
 
 /// A token for integer dot products, on the vectors of an [`Isa`] that several sets may share.
@@ -95,6 +127,12 @@ pub trait Dots: Copy + Send + Sync + 'static {
     }
 
     fn start_sum(self, initial: Int<Self>) -> Self::Sum;
+    /// With [`Dots::NARROW_SUMS`], starts from two 16-bit sums in each lane.
+    #[inline(always)]
+    fn start_pairs(self, _pairs: Int<Self>) -> Self::Sum {
+        unreachable!("{} has no 16-bit sums", Self::NAME)
+    }
+
     /// Adds to each lane the product of its four `codes`, below 128, and four signed `inputs`.
     /// No input is -128.
     #[inline(always)]

@@ -7,7 +7,7 @@ use bytemuck::{Zeroable, cast_slice};
 use crate::cpu::float::{Source, Vector};
 use crate::cpu::int8::Weights;
 use crate::cpu::isa::Isa;
-use crate::cpu::unpack::{StepOf, e4m3_over_256, unroll};
+use crate::cpu::unpack::{Prefetcher, StepOf, e4m3_over_256, unroll};
 use crate::format::absmax::{FloatLevels, NF4_LEVELS};
 use crate::format::scaled::Numbers;
 use crate::format::{
@@ -98,9 +98,12 @@ impl<'a> ScaledMatrix<'a> {
         let valid = (self.layout.rows - index * LANES).min(LANES);
         let (mut scale, mut zero, mut end) = (isa.splat(0.0), isa.splat(0.0), cols.start);
 
+        let ahead = (stride * self.layout.tile_bytes(), 0);
+        let mut prefetcher =
+            Prefetcher::<Codes<BITS>>::new(&tile, ahead, 1).skip(cols.start / STEP);
         for first in cols.clone().step_by(STEP) {
             let step = StepOf::<Codes<BITS>>::new(&tile, first / STEP);
-            step.prefetch(isa, (stride * self.layout.tile_bytes(), 0));
+            prefetcher.request(isa);
             let out = &mut out[(first - cols.start) * stride..];
             let mut levels = [isa.splat(0.0); STEP];
             unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
@@ -204,6 +207,14 @@ impl<I: Isa> Rounded<'_, I> {
     fn headers(&self, tile: usize, out: &mut [Vector]) {
         let (matrix, steps) = (&self.1, self.1.run.div_ceil(STEP));
         let first = matrix.blocks_at(tile, 0);
+        let len = LANES * matrix.layout.cols / matrix.block;
+        let (bytes, width) = match matrix.scales.offset {
+            Some(_) => (matrix.scales.codes, 1),
+            None => (matrix.scales.floats, 4),
+        };
+        let own = &bytes[first[0] * width..];
+        self.0.prefetch_all(&own[..own.len().min(len * width)], 2 * len * width);
+
         for (run, out) in out.chunks_mut(steps).enumerate() {
             let scales = match matrix.run == matrix.block {
                 true => lanes!(i => matrix.scales.get(first[i] + run)),

@@ -1,0 +1,160 @@
+//! The arithmetic of the integer kernel: a band of rows times a span of one or two tiles.
+
+use super::Pair;
+use super::activations::{Step, Term};
+use crate::cpu::isa::{Dots, Isa};
+use crate::cpu::unpack::{QUADS, StepOf, narrow_offset, unroll};
+use crate::format::{Described, STEP, Spec};
+
+/// The steps summed before the sum joins the output, which keeps rounding errors from piling up.
+pub const SPAN: usize = 32;
+
+/// One step of a tile.
+pub trait Operand<I: Isa> {
+    /// Four levels of each output, each plus `bias`.
+    fn levels(&self, isa: I, quad: usize, bias: u8) -> I::Int;
+    fn scale(&self, isa: I, group: usize) -> I::Float;
+    fn minimum(&self, isa: I, group: usize) -> I::Float;
+}
+
+impl<I: Isa, C: Described> Operand<I> for StepOf<'_, C> {
+    #[inline(always)]
+    fn levels(&self, isa: I, quad: usize, bias: u8) -> I::Int {
+        StepOf::levels(self, isa, quad, bias)
+    }
+
+    #[inline(always)]
+    fn scale(&self, isa: I, group: usize) -> I::Float {
+        StepOf::scale(self, isa, group)
+    }
+
+    #[inline(always)]
+    fn minimum(&self, isa: I, group: usize) -> I::Float {
+        StepOf::minimum(self, isa, group)
+    }
+}
+
+/// What is added to a level before it is multiplied.
+#[inline(always)]
+pub const fn bias<D: Dots>(spec: &Spec) -> u8 {
+    match narrow_offset(spec) {
+        Some(offset) => offset,
+        None => D::WIDE_BIAS,
+    }
+}
+
+pub const fn term<D: Dots>(spec: &Spec) -> Term {
+    match (narrow_offset(spec), spec.minimum) {
+        (Some(0), true) => Term::Minimum,
+        (Some(offset), false) if D::NARROW_SUMS => Term::PairOffsets(offset),
+        (_, false) => Term::Offset(bias::<D>(spec)),
+        (_, true) => panic!("a format with a minimum must have plain unsigned codes"),
+    }
+}
+
+/// The quads whose products fit a 16-bit sum, a power of two. Such a sum may wrap on its way: it
+/// starts from the offset's term, so only the products with the signed levels have to fit.
+const fn quads_per_carry(spec: &Spec) -> usize {
+    let (low, high) = spec.level_range();
+    let largest = if -low > high { -low } else { high };
+    let (fitting, group) =
+        (i16::MAX as usize / (2 * largest as usize * 127), QUADS * spec.group / STEP);
+    if narrow_offset(spec).is_none() || fitting >= group {
+        return group;
+    }
+    assert!(low == 0, "the products of a group with an offset must fit 16 bits");
+    1 << fitting.ilog2()
+}
+
+/// The product of `ROWS` rows with `WIDTH` tiles. Each output sees the same operations in the same
+/// order whatever the two are, so a row's result does not depend on its neighbours.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+pub fn multiply<
+    D: Dots,
+    C: Described,
+    O: Operand<D::Isa>,
+    const ROWS: usize,
+    const WIDTH: usize,
+>(
+    dots: D,
+    input: &[[Step; ROWS]],
+    mut operands: impl FnMut(usize) -> [O; WIDTH],
+) -> [[<D::Isa as Isa>::Float; WIDTH]; ROWS] {
+    let isa = dots.isa();
+    let (bias, term) = const { (bias::<D>(&C::SPEC), term::<D>(&C::SPEC)) };
+    let narrow = const { narrow_offset(&C::SPEC).is_some() };
+    let group_quads = const { QUADS * C::SPEC.group / STEP };
+    let carry_quads = const { quads_per_carry(&C::SPEC) };
+
+    let zero = isa.splat_int(0);
+    let mut totals = [[isa.splat(0.0); WIDTH]; ROWS];
+    for (index, input) in input.iter().enumerate() {
+        let steps = operands(index);
+        let mut sums = [[dots.start_sum(zero); WIDTH]; ROWS];
+        unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+            let group = quad / group_quads;
+            let mut weights = [zero; WIDTH];
+            for t in 0..WIDTH {
+                weights[t] = steps[t].levels(isa, quad, bias);
+            }
+            for r in 0..ROWS {
+                if quad.is_multiple_of(group_quads) {
+                    let initial = isa.splat_int(input[r].terms[group]);
+                    sums[r] = [match term {
+                        Term::Offset(1..) => dots.start_sum(initial),
+                        Term::PairOffsets(_) => dots.start_pairs(initial),
+                        _ => dots.start_sum(zero),
+                    }; WIDTH];
+                }
+                let four = isa.splat_int(input[r].quads[quad]);
+                for t in 0..WIDTH {
+                    sums[r][t] = match narrow {
+                        true => dots.dot(sums[r][t], weights[t], four),
+                        false => dots.dot_wide(sums[r][t], weights[t], four),
+                    };
+                    if narrow && D::NARROW_SUMS && (quad + 1).is_multiple_of(carry_quads) {
+                        sums[r][t] = dots.carry(sums[r][t]);
+                    }
+                }
+            }
+            if (quad + 1).is_multiple_of(group_quads) {
+                for t in 0..WIDTH {
+                    let scale = steps[t].scale(isa, group);
+                    for r in 0..ROWS {
+                        let sum = isa.to_float(dots.finish_sum(sums[r][t]));
+                        let scale = isa.mul(scale, isa.splat(input[r].scale));
+                        totals[r][t] = isa.mul_add(sum, scale, totals[r][t]);
+                    }
+                    if C::SPEC.minimum {
+                        let minimum = steps[t].minimum(isa, group);
+                        for r in 0..ROWS {
+                            let sum = isa.splat(f32::from_bits(input[r].terms[group]));
+                            totals[r][t] = isa.mul_add(minimum, sum, totals[r][t]);
+                        }
+                    }
+                }
+            }
+        });
+    }
+    totals
+}
+
+/// Adds the totals of a span to the outputs of the tiles from `first` on.
+#[inline(always)]
+pub fn add_to<I: Isa, const ROWS: usize, const WIDTH: usize>(
+    isa: I,
+    out: &mut [Pair; ROWS],
+    first: usize,
+    span: usize,
+    totals: [[I::Float; WIDTH]; ROWS],
+) {
+    for (out, totals) in out.iter_mut().zip(totals) {
+        for (out, total) in out[first..].iter_mut().zip(totals) {
+            out.0 = isa.store(match span {
+                0 => total,
+                _ => isa.mul_add(total, isa.splat(1.0), isa.load(&out.0)),
+            });
+        }
+    }
+}

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::grid::{self, Reader, Scales};
 use super::isa::{AnyIsa, Isa, with_isa};
+use super::patches::{for_each_patch, threads_for};
 use super::scaled::{self, ScaledMatrix};
 use crate::Error;
 use crate::format::{
@@ -128,24 +129,40 @@ fn tile_rows<C: BlockCodec>(
 ) -> Option<usize> {
     let by_tile = rows.chunk_by(|a, b| a.0 / LANES == b.0 / LANES);
     let mut all = tiles.tiles_mut(buffer).enumerate();
-    let work: Vec<_> = by_tile
+    let mut work: Vec<_> = by_tile
         .filter_map(|rows| {
-            all.find(|(index, _)| *index == rows[0].0 / LANES).map(|(_, tile)| (rows, tile))
+            all.find(|(index, _)| *index == rows[0].0 / LANES).map(|(_, tile)| (rows, tile, None))
         })
         .collect();
-    work.into_par_iter().find_map_first(|(rows, mut tile)| {
-        let mut block = Block::EMPTY;
-        for &(row, bytes) in rows {
-            for (index, stored) in cast_slice::<_, C>(bytes).iter().enumerate() {
-                stored.unpack(&mut block);
-                if !block.is_finite(&C::SPEC) {
-                    return Some(row);
-                }
-                tile.write(&C::SPEC, row % LANES, index, &block);
+    // A load comes here with one small chunk after another, too often for a hand-off to rayon.
+    let threads = threads_for(rows.len() * tiles.cols);
+    for_each_patch(
+        &mut work,
+        1,
+        [1, 1],
+        threads,
+        || (),
+        |(), mut patch| {
+            let (rows, tile, bad_row) = &mut patch.row_mut(patch.rows().start)[0];
+            *bad_row = fill_tile::<C>(rows, tile);
+        },
+    );
+    work.into_iter().find_map(|(.., bad_row)| bad_row)
+}
+
+/// Gives the first row that is not finite.
+fn fill_tile<C: BlockCodec>(rows: &[(usize, &[u8])], tile: &mut TileMut<'_>) -> Option<usize> {
+    let mut block = Block::EMPTY;
+    for &(row, bytes) in rows {
+        for (index, stored) in cast_slice::<_, C>(bytes).iter().enumerate() {
+            stored.unpack(&mut block);
+            if !block.is_finite(&C::SPEC) {
+                return Some(row);
             }
+            tile.write(&C::SPEC, row % LANES, index, &block);
         }
-        None
-    })
+    }
+    None
 }
 
 fn first_bad_row<C: PlainCodec>(

@@ -81,16 +81,10 @@ fn nearest<const CODE: bool>(spec: &Spec, target: Lanes) -> Lanes {
             if CODE { lanes!(i => level[i] + f32::from(offset)) } else { level }
         }
         Levels::Table(table) => {
-            let level = |rank: usize| spec.level(table.ascending[rank]) as f32;
-            let result =
-                |rank: usize| if CODE { table.ascending[rank].into() } else { level(rank) };
-            let mut best = [result(0); LANES];
-            for rank in 1..16 {
-                if level(rank) == level(rank - 1) {
-                    continue;
-                }
-                let (middle, next) = ((level(rank - 1) + level(rank)) / 2.0, result(rank));
-                best = lanes!(i => choose(target[i] > middle, next, best[i]));
+            let lowest = if CODE { table.ascending[0].into() } else { spec.level_range().0 as f32 };
+            let mut best = [lowest; LANES];
+            for &[start, level, code] in table.rungs() {
+                best = lanes!(i => choose(target[i] > start, if CODE { code } else { level }, best[i]));
             }
             best
         }

@@ -134,6 +134,8 @@ pub struct Table {
     pub levels: [i8; 16],
     /// The codes, from the lowest level to the highest.
     pub ascending: [u8; 16],
+    /// [`Table::rungs`] as bits, and their number.
+    rungs: ([[u32; 3]; 15], usize),
 }
 
 impl Table {
@@ -148,7 +150,25 @@ impl Table {
             ascending[at] = code as u8;
             code += 1;
         }
-        Self { levels, ascending }
+        let (mut rungs, mut count, mut rank) = ([[0; 3]; 15], 0, 1);
+        while rank < 16 {
+            let code = ascending[rank];
+            let (below, level) =
+                (levels[ascending[rank - 1] as usize] as f32, levels[code as usize] as f32);
+            if level > below {
+                rungs[count] =
+                    [((below + level) / 2.0).to_bits(), level.to_bits(), (code as f32).to_bits()];
+                count += 1;
+            }
+            rank += 1;
+        }
+        Self { levels, ascending, rungs: (rungs, count) }
+    }
+
+    /// For each level above the lowest, in order: where it starts to be the nearest, itself, and its code.
+    #[inline(always)]
+    pub fn rungs(&self) -> &[[f32; 3]] {
+        bytemuck::cast_slice(&self.rungs.0[..self.rungs.1])
     }
 }
 

@@ -176,8 +176,12 @@ impl Policy {
                     || asked
                         .format(layer.role)
                         .is_some_and(|format| format.bits_per_weight() < 8.0);
-                if protection.is_some() && coarse {
-                    asked = Format::Q8_0.into();
+                if let Some((why, _)) = protection.filter(|_| coarse) {
+                    // Safetensors has no eight-bit format to protect a layer with.
+                    (asked, choice.kept) = match destination {
+                        Destination::Safetensors => (Mode::None, Some(why)),
+                        _ => (Format::Q8_0.into(), choice.kept),
+                    };
                 } else if budgeted {
                     open.push(index);
                 }

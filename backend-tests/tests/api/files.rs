@@ -2,7 +2,7 @@
 
 use burn::tensor::DType;
 use burn_quant::checkpoint::{Array, Checkpoint, Entry, Metadata, Stored, Value, Writer};
-use burn_quant::{Format, Kept, Mode, Policy};
+use burn_quant::{Format, Kept, Mode, Policy, Protection};
 use safetensors::SafeTensors;
 
 use crate::support::{Scratch, assert_refused, bits, device, fixture, open, stored, uneven};
@@ -197,4 +197,23 @@ fn quantizing_a_file_names_its_fallbacks_and_keeps_the_rest() {
     let joined = Checkpoint::open(scratch.path("joined.gguf")).unwrap();
     assert_eq!(joined.metadata(), open("small.gguf").metadata());
     assert_decodes_as(&joined, fixture("small.expected.safetensors").as_ref());
+}
+
+#[test]
+fn a_layer_held_to_eight_bits_stays_float_in_safetensors() {
+    let scratch = Scratch::new();
+    let names = ["token_embd.weight", "blk.0.ffn_up.weight"];
+    let source = scratch.checkpoint(
+        "in.gguf",
+        names.map(|name| stored(name, uneven([8, 64], 5), Format::F32)).into(),
+    );
+    let mut policy = Policy::new(Format::NF4);
+    policy.embeddings = Some(Protection::EightBits);
+    let report = source.quantize_to(scratch.path("out.safetensors"), &policy, |_| {}).unwrap();
+    assert_eq!(report.layers[0].kept, Some(Kept::Embedding));
+    let written = Checkpoint::open(scratch.path("out.safetensors")).unwrap();
+    assert_eq!(
+        names.map(|name| written.tensor(name).unwrap().stored.clone()),
+        [Format::F32, Format::NF4].map(Stored::from)
+    );
 }

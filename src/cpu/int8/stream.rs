@@ -62,8 +62,11 @@ impl Job<'_> {
             dots.run_dots(
                 #[inline(always)]
                 || {
-                    let mut prefetchers =
-                        tiles.map(|tile| Prefetcher::<C>::new(&tile, ahead, turn.bands).skip(done));
+                    let first = Prefetcher::<C>::new(&tiles[0], ahead, turn.bands).skip(done);
+                    let mut prefetchers = [first; WIDTH];
+                    for t in 1..WIDTH {
+                        prefetchers[t] = Prefetcher::new(&tiles[t], ahead, turn.bands).skip(done);
+                    }
                     for (span, input) in input.chunks(SPAN).enumerate() {
                         let totals = multiply::<D, C, _, ROWS, WIDTH>(
                             dots,

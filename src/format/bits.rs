@@ -5,11 +5,27 @@
 #[inline(always)]
 pub fn spread<const BITS: usize>(bytes: &[u8], at: usize, codes: &mut [u8]) {
     for (field, codes) in codes.chunks_exact_mut(bytes.len()).take(8 / BITS).enumerate() {
-        for (code, byte) in codes.iter_mut().zip(bytes) {
-            let bits = byte >> (BITS * field) & ((1 << BITS) - 1);
-            *code = if at == 0 { bits } else { *code | bits << at };
+        // Eight at a time, since the compiler leaves a loop over bytes as it is.
+        for (codes, bytes) in codes.chunks_mut(8).zip(bytes.chunks(8)) {
+            let bits = eight(bytes) >> (BITS * field) & low_bits(BITS);
+            let word = if at == 0 { bits } else { eight(codes) | bits << at };
+            codes.copy_from_slice(&word.to_le_bytes()[..bytes.len()]);
         }
     }
+}
+
+/// Up to eight bytes as a word.
+#[inline(always)]
+pub fn eight(bytes: &[u8]) -> u64 {
+    let mut word = [0; 8];
+    word[..bytes.len()].copy_from_slice(bytes);
+    u64::from_le_bytes(word)
+}
+
+/// A mask for the low bits of each byte.
+#[inline(always)]
+pub const fn low_bits(bits: usize) -> u64 {
+    ((1 << bits) - 1) * 0x0101_0101_0101_0101
 }
 
 /// The inverse of [`spread`].

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-use super::bits::{join_nibbles, split_nibbles};
+use super::bits::{eight, join_nibbles, split_nibbles};
 use super::spec::{Block, BlockCodec, Described, Levels, Scale, Spec, Subs};
 
 pub(super) const fn per_32(bits: usize, levels: Levels) -> Spec {
@@ -51,8 +51,8 @@ impl BlockCodec for Q8_0 {
     #[inline(always)]
     fn unpack(&self, block: &mut Block) {
         block.scale = self.scale;
-        for (code, level) in block.codes.iter_mut().zip(self.levels) {
-            *code = level ^ 0x80;
+        for (codes, levels) in block.codes.as_chunks_mut().0.iter_mut().zip(self.levels.chunks(8)) {
+            *codes = (eight(levels) ^ 0x8080_8080_8080_8080).to_le_bytes();
         }
     }
 

@@ -12,6 +12,7 @@
 
 use half::f16;
 
+use super::bits::{eight, low_bits};
 use super::{Block, Described, STEP, Spec, Subs, TiledFormat, with_tiled_codec};
 
 /// The rows of a tile.
@@ -205,15 +206,30 @@ impl TileMut<'_> {
         }
         let steps = self.lines[index * spec.block / STEP * spec.bits..].chunks_exact_mut(spec.bits);
         for (codes, lines) in block.codes[..spec.block].chunks_exact(STEP).zip(steps) {
-            let mut words = [0u32; 8];
-            for (quad, codes) in codes.as_chunks().0.iter().enumerate() {
-                for_each_plane(spec, quad, |line, shift, below, mask| {
-                    words[line] |= (u32::from_le_bytes(*codes) >> below & mask) << shift;
-                });
-            }
-            for (line, word) in lines.iter_mut().zip(words) {
-                line.as_chunks_mut().0[lane] = word.to_le_bytes();
+            let (low, high) = spec.planes();
+            let (low_lines, high_lines) = lines.split_at_mut(low);
+            write_plane(codes, 0, lane, low_lines);
+            if high > 0 {
+                write_plane(codes, low, lane, high_lines);
             }
         }
+    }
+}
+
+/// Writes as many bits of a step's codes as there are `lines`, from bit `below` up.
+#[inline(always)]
+fn write_plane(codes: &[u8], below: usize, lane: usize, lines: &mut [Line]) {
+    // A word serves two lines.
+    let (bits, mut words) = (lines.len(), [0u64; 4]);
+    for (index, codes) in codes.chunks_exact(8).enumerate() {
+        words[2 * index % bits / 2] |=
+            (eight(codes) >> below & low_bits(bits)) << (2 * index / bits * bits);
+    }
+    if bits == 1 {
+        words[0] |= words[0] >> 32 << 1;
+    }
+    for (index, line) in lines.iter_mut().enumerate() {
+        line.as_chunks_mut().0[lane] =
+            ((words[index / 2] >> (32 * (index % 2))) as u32).to_le_bytes();
     }
 }

@@ -95,30 +95,39 @@ fn run(args: Args) -> Result<()> {
         format => {
             let micros = time_layers(&layers(&args, format, &device)?, &input);
             let rate = format.bits_per_weight() / 8.0 * (k * n) as f64 / micros / 1e3;
-            let share =
-                args.bandwidth.then(|| format!(" bandwidth_share={:.2}", rate / read_gb_s()));
-            format!("micros={micros:.1}{}", share.unwrap_or_default())
+            match args.bandwidth {
+                true => format!("micros={micros:.1} bandwidth_share={:.2}", rate / read_gb_s()?),
+                false => format!("micros={micros:.1}"),
+            }
         }
     };
     println!("format={} k={k} n={n} rows={rows} {figures}", args.format);
     Ok(())
 }
 
-/// How fast the threads can read memory, each through four runs of it at once.
-fn read_gb_s() -> f64 {
-    let words = vec![1u64; COLD_BYTES / 8];
-    let read = |thread: rayon::BroadcastContext<'_>| {
-        let share = words
-            .chunks(words.len() / thread.num_threads())
-            .nth(thread.index())
-            .unwrap_or_default();
-        let lines = share.as_chunks::<8>().0;
-        let quarter = lines.len() / 4;
-        (0..quarter)
-            .flat_map(|line| [0, 1, 2, 3].map(|run| lines[run * quarter + line][0]))
-            .fold(0, u64::wrapping_add)
+/// How fast the threads can read memory, each through several runs of it at once.
+fn read_gb_s() -> Result<f64> {
+    // On pages as large as the weights get.
+    #[cfg(target_os = "linux")]
+    let mut bytes = memmap2::MmapMut::map_anon(COLD_BYTES)?;
+    #[cfg(target_os = "linux")]
+    bytes.advise(memmap2::Advice::HugePage).ok();
+    #[cfg(not(target_os = "linux"))]
+    let mut bytes = vec![0; COLD_BYTES];
+    bytes.fill(1);
+    let lines = bytes.as_chunks::<64>().0;
+    let rate = |runs: usize| {
+        let read = |thread: rayon::BroadcastContext<'_>| {
+            let len = lines.len() / thread.num_threads() / runs;
+            let (share, mut sum) = (&lines[thread.index() * runs * len..], 0u8);
+            for line in 0..len {
+                (0..runs).for_each(|run| sum ^= share[run * len + line][0]);
+            }
+            sum
+        };
+        COLD_BYTES as f64 / median_micros(&[()], |()| rayon::broadcast(read)) / 1e3
     };
-    COLD_BYTES as f64 / median_micros(&[()], |()| rayon::broadcast(read)) / 1e3
+    Ok([1, 2, 4, 8].map(rate).into_iter().fold(0.0, f64::max))
 }
 
 fn time_layers(layers: &[QLinear], input: &Tensor<2>) -> f64 {

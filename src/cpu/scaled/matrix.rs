@@ -206,24 +206,35 @@ impl<I: Isa> Rounded<'_, I> {
     #[inline(always)]
     fn headers(&self, tile: usize, out: &mut [Vector]) {
         let (matrix, steps) = (&self.1, self.1.run.div_ceil(STEP));
-        let first = matrix.blocks_at(tile, 0);
-        let len = LANES * matrix.layout.cols / matrix.block;
-        let (bytes, width) = match matrix.scales.offset {
-            Some(_) => (matrix.scales.codes, 1),
-            None => (matrix.scales.floats, 4),
-        };
-        let own = &bytes[first[0] * width..];
-        self.0.prefetch_all(&own[..own.len().min(len * width)], 2 * len * width);
+        if matrix.run == matrix.block {
+            self.transpose_scales(tile, steps, out);
+        } else {
+            for (run, out) in out.chunks_mut(steps).enumerate() {
+                let blocks = matrix.blocks_at(tile, run * matrix.run);
+                out[0].0 = lanes!(i => matrix.scales.get(blocks[i]));
+            }
+        }
+        for out in out.chunks_mut(steps) {
+            let scales = Vector(lanes!(i => out[0].0[i] * (1.0 / 127.0)));
+            out.fill(scales);
+        }
+    }
 
-        for (run, out) in out.chunks_mut(steps).enumerate() {
-            let scales = match matrix.run == matrix.block {
-                true => lanes!(i => matrix.scales.get(first[i] + run)),
-                false => {
-                    let blocks = matrix.blocks_at(tile, run * matrix.run);
-                    lanes!(i => matrix.scales.get(blocks[i]))
-                }
-            };
-            out.fill(Vector(lanes!(i => scales[i] * (1.0 / 127.0))));
+    /// Where blocks stay within rows, each row's scales lie side by side. They go to every `steps`th vector.
+    #[inline(always)]
+    fn transpose_scales(&self, tile: usize, steps: usize, out: &mut [Vector]) {
+        let (scales, per_row) = (self.1.scales, self.1.layout.cols / self.1.block);
+        for (lane, first) in self.1.blocks_at(tile, 0).into_iter().enumerate() {
+            let out = out.chunks_exact_mut(steps).map(|out| &mut out[0].0[lane]);
+            if scales.offset.is_some() {
+                self.0.prefetch_all(&scales.codes[first..][..per_row], 2 * LANES * per_row);
+                out.zip(first..).for_each(|(out, block)| *out = scales.get(block));
+            } else {
+                let floats = &scales.floats[4 * first..][..4 * per_row];
+                self.0.prefetch_all(floats, 2 * LANES * floats.len());
+                out.zip(floats.as_chunks().0)
+                    .for_each(|(out, bytes)| *out = f32::from_le_bytes(*bytes));
+            }
         }
     }
 }

@@ -11,6 +11,9 @@ use crate::{Error, Result};
 /// JSON if it starts as an object does, which no TOML can.
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     let text = text.trim_start_matches('\u{feff}');
+    if text.trim().is_empty() {
+        return Err(Error::Policy("it is empty".to_owned()));
+    }
     match text.trim_start().starts_with('{') {
         true => serde_json::from_str(text).map_err(|error| Error::Policy(error.to_string())),
         false => toml::from_str(text)

@@ -249,6 +249,7 @@ fn files_load_as_people_save_them() {
     {
         assert_eq!(Policy::from_file(scratch.put("policy", bytes)).unwrap(), expected);
     }
+    assert_refused(Policy::from_file(scratch.put("none.toml", "\n")), &["none.toml", "empty"]);
     assert_refused(
         Policy::from_file(scratch.put("p.toml", "mode = 'int8'\nkeep_frist = 1")),
         &["p.toml", "keep_frist", "line 2"],

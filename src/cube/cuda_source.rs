@@ -78,7 +78,9 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
     options.supports_features.dp4a = true;
     macro_rules! add {
         ($name:expr, $kernel:ty, $($argument:expr),*) => {{
-            let settings = KernelSettings::new(*cube_dim(), ExecutionMode::Checked, AddressType::U32);
+            // As each is launched.
+            let mode = if $name.starts_with("stream") { ExecutionMode::Unchecked } else { ExecutionMode::Checked };
+            let settings = KernelSettings::new(*cube_dim(), mode, AddressType::U32);
             let kernel = <$kernel>::new(settings, properties.clone(), Default::default(), $($argument),*);
             let source = CppCompiler::<Cuda>::default().compile(kernel.define(), &options);
             sources.push(($name.to_string(), source.expect("the kernel is valid").to_string()));

@@ -191,6 +191,8 @@ fn layer_sizes(device: &CubeDevice, format: Format) {
 
 fn ragged(device: &CubeDevice, format: Format) {
     for (k, n, rows) in [(48, 4, 50), (48, 96, 1), (1040, 33, 1), (1040, 96, 50), (33, 70, 7)] {
+        // Ternary blocks are mostly zeros, and so would be sums over four of their rows.
+        let n = if format.bits_per_weight() < 2.1 { n.max(13) } else { n };
         let weight = packed(&uneven([n, k], 3), format);
         compare(device, &weight, rows, false, &fused(format)[1..]);
         compare(device, &weight, rows, true, &FUSED[3..]);
@@ -229,7 +231,12 @@ fn panels(device: &CubeDevice, format: Format) {
 fn corrupted_block(device: &CubeDevice, format: Format) {
     let (source, row) = (uneven([1024, 3584], 6), 700);
     let weight = packed(&source, format);
-    let corrupted = if format.can_encode() {
+    let corrupted = if matches!(format, Format::Absmax(_)) {
+        // Encoding again would move what blocks share under double quantization. The codes come first.
+        let (mut bytes, per_byte) = (weight.to_bytes(), if format == Format::FP8 { 1 } else { 2 });
+        bytes[(row * 3584 + 1792) / per_byte..][..16].iter_mut().for_each(|byte| *byte ^= 0x80);
+        QTensor::from_bytes(&bytes, weight.dims(), format, &Device::flex()).unwrap()
+    } else if format.can_encode() {
         let part = s![row, 1792..1824];
         packed(&source.clone().slice_assign(part, -source.slice(part)), format)
     } else {

@@ -37,9 +37,12 @@ def registers(source: Path, arch: str) -> int | None:
 
 if __name__ == "__main__":
     sources = sorted(Path(sys.argv[1]).glob("*.cu"))
+    failed = False
     for arch in ("sm_80", "sm_90"):
         with ThreadPoolExecutor(2) as pool:
             counts = list(pool.map(lambda source: registers(source, arch), sources))
         if None in counts:
-            sys.exit(1)
-        print(f"{arch}: {len(sources)} kernels, no spills, at most {max(counts)} registers")
+            failed = True
+        else:
+            print(f"{arch}: {len(sources)} kernels, no spills, at most {max(counts)} registers")
+    sys.exit(failed)

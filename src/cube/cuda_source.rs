@@ -88,8 +88,8 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
     }
     let axes = || SequenceCompilationArg::<Axis> { values: [AXIS, AXIS].into_iter().collect() };
     let [f32, f16, bf16] = [FloatKind::F32, FloatKind::F16, FloatKind::BF16].map(ElemType::Float);
-    let band = |int8| Options { rows: tallest_band(kind, false), int8, planes: true };
-    let any_band = Options { rows: tallest_band(kind, true), ..band(false) };
+    let band = |int8| Options { rows: tallest_band(kind, false, int8), int8, planes: true };
+    let any_band = Options { rows: tallest_band(kind, true, false), ..band(false) };
 
     let rows = decode::Options { kind, indexed: true, scales: false };
     add!("decode", DecodeKernel, BUFFER, BUFFER, BUFFER, REGIONS, axes(), (), rows, bf16);

@@ -104,11 +104,9 @@ pub fn multiply(
             );
         }
         Kernel::Stream { planes } => {
-            let options = Options {
-                rows: rows.next_power_of_two().min(tallest_band(view.kind, product.sums_rows)),
-                int8: product.compute == Compute::Int8,
-                planes,
-            };
+            let int8 = product.compute == Compute::Int8;
+            let tallest = tallest_band(view.kind, product.sums_rows, int8);
+            let options = Options { rows: rows.next_power_of_two().min(tallest), int8, planes };
             let cubes = cubes_for(
                 client,
                 UNITS * rows.div_ceil(options.rows) * outputs.len.div_ceil(LANES),
@@ -159,8 +157,10 @@ pub fn multiply(
 }
 
 /// The most rows that one pass over the weight serves. More would spill registers.
-pub(super) fn tallest_band(kind: Kind, sums_rows: bool) -> usize {
+pub(super) fn tallest_band(kind: Kind, sums_rows: bool, int8: bool) -> usize {
     match kind {
+        // Each group of a step has a minimum to take off.
+        Kind::Tiled(spec) if int8 && spec.minimum && spec.group < STEP => 2,
         Kind::Tiled(spec) if spec.bits <= 4 && !sums_rows => 4,
         _ => 2,
     }

@@ -82,6 +82,9 @@ pub fn stream_tiles<F: Float>(
     let (rows, int8) = (comptime!(options.rows), comptime!(options.int8));
     let (group_quads, shared_steps) = (comptime!(spec.group / 4), comptime!(UNITS / rows));
     let needs_sums = comptime!(spec.minimum || (int8 && byte_offset(spec) > 0));
+    // Asked for first, the weights are on their way while the activations are rounded. Wide codes
+    // and several rows together leave no registers for that.
+    let loads_first = comptime!(spec.bits <= 4 || rows == 1);
     let unit = usize::cast_from(UNIT_POS);
     let (tile, quarter) = (extent.tile(), unit % 4);
     let table = shared_table(spec, int8);
@@ -94,12 +97,18 @@ pub fn stream_tiles<F: Float>(
     let mut totals = zeroed::<f32>(rows);
     let mut first = 0usize;
     while first < regions.steps {
-        // Asked for first, the weights are on their way while the activations are rounded.
         let step = min(first + unit / 4, regions.steps - 1);
-        let loaded = load_lines(lines, &regions, tile, step, quarter, spec);
+        let rounds = first.is_multiple_of(shared_steps);
         #[allow(clippy::collapsible_if)] // The first is decided at compile time.
-        if int8 {
-            if first.is_multiple_of(shared_steps) {
+        if comptime!(int8 && !loads_first) {
+            if rounds {
+                share_rounded::<F>(input, &extent, first, &mut quads, &mut numbers, rows);
+            }
+        }
+        let loaded = load_lines(lines, &regions, tile, step, quarter, spec);
+        #[allow(clippy::collapsible_if)]
+        if comptime!(int8 && loads_first) {
+            if rounds {
                 share_rounded::<F>(input, &extent, first, &mut quads, &mut numbers, rows);
             }
         }

@@ -38,17 +38,21 @@ impl Matrix {
         self.outputs.scale(output, kind) + self.inputs.scale(input, kind)
     }
 
-    /// Zero beyond the matrix.
+    fn within(&self, words: &[u32], output: usize, input: usize, #[comptime] kind: Kind) -> f32 {
+        let (code, scale) = (self.code(output, input), self.scale(output, input, kind));
+        value_at(words, &self.regions, code, scale, kind)
+    }
+
+    /// Beyond the matrix any value will do: its activation is zero, or its output unwritten.
     fn value(&self, words: &[u32], output: usize, input: usize, #[comptime] kind: Kind) -> f32 {
         let mut value = 0f32;
-        if output < self.outputs.len && input < self.inputs.len {
-            value = value_at(
-                words,
-                &self.regions,
-                self.code(output, input),
-                self.scale(output, input, kind),
-                kind,
-            );
+        // A branch around a grid's short decoder makes it spill registers.
+        if comptime!(matches!(kind, Kind::Grid(_))) {
+            let (output, input) =
+                (min(output, self.outputs.len - 1), min(input, self.inputs.len - 1));
+            value = self.within(words, output, input, kind);
+        } else if output < self.outputs.len && input < self.inputs.len {
+            value = self.within(words, output, input, kind);
         }
         value
     }
@@ -69,7 +73,6 @@ impl Matrix {
                 values.insert_dynamic(lane, self.value(words, output + lane, input, kind));
             }
         } else {
-            // Beyond the matrix any value will do: its activation is zero, or its output unwritten.
             let run = comptime!(if quads == Quads::Outputs { 4usize } else { 1usize });
             let output = min(output, self.outputs.len - run);
             let input = min(input, self.inputs.len - 1);

@@ -143,16 +143,18 @@ pub fn stream_tiles<F: Float>(
                             values[row] =
                                 Four::<f32>::cast_from(input[(start + step * STEP) / 4 + quad]);
                         }
+                        if needs_sums {
+                            #[unroll]
+                            for row in 0..rows {
+                                sums[row] += Four::new(values[row].vector_sum());
+                            }
+                        }
                         #[unroll]
                         for byte in 0..4usize {
                             let levels = float_levels(codes, &table, byte, spec);
                             #[unroll]
                             for row in 0..rows {
-                                let value = Four::new(values[row].extract(byte));
-                                products[row] += levels * value;
-                                if needs_sums {
-                                    sums[row] += value;
-                                }
+                                products[row] += levels * Four::new(values[row].extract(byte));
                             }
                         }
                     }

@@ -82,7 +82,15 @@ pub fn packed(source: &Tensor<2>, format: Format) -> QTensor {
     let (blocks, [rows, cols]) =
         (Vec::from_iter(bytes.chunks(bytes.len() / 15).take(9)), source.dims());
     let mut rng = Rng::with_seed(7);
-    let drawn: Vec<_> = (0..rows * cols.div_ceil(256)).map(|_| blocks[rng.usize(..9)]).collect();
+    let draw = |_| {
+        let mut block = blocks[rng.usize(..9)].to_vec();
+        // Ternary blocks of that file are mostly zeros, so only their scales are kept.
+        if matches!(format, Format::TQ1_0 | Format::TQ2_0) {
+            rng.fill(block.split_last_chunk_mut::<2>().unwrap().0);
+        }
+        block
+    };
+    let drawn: Vec<_> = (0..rows * cols.div_ceil(256)).map(draw).collect();
     QTensor::from_bytes(&drawn.concat(), [rows, cols], format, &Device::flex()).unwrap()
 }
 
@@ -191,8 +199,6 @@ fn layer_sizes(device: &CubeDevice, format: Format) {
 
 fn ragged(device: &CubeDevice, format: Format) {
     for (k, n, rows) in [(48, 4, 50), (48, 96, 1), (1040, 33, 1), (1040, 96, 50), (33, 70, 7)] {
-        // Ternary blocks are mostly zeros, and so would be sums over four of their rows.
-        let n = if format.bits_per_weight() < 2.1 { n.max(13) } else { n };
         let weight = packed(&uneven([n, k], 3), format);
         compare(device, &weight, rows, false, &fused(format)[1..]);
         compare(device, &weight, rows, true, &FUSED[3..]);

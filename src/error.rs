@@ -243,7 +243,9 @@ pub enum Error {
     },
 
     /// A module with nothing to quantize.
-    #[error("the module has no QLinear or QEmbedding; put them where Linear and Embedding stand")]
+    #[error(
+        "the module has no layer that can be packed; make it on burn_quant::device(), or put QLinear and QEmbedding where Linear and Embedding stand"
+    )]
     NoLayers,
 
     /// An error in one layer of a module.
@@ -255,6 +257,10 @@ pub enum Error {
         /// What went wrong there.
         cause: Box<Error>,
     },
+
+    /// A store that could not take a module.
+    #[error("cannot save the checkpoint: {0}")]
+    Save(String),
 }
 
 impl Error {

@@ -20,6 +20,7 @@ pub mod checkpoint;
 mod cpu;
 #[cfg(feature = "cubecl")]
 mod cube;
+mod device;
 mod error;
 mod format;
 mod nn;
@@ -35,6 +36,7 @@ pub use adapters::{AdapterConfig, Adapters, Merge};
 #[cfg(feature = "remote")]
 pub use backend::remote;
 pub use backend::{Packed, PackedBackend, PackedTensor, compute};
+pub use device::{device, device_on, nth_device};
 pub use error::{Error, Result};
 pub use format::{Absmax, Compute, Format};
 pub use nn::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};

@@ -7,9 +7,11 @@ mod cli;
 mod config;
 #[path = "../common/device.rs"]
 mod device;
+#[path = "../common/files.rs"]
 mod files;
 mod finetune;
 mod generate;
+#[path = "../common/hub.rs"]
 mod hub;
 mod load;
 #[path = "../common/memory.rs"]

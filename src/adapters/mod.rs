@@ -7,7 +7,7 @@ use std::path::Path;
 use burn::module::{Initializer, Module};
 
 use crate::nn::walk::{Weights, edit_weights};
-use crate::nn::{Adapter, Role};
+use crate::nn::{Adapter, Weight};
 use crate::policy::Pattern;
 use crate::{Error, Result};
 
@@ -40,7 +40,8 @@ pub enum Merge {
     Requantize,
 }
 
-/// Low-rank adapters on the [`QLinear`](crate::QLinear) layers of any Burn module.
+/// Low-rank adapters on the [`QLinear`](crate::QLinear) layers of any Burn module, and on
+/// [`device`](crate::device) also on its `Linear` layers.
 ///
 /// A layer with one computes its own product plus `(xA)B`, and Burn's optimizers train `A` and `B`
 /// as any parameters. A call that fails leaves the module as it was.
@@ -88,13 +89,22 @@ pub trait Adapters: Module {
     fn merge_adapters(&mut self, merge: Merge) -> Result<()>;
 }
 
+fn takes_adapter(weight: &Weight) -> bool {
+    weight.role.is_linear() && weight.obstacle().is_none()
+}
+
 /// Freezes a module, except its adapters. `new` may give a layer one.
 fn attach<M: Module>(
     module: &M,
-    mut new: impl FnMut(&str, &crate::nn::Weight) -> Result<Option<Adapter>>,
+    mut new: impl FnMut(&str, &Weight) -> Result<Option<Adapter>>,
 ) -> Result<M> {
     edit_weights(&module.clone().no_grad(), |path, weight| {
         let adapter = new(path, weight)?.or(weight.adapter.take());
+        if adapter.is_some() && weight.is_reparameterized() {
+            let problem =
+                "it has Burn's LoRA or another reparameterization; materialize that first";
+            return Err(Error::InvalidData(problem.to_owned()));
+        }
         weight.adapter =
             adapter.map(|adapter| adapter.map_factors(|factor| factor.set_require_grad(true)));
         Ok(())
@@ -112,11 +122,11 @@ impl<M: Module> Adapters for M {
         let weights = self.weights();
         let linear = weights
             .iter()
-            .filter(|(_, weight)| weight.role != Role::Embedding)
+            .filter(|(_, weight)| takes_adapter(weight))
             .map(|(path, _)| path.as_str());
         let (pattern, mut paths) = (Pattern::matching(&config.pattern, linear)?, Vec::new());
         *self = attach(self, |path, weight| {
-            if weight.role == Role::Embedding || !pattern.matches(path) {
+            if !takes_adapter(weight) || !pattern.matches(path) {
                 return Ok(None);
             }
             if weight.adapter.is_some() {

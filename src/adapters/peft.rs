@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::checkpoint::{Checkpoint, Entry, Writer, write_whole};
 use crate::nn::walk::join;
-use crate::nn::{Adapter, FACTORS, Role, Weight};
+use crate::nn::{Adapter, FACTORS, Weight};
 use crate::{Error, Format, Result};
 
 const CONFIG: &str = "adapter_config.json";
@@ -87,7 +87,7 @@ impl Saved {
     /// The layer's adapter, if there is one.
     pub fn take(&mut self, path: &str, weight: &Weight) -> Result<Option<Adapter>> {
         let names = names(path);
-        if weight.role == Role::Embedding || !names.iter().any(|name| self.left.contains(name)) {
+        if !super::takes_adapter(weight) || !names.iter().any(|name| self.left.contains(name)) {
             return Ok(None);
         }
         let (a, b) = (self.tensors.read_floats(&names[0])?, self.tensors.read_floats(&names[1])?);

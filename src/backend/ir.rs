@@ -1,32 +1,36 @@
 //! Handles for Burn's interpreters, such as the remote server.
 
 use burn::backend::ir::{BackendIr, HandleKind, TensorHandle};
-use burn::backend::tensor::{BoolTensor, FloatTensor, IntTensor, QuantizedTensor};
 
 use super::{Packed, PackedBackend, compute::ComputeType};
 
+/// The whole of `BackendIr`, for handles that are a `HandleKind`.
 macro_rules! handles {
-    ($($kind:ident($primitive:ident): $open:ident, $close:ident;)*) => {$(
-        fn $open(handle: TensorHandle<Self::Handle>) -> $primitive<Self> {
+    () => {
+        type Handle = HandleKind<Self>;
+
+        handles! {
+            Float(FloatTensorPrimitive): float_tensor, float_tensor_handle;
+            Int(IntTensorPrimitive): int_tensor, int_tensor_handle;
+            Bool(BoolTensorPrimitive): bool_tensor, bool_tensor_handle;
+            Quantized(QuantizedTensorPrimitive): quantized_tensor, quantized_tensor_handle;
+        }
+    };
+    ($($kind:ident($primitive:ident): $open:ident, $close:ident;)+) => {$(
+        fn $open(handle: TensorHandle<Self::Handle>) -> Self::$primitive {
             match handle.handle {
                 HandleKind::$kind(tensor) => tensor,
                 other => panic!("{} was given a handle of kind {}", stringify!($open), other.name()),
             }
         }
 
-        fn $close(tensor: $primitive<Self>) -> Self::Handle {
+        fn $close(tensor: Self::$primitive) -> Self::Handle {
             HandleKind::$kind(tensor)
         }
-    )*};
+    )+};
 }
+pub(crate) use handles;
 
 impl<B: PackedBackend, M: ComputeType> BackendIr for Packed<B, M> {
-    type Handle = HandleKind<Self>;
-
-    handles! {
-        Float(FloatTensor): float_tensor, float_tensor_handle;
-        Int(IntTensor): int_tensor, int_tensor_handle;
-        Bool(BoolTensor): bool_tensor, bool_tensor_handle;
-        Quantized(QuantizedTensor): quantized_tensor, quantized_tensor_handle;
-    }
+    handles!();
 }

@@ -1,7 +1,7 @@
 //! A Burn backend whose quantized tensors stay packed.
 
 pub mod compute;
-mod forward;
+pub(crate) mod forward;
 mod ir;
 mod matmul;
 mod moves;
@@ -16,6 +16,7 @@ use burn::backend::BackendTypes;
 
 use crate::ops::PackedOps;
 
+pub(crate) use ir::handles;
 pub use tensor::PackedTensor;
 
 /// The backend `B`, with quantized tensors that stay packed and are multiplied as they are.

@@ -13,8 +13,8 @@ use crate::{Error, Result};
 /// A quantized tensor of [`Packed<B>`](crate::Packed).
 #[derive(Clone, Debug)]
 pub struct PackedTensor<B: PackedBackend> {
-    pub(super) words: IntTensor<B>,
-    pub(super) grid: Grid,
+    pub(crate) words: IntTensor<B>,
+    pub(crate) grid: Grid,
 }
 
 impl<B: PackedBackend> PackedTensor<B> {

@@ -53,6 +53,7 @@ fn layer(entry: &Entry) -> Option<Layer> {
         dims: entry.matrix(),
         role: if is_table { Role::Embedding } else { Role::ColLinear },
         marked,
+        fixed: None,
         device: Device::flex(),
         format: entry.stored.format(),
         bytes: entry.bytes()?,

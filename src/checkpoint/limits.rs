@@ -4,6 +4,7 @@ use burn::tensor::Device;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::Plan;
+use crate::device::member_of;
 use crate::{Error, Result};
 
 /// What a load may take. The default limits nothing but the memory that there is.
@@ -52,7 +53,7 @@ impl Limits {
 
         let mut by_device: Vec<(Device, u64)> = vec![(Device::flex(), plan.scratch_bytes())];
         for output in outputs() {
-            let device = output.device.clone().without_autodiff();
+            let device = member_of(&output.device).without_autodiff();
             match by_device.iter_mut().find(|(known, _)| *known == device) {
                 Some((_, bytes)) => *bytes += output.bytes as u64,
                 None => by_device.push((device, output.bytes as u64)),

@@ -91,7 +91,8 @@ impl Plan {
 
         let mut report = self.report.clone();
         for layer in &mut report.layers {
-            if let Some((Made::Packed(_, error), _)) = fillings.get(&join(&layer.path, "weight")) {
+            let filling = fillings.get(&join(&layer.path, "weight")).or(fillings.get(&layer.path));
+            if let Some(Filling { made: Made::Packed(_, error), .. }) = filling {
                 layer.error = *error;
             }
         }
@@ -125,7 +126,9 @@ impl Plan {
             return Err(Error::Digest { expected: expected.clone(), found });
         }
         for (output, sink) in outputs.iter().zip(sinks) {
-            fillings.insert(output.name.clone(), (sink.finish()?, output.compute));
+            let filling =
+                Filling { made: sink.finish()?, target: output.target, compute: output.compute };
+            fillings.insert(output.name.clone(), filling);
         }
         Ok(found)
     }
@@ -136,7 +139,7 @@ impl Plan {
             let [own, other] = [name, to].map(|name| {
                 weights
                     .iter()
-                    .position(|(path, _)| join(path, "weight") == *name)
+                    .position(|(path, weight)| weight.name(path) == *name)
                     .expect("the plan found both")
             });
             let other = weights[other].1.clone();

@@ -11,8 +11,8 @@ use crate::Policy;
 /// as in burn-store. Files are taken to be in PyTorch's and GGUF's convention: a linear weight has a
 /// row for each output, and a norm's `gamma` and `beta` may be called `weight` and `bias`.
 ///
-/// Quantized tensors, and a GGUF file's F16 and BF16 ones, stay packed in `QLinear` and
-/// `QEmbedding`. All others become parameters in the file's type, or are decoded to the device's.
+/// Quantized tensors, and a GGUF file's F16 and BF16 ones, stay packed in the layers that
+/// [`QuantizeModule`](crate::QuantizeModule) acts on. All others become parameters in the file's type, or are decoded to the device's.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Loader {

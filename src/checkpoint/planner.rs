@@ -6,13 +6,14 @@ use burn::module::Module;
 use burn::tensor::{DType, Device};
 
 use super::route::Route;
-use super::sink::{Method, Target};
+use super::sink::{Method, Target, matrix};
 use super::slots::{Kind, Slot, slots};
 use super::{Checkpoint, Entry, LeftOut, Loader, Output, Plan, Source, Transform};
+use crate::device::member_of;
 use crate::nn::{Role, refuse_dropped};
 use crate::policy::{Choice, Destination, Layer, Pattern};
 use crate::tensor::check_device;
-use crate::{Error, Kept, Report, Result};
+use crate::{Error, Format, Kept, Report, Result};
 
 /// A tensor under its new name, on its way to a slot.
 #[derive(Clone)]
@@ -170,7 +171,7 @@ impl Loader {
         entry.stored.bytes(&entry.shape)?;
         let turned = match slot.kind {
             Kind::Linear => !self.burn_layout,
-            Kind::Weight { role: Role::RowLinear, .. } => self.burn_layout,
+            Kind::Weight(Role::RowLinear) => self.burn_layout,
             _ => false,
         };
         let (shape, mut wanted) = (candidate.route.shape(), slot.shape.clone());
@@ -211,7 +212,7 @@ impl Loader {
         let weight = |name: &String| {
             slots
                 .iter()
-                .find(|slot| slot.name == *name && matches!(slot.kind, Kind::Weight { .. }))
+                .find(|slot| slot.name == *name && matches!(slot.kind, Kind::Weight(_)))
                 .map(|slot| (&slot.shape, &slot.device))
         };
         let absent: HashSet<_> = missing.iter().cloned().collect();
@@ -219,7 +220,7 @@ impl Loader {
         for (name, to) in &self.ties {
             if weight(name).is_none() || weight(name) != weight(to) {
                 return Err(Error::Checkpoint(format!(
-                    "{name:?} and {to:?} cannot be tied: they are not weights of QLinear or QEmbedding with one shape and device"
+                    "{name:?} and {to:?} cannot be tied: they are not weights of one shape and device, in linear layers or embeddings that can be packed"
                 )));
             }
             if absent.contains(name) && !absent.contains(to) {
@@ -239,7 +240,7 @@ impl Loader {
     ) -> Result<Output> {
         let (entry, route) = (&checkpoint.entries[candidate.source], &candidate.route);
         let own = entry.stored.dtype();
-        let stays_packed = |format: &crate::Format| {
+        let stays_packed = |format: &Format| {
             !self.unpack
                 && Method::can_keep(*format, route)
                 && own.is_none_or(|dtype| checkpoint.is_gguf() && dtype != DType::F32)
@@ -247,15 +248,30 @@ impl Loader {
         let cast =
             candidate.transforms.iter().any(|transform| matches!(transform, Transform::Cast(_)));
         let asked = self.float_dtype.filter(|_| entry.stored.is_float() && !cast).map(DType::from);
-        let target = match (slot.kind, entry.stored.format().filter(stays_packed)) {
-            (Kind::Weight { role, .. }, Some(format)) => Target::Packed(format, role),
-            _ => Target::Dense(
-                asked
-                    .or(route.dtype())
-                    .or(own)
-                    .unwrap_or_else(|| slot.device.settings().float_dtype.into()),
-            ),
+        let layer = slot.layer.as_ref().filter(|layer| layer.fixed.is_none());
+        let has_whole_blocks = |format: Format| {
+            let cols = entry.matrix()[1];
+            entry.shape.len() == 2
+                || format.row_block().is_none_or(|block| cols.is_multiple_of(block))
         };
+        let target =
+            match (layer.map(|layer| layer.role), entry.stored.format().filter(stays_packed)) {
+                // A file's blocks run along its rows, whichever way the model uses the parameter.
+                (Some(_), Some(format)) if slot.is_bare && own.is_none() => {
+                    Target::Packed(format, Role::Rows)
+                }
+                (Some(role), Some(format))
+                    if role != Role::Columns && !slot.is_bare && has_whole_blocks(format) =>
+                {
+                    Target::Packed(format, role)
+                }
+                _ => Target::Dense(
+                    asked
+                        .or(route.dtype())
+                        .or(own)
+                        .unwrap_or_else(|| slot.device.settings().float_dtype.into()),
+                ),
+            };
         let mut output = Output {
             name: slot.name.clone(),
             transforms: candidate.transforms.clone(),
@@ -277,22 +293,12 @@ impl Loader {
         outputs: &mut [(usize, Output)],
     ) -> Result<Report> {
         let layer = |((slot, _), (source, output)): (&(&Slot, Candidate), &(usize, Output))| {
-            let Kind::Weight { role, marked } = slot.kind else { return None };
-            let path = slot.name.strip_suffix("weight")?.trim_end_matches('.').to_owned();
-            let format =
-                if let Target::Packed(format, _) = output.target { Some(format) } else { None };
-            Some((
-                *source,
-                Layer {
-                    path,
-                    dims: [slot.shape[0], slot.shape[1]],
-                    role,
-                    marked,
-                    device: slot.device.clone(),
-                    format,
-                    bytes: output.bytes,
-                },
-            ))
+            let mut layer = Layer { bytes: output.bytes, ..slot.layer.clone()? };
+            if let Target::Packed(format, role) = output.target {
+                (layer.format, layer.role, layer.dims) =
+                    (Some(format), role, matrix(role, &output.shape));
+            }
+            Some((*source, layer))
         };
         let found = matched
             .iter()
@@ -301,9 +307,11 @@ impl Loader {
             .filter_map(|(index, both)| Some((index, layer(both)?)));
         let (indices, (sources, layers)): (Vec<_>, (Vec<_>, Vec<_>)) = found.unzip();
         let mut choices: Vec<Choice> = match &self.policy {
-            Some(_) if layers.is_empty() => return Err(Error::NoLayers),
+            Some(_) if layers.iter().all(|layer| layer.fixed.is_some()) => {
+                return Err(Error::NoLayers);
+            }
             Some(policy) => policy.choose(&layers, Destination::Memory, [0, 0], &|index| {
-                checkpoint.sample(sources[index])
+                checkpoint.sample_as(sources[index], layers[index].role)
             })?,
             None => layers.iter().map(|layer| layer.unchanged(Kept::NoMode)).collect(),
         };
@@ -324,10 +332,9 @@ impl Loader {
             return Err(Error::InvalidData("no digest was given for it".to_owned()));
         }
         source.outputs.iter().try_for_each(|output| match output.target {
-            Target::Packed(format, role) => check_device(
-                &output.device,
-                &role.layout(format, [output.shape[0], output.shape[1]])?,
-            ),
+            Target::Packed(format, role) => {
+                check_device(&output.device, &role.layout(format, matrix(role, &output.shape))?)
+            }
             Target::Dense(_) => Ok(()),
         })
     }
@@ -340,7 +347,7 @@ impl Output {
                 (dtype.into(), self.shape.iter().product::<usize>() * dtype.size())
             }
             Target::Packed(format, role) => {
-                (format.into(), 4 * role.layout(format, [self.shape[0], self.shape[1]])?.words())
+                (format.into(), 4 * role.layout(format, matrix(role, &self.shape))?.words())
             }
         };
         self.target = target;
@@ -354,11 +361,7 @@ fn scratch(source: &Source, chunk_rows: usize) -> u64 {
     let of = |output: &Output| {
         // A chunk may be decoded, changed, encoded and decoded again.
         let floats = 16 * chunk_rows * entry.matrix()[1];
-        let staged = if output.device.clone().without_autodiff() == Device::flex() {
-            0
-        } else {
-            output.bytes
-        };
+        let staged = if member_of(&output.device) == Device::flex() { 0 } else { output.bytes };
         staged
             + match (Method::of(entry, &output.route, output.target), output.target) {
                 (Method::Keep, _) => 0,

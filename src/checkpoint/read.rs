@@ -140,6 +140,21 @@ impl Checkpoint {
         }
     }
 
+    /// As [`Checkpoint::sample`], of the matrix that the tensor makes in this role.
+    pub(super) fn sample_as(&self, index: usize, role: Role) -> Result<Tensor<2>> {
+        let (entry, flex) = (&self.entries[index], Device::flex());
+        if !matches!(role, Role::Rows | Role::Columns) {
+            return self.sample(index);
+        }
+        let data = self.read_floats(&entry.name)?;
+        let data =
+            TensorData::from_bytes(data.into_bytes(), Role::Rows.matrix(&entry.shape), DType::F32);
+        let values = role.oriented(Tensor::from_data(data, (&flex, DType::F32)));
+        let rows =
+            Vec::from_iter(crate::policy::sample_rows(values.dims()[0]).map(|row| row as i64));
+        Ok(values.select(0, Tensor::from_data(&rows[..], &flex)))
+    }
+
     /// Some rows of a float tensor, on which a budget can try formats.
     pub(super) fn sample(&self, index: usize) -> Result<Tensor<2>> {
         let (entry, mut values) = (&self.entries[index], Vec::<f32>::new());

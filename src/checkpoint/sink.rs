@@ -11,7 +11,7 @@ use super::{Entry, Stored};
 use crate::cpu::{self, AnyIsa};
 use crate::format::Layout;
 use crate::nn::Role;
-use crate::ops::Buffer;
+use crate::ops::{Buffer, as_bytes};
 use crate::policy::{ErrorSum, relative_error};
 use crate::tensor::check_device;
 use crate::{Error, Format, QTensor, Result};
@@ -104,12 +104,18 @@ impl Method {
     pub fn of(entry: &Entry, route: &Route, target: Target) -> Self {
         match target {
             Target::Dense(dtype) => Self::Gather(dtype),
-            Target::Packed(format, _)
-                if entry.stored == format.into() && Self::can_keep(format, route) =>
+            Target::Packed(format, role)
+                if entry.stored == format.into()
+                    && Self::can_keep(format, route)
+                    && role != Role::Columns =>
             {
                 Self::Keep
             }
-            Target::Packed(format, _) if format.row_block().is_some() && route.keeps_rows() => {
+            Target::Packed(format, role)
+                if format.row_block().is_some()
+                    && route.keeps_rows()
+                    && has_own_rows(role, &route.shape()) =>
+            {
                 Self::Encode
             }
             Target::Packed(..) => {
@@ -150,7 +156,7 @@ impl<'a> Sink<'a> {
         let (method, shape) = (Method::of(entry, route, target), route.shape());
         let len = shape.iter().product();
         if let Target::Packed(format, role) = target {
-            check_device(device, &role.layout(format, matrix(&shape))?)?;
+            check_device(device, &role.layout(format, matrix(role, &shape))?)?;
         }
         let store = match (method, target) {
             // In items of their own size, which Burn then takes without a copy.
@@ -242,18 +248,24 @@ impl<'a> Sink<'a> {
     pub fn finish(self) -> Result<Made> {
         let shape = self.route.shape();
         Ok(match (self.store, self.target) {
-            (Store::Packed(buffer, layout), _) => {
+            (Store::Packed(buffer, layout), target) => {
                 let error = (self.method == Method::Encode).then(|| self.error.relative());
-                Made::Packed(
-                    QTensor::from_words(buffer.into_tensor(), layout, matrix(&shape), self.device),
-                    error,
-                )
+                let dims = layout.matrix();
+                let packed = match target {
+                    // Whole blocks are the same bytes however many of them make a row.
+                    Target::Packed(format, role) if !has_own_rows(role, &shape) => {
+                        let bytes = cpu::to_file(&layout, as_bytes(&buffer.into_tensor()));
+                        QTensor::from_bytes(&bytes, matrix(role, &shape), format, self.device)?
+                    }
+                    _ => QTensor::from_words(buffer.into_tensor(), layout, dims, self.device),
+                };
+                Made::Packed(packed, error)
             }
             (Store::Dense(bytes, dtype), Target::Packed(format, role)) => {
-                let values = Tensor::from_data(
-                    TensorData::from_bytes(bytes, matrix(&shape), dtype),
-                    (&Device::flex(), dtype),
-                );
+                let stored = if role == Role::Columns { Role::Rows } else { role };
+                let data = TensorData::from_bytes(bytes, matrix(stored, &shape), dtype);
+                let values = Tensor::<2>::from_data(data, (&Device::flex(), dtype));
+                let values = if role == Role::Columns { values.transpose() } else { values };
                 let packed = role.quantize(values.clone(), format)?;
                 let error = relative_error(&values, &packed);
                 Made::Packed(packed.moved_to(self.device), Some(error))
@@ -268,8 +280,17 @@ impl<'a> Sink<'a> {
     }
 }
 
-fn matrix(shape: &[usize]) -> [usize; 2] {
-    [shape[..shape.len() - 1].iter().product(), shape[shape.len() - 1]]
+/// The outputs and inputs of an output of this shape. Those of layers have a row for each output already.
+pub fn matrix(role: Role, shape: &[usize]) -> [usize; 2] {
+    match role {
+        Role::Rows | Role::Columns => role.matrix(shape),
+        _ => [shape[..shape.len() - 1].iter().product(), shape[shape.len() - 1]],
+    }
+}
+
+/// Whether the rows of the packed matrix are the output's last axis.
+fn has_own_rows(role: Role, shape: &[usize]) -> bool {
+    role != Role::Columns && shape.last() == Some(&matrix(role, shape)[1])
 }
 
 /// Some rows as a file has them in `format`.

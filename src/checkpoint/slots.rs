@@ -3,21 +3,19 @@
 use std::collections::HashMap;
 
 use burn::module::{Module, ModuleMapper, Param};
-use burn::tensor::{Bool, Device, Int, Tensor};
+use burn::tensor::{Bool, DType, Device, Int, Tensor, TensorData};
 
-use super::sink::Made;
+use super::sink::{Made, Target};
 use crate::Compute;
-use crate::nn::Role;
-use crate::nn::walk::{join, with_offered};
+use crate::nn::walk::{join, layer_path, with_offered};
+use crate::nn::{Role, Weight, map_with_stock};
+use crate::policy::Layer;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
-    /// That of a `QLinear` or `QEmbedding`, whose slot has a row for each output.
-    Weight {
-        role: Role,
-        marked: bool,
-    },
-    /// That of Burn's `Linear`, which PyTorch and GGUF store transposed.
+    /// That of a linear layer or an embedding that can be packed. Its slot has a row for each output.
+    Weight(Role),
+    /// That of a `Linear` that cannot be packed, which PyTorch and GGUF store transposed.
     Linear,
     Float,
     Int,
@@ -32,45 +30,85 @@ pub struct Slot {
     pub kind: Kind,
     pub shape: Vec<usize>,
     pub device: Device,
+    /// The layer that it is the weight of, without its present format and size.
+    pub layer: Option<Layer>,
+    /// Whether that layer is only a parameter.
+    pub is_bare: bool,
 }
 
-/// A value for a slot, and for a weight how to multiply it.
-pub type Filling = (Made, Option<Compute>);
+/// A value for a slot.
+pub struct Filling {
+    pub made: Made,
+    pub target: Target,
+    pub compute: Option<Compute>,
+}
 
 #[derive(Default)]
 struct Walker {
     path: Vec<String>,
-    container: String,
-    /// The last weight. The parameters below it are its own.
+    /// The last weight of one of this crate's layers. The parameters below it are its own.
     weight: Option<String>,
+    /// The slot of a stock weight, whose parameter comes next.
+    stock: Option<Slot>,
     slots: Vec<Slot>,
     fillings: HashMap<String, Filling>,
 }
 
 pub fn slots(module: &impl Module) -> Vec<Slot> {
     let mut walker = Walker::default();
-    module.clone().map(&mut walker);
+    map_with_stock(module.clone(), &mut walker);
     walker.slots
 }
 
 pub fn fill<M: Module>(module: &M, fillings: HashMap<String, Filling>) -> M {
-    module.clone().map(&mut Walker { fillings, ..Walker::default() })
+    map_with_stock(module.clone(), &mut Walker { fillings, ..Walker::default() })
 }
 
 impl Walker {
-    /// Notes a parameter, and gives its data if there is any.
-    fn meet(
-        &mut self,
-        kind: Kind,
-        shape: &[usize],
-        device: &Device,
-    ) -> Option<burn::tensor::TensorData> {
+    fn meet_weight(&mut self, path: &str, weight: &mut Weight) {
+        let (name, device, role) = (weight.name(path), weight.device(), weight.role);
+        let kind = match role {
+            Role::Rows | Role::Columns => Kind::Float,
+            _ if weight.obstacle().is_none() => Kind::Weight(role),
+            Role::RowLinear => Kind::Linear,
+            _ => Kind::Float,
+        };
+        let layer = Some(Layer { format: None, bytes: 0, ..Layer::of(path, weight) });
+        let (shape, is_bare) = (weight.dims().to_vec(), weight.is_bare());
+        let slot = Slot { name: name.clone(), alias: None, kind, shape, device, layer, is_bare };
+
+        if let Some(filling) = self.fillings.remove(&name) {
+            weight.compute = filling.compute.unwrap_or(weight.compute);
+            match (filling.made, filling.target) {
+                (Made::Packed(packed, _), Target::Packed(_, role)) => {
+                    weight.set_role(role);
+                    weight.set_packed(packed);
+                }
+                (Made::Dense(data), _) if !weight.is_stock() => {
+                    let dtype =
+                        Some(data.dtype()).filter(|&dtype| slot.device.supports_dtype(dtype));
+                    weight.set_float(Tensor::from_data(
+                        data,
+                        (&slot.device, dtype.unwrap_or(DType::F32)),
+                    ));
+                }
+                // The parameter itself takes it, with whatever it does on a load.
+                (made, _) => drop(self.fillings.insert(name.clone(), Filling { made, ..filling })),
+            }
+        }
+        if weight.is_stock() {
+            self.stock = Some(slot);
+        } else {
+            self.slots.push(slot);
+            self.weight = Some(name);
+        }
+    }
+
+    /// Notes a parameter. Gives its data if there is any, and whether that is its transpose.
+    fn meet(&mut self, kind: Kind, shape: &[usize], device: &Device) -> Option<(TensorData, bool)> {
         let name = self.path.join(".");
-        if self
-            .weight
-            .as_ref()
-            .is_some_and(|weight| name == *weight || name.starts_with(&format!("{weight}.")))
-        {
+        let is_below = |weight: &String| name == *weight || name.starts_with(&format!("{weight}."));
+        if self.weight.as_ref().is_some_and(is_below) {
             return None;
         }
         let (own, parent) = self
@@ -82,13 +120,20 @@ impl Walker {
             "beta" => Some(join(&parent, "bias")),
             _ => None,
         };
-        let kind =
-            if own == "weight" && self.container == "Struct:Linear" { Kind::Linear } else { kind };
-        let filling = self.fillings.remove(&name);
-        self.slots.push(Slot { name, alias, kind, shape: shape.to_vec(), device: device.clone() });
-        match filling? {
-            (Made::Dense(data), _) => Some(data),
-            (Made::Packed(..), _) => unreachable!("only weights are packed"),
+        let (shape, device) = (shape.to_vec(), device.clone());
+        let slot = match self.stock.take() {
+            None => Slot { name, alias, kind, shape, device, layer: None, is_bare: false },
+            Some(slot) => match (slot.kind, slot.layer.as_ref().map(|layer| layer.role)) {
+                (Kind::Weight(_), _) | (_, Some(Role::ColLinear)) => slot,
+                _ => Slot { alias, shape, ..slot },
+            },
+        };
+        let (filling, transposed) =
+            (self.fillings.remove(&slot.name), slot.kind == Kind::Weight(Role::RowLinear));
+        self.slots.push(slot);
+        match filling?.made {
+            Made::Dense(data) => Some((data, transposed)),
+            Made::Packed(..) => unreachable!("only weights are packed"),
         }
     }
 }
@@ -97,14 +142,15 @@ macro_rules! fill_param {
     ($method:ident, $kind:ident, $tensor:ty) => {
         fn $method<const D: usize>(&mut self, param: Param<$tensor>) -> Param<$tensor> {
             let (device, id) = (param.lazy_device(), param.id);
-            let Some(data) = self.meet(Kind::$kind, &param.lazy_shape(), &device) else {
+            let Some((data, transposed)) = self.meet(Kind::$kind, &param.lazy_shape(), &device)
+            else {
                 return param;
             };
-            let tensor = match data.dtype() {
+            let tensor: $tensor = match data.dtype() {
                 dtype if device.supports_dtype(dtype) => Tensor::from_data(data, (&device, dtype)),
                 _ => Tensor::from_data(data, &device),
             };
-            param.transform_for_load(tensor, id)
+            param.transform_for_load(if transposed { tensor.transpose() } else { tensor }, id)
         }
     };
 }
@@ -112,31 +158,9 @@ macro_rules! fill_param {
 impl ModuleMapper for Walker {
     fn enter_module(&mut self, name: &str, container_type: &str) {
         with_offered(container_type, |weight| {
-            let (name, device) = (join(&self.path.join("."), "weight"), weight.device());
-            if let Some((made, compute)) = self.fillings.remove(&name) {
-                weight.compute = compute.unwrap_or(weight.compute);
-                match made {
-                    Made::Packed(packed, _) => weight.set_packed(packed),
-                    Made::Dense(data) => {
-                        let dtype = Some(data.dtype())
-                            .filter(|&dtype| device.supports_dtype(dtype))
-                            .unwrap_or(burn::tensor::DType::F32);
-                        weight.set_float(Tensor::from_data(data, (&device, dtype)));
-                    }
-                }
-            }
-            let kind = Kind::Weight { role: weight.role, marked: weight.full_precision };
-            self.slots.push(Slot {
-                name: name.clone(),
-                alias: None,
-                kind,
-                shape: weight.dims().to_vec(),
-                device,
-            });
-            self.weight = Some(name);
+            self.meet_weight(&layer_path(&self.path, name), weight)
         });
         self.path.push(name.to_owned());
-        container_type.clone_into(&mut self.container);
     }
 
     fn exit_module(&mut self, _name: &str, _container_type: &str) {

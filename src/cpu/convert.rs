@@ -15,9 +15,6 @@ use crate::format::{
     with_plain_codec, with_tiled_codec,
 };
 
-/// The values that are worth a task of their own.
-const TASK: usize = 64 * 1024;
-
 /// Encodes a matrix into a buffer of zeros, asking `values` for a few rows at a time.
 ///
 /// The values must be ones that the format can hold. The error is that of the first rows refused.
@@ -31,22 +28,35 @@ pub fn encode<E: Send>(
     let part = |index: usize| values(index * LANES..rows.min((index + 1) * LANES));
     let error = match layout {
         Layout::Tiled(_) | Layout::Plain(_) if rows == 0 || cols == 0 => None,
-        Layout::Tiled(tiles) => Vec::from_iter(tiles.tiles_mut(buffer)).into_par_iter().enumerate().find_map_first(|(index, tile)| {
-            let encode = |values: Vec<f32>| {
-                with_tiled_codec!(tiles.format, C => with_isa!(isa, isa => encode_tile::<_, C>(isa, &values, cols, tile)));
-            };
-            part(index).map(encode).err()
-        }),
+        Layout::Tiled(tiles) => {
+            let all = Vec::from_iter(tiles.tiles_mut(buffer));
+            all.into_par_iter().enumerate().find_map_first(|(index, tile)| {
+                part(index).map(|values| encode_any_tile(isa, tiles, &values, tile)).err()
+            })
+        }
         Layout::Plain(plain) => {
             let parts = buffer[..layout.file_bytes()].par_chunks_mut(LANES * plain.row_bytes());
             parts.enumerate().find_map_first(|(index, out)| {
-                let encode = |values: Vec<f32>| with_plain_codec!(plain.format, C => C::encode(&values, cast_slice_mut(out)));
-                part(index).map(encode).err() }) }
-Layout::Scaled(layout) => scaled::encode(layout, values, buffer).err(),
+                part(index).map(|values| encode_plain(plain, &values, out)).err()
+            })
+        }
+        Layout::Scaled(layout) => scaled::encode(layout, values, buffer).err(),
         Layout::Coded(_) => unreachable!("callers check that the format has an encoder"),
-        Layout::Grid(view) => values(0..rows).map(|values| grid::encode(view, &values, Scales::Dynamic, buffer)).err(),
-};
+        Layout::Grid(view) => {
+            values(0..rows).map(|values| grid::encode(view, &values, Scales::Dynamic, buffer)).err()
+        }
+    };
     error.map_or(Ok(()), Err)
+}
+
+fn encode_plain(plain: &Plain, values: &[f32], out: &mut [u8]) {
+    with_plain_codec!(plain.format, C => C::encode(values, cast_slice_mut(out)));
+}
+
+fn encode_any_tile(isa: AnyIsa, tiles: &Tiles, rows: &[f32], tile: TileMut<'_>) {
+    with_tiled_codec!(tiles.format, C => {
+        with_isa!(isa, isa => encode_tile::<_, C>(isa, rows, tiles.cols, tile))
+    });
 }
 
 fn encode_tile<I: Isa, C: BlockCodec>(isa: I, rows: &[f32], cols: usize, mut tile: TileMut<'_>) {
@@ -213,9 +223,19 @@ fn for_each_block<C: BlockCodec>(
 /// Decodes everything, or the given positions of the first axis.
 pub fn decode(layout: &Layout, buffer: &[u8], rows: Option<&[usize]>, out: &mut [f32]) {
     let for_each_row = |out: &mut [f32], decode: &(dyn Fn(usize, &mut [f32]) + Sync)| {
-        let cols = layout.matrix()[1].max(1);
-        let lines = out.par_chunks_mut(cols).enumerate().with_min_len(TASK.div_ceil(cols));
-        lines.for_each(|(index, out)| decode(rows.map_or(index, |rows| rows[index]), out));
+        let (cols, threads) = (layout.matrix()[1], threads_for(16 * out.len()));
+        for_each_patch(
+            out,
+            cols,
+            [LANES, cols],
+            threads,
+            || (),
+            |(), mut patch| {
+                for index in patch.rows() {
+                    decode(rows.map_or(index, |rows| rows[index]), patch.row_mut(index));
+                }
+            },
+        );
     };
     match layout {
         Layout::Tiled(tiles) => with_tiled_codec!(tiles.format, C => {

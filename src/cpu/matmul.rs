@@ -1,5 +1,6 @@
 //! Picks the kernel for a product.
 
+use super::dense::{Strided, combine};
 use super::float::{self, Source};
 use super::grid::{GridMatrix, Panels};
 use super::int8::{self, Kernel, Multiplier, Projection};
@@ -20,13 +21,36 @@ pub fn matmul(
     input: &[f32],
     out: &mut [f32],
 ) {
+    linear(isa, layout, bytes, product, input, None, out);
+}
+
+/// As [`matmul`], and adds a bias to each row.
+pub fn linear(
+    isa: AnyIsa,
+    layout: &Layout,
+    bytes: &[u8],
+    product: Product,
+    input: &[f32],
+    bias: Option<&[f32]>,
+    out: &mut [f32],
+) {
     if input.is_empty() || out.is_empty() {
-        return out.fill(0.0);
+        out.fill(0.0);
+    } else if let Some(weight) =
+        multiplier(isa, layout, bytes, product, input.len() / product.lengths(layout.matrix()).0)
+    {
+        return int8::products(isa, &[Projection { weight, gate: None, bias }], input, vec![out]);
+    } else {
+        with_isa!(isa, isa => with_source(layout, bytes, &mut |source, lines_are_cols| {
+            match lines_are_cols != product.sums_rows {
+                true => float::sum_lines(isa, source, input, out),
+                false => float::sum_lanes(isa, source, input, out),
+            }
+        }));
     }
-    let rows = input.len() / product.lengths(layout.matrix()).0;
-    match multiplier(isa, layout, bytes, product, rows) {
-        Some(weight) => int8::products(isa, &[Projection { weight, gate: None }], input, vec![out]),
-        None => with_isa!(isa, isa => in_floats(isa, layout, bytes, product.sums_rows, input, out)),
+    if let Some(bias) = bias.filter(|_| !out.is_empty()) {
+        let dims = vec![out.len() / bias.len(), bias.len()];
+        combine(isa, out, &Strided { values: bias, dims, strides: vec![0, 1] }, |x, bias| x + bias);
     }
 }
 
@@ -66,30 +90,24 @@ fn multiplier_with<'a, D: Dots>(
     })
 }
 
-fn in_floats<I: Isa>(
-    isa: I,
+/// Calls `body` with the matrix as a source of the float kernel, and whether its lines are columns.
+pub(super) fn with_source<I: Isa>(
     layout: &Layout,
     bytes: &[u8],
-    sums_rows: bool,
-    input: &[f32],
-    out: &mut [f32],
+    body: &mut dyn FnMut(&dyn Source<I>, bool),
 ) {
-    let mut float = |source: &dyn Source<I>, sums_lines: bool| match sums_lines {
-        true => float::sum_lines(isa, source, input, out),
-        false => float::sum_lanes(isa, source, input, out),
-    };
     match layout {
         Layout::Tiled(tiles) => {
-            with_tiled_codec!(tiles.format, C => float(&Stored::<_, C>::new(tiles, bytes), !sums_rows))
+            with_tiled_codec!(tiles.format, C => body(&Stored::<_, C>::new(tiles, bytes), true))
         }
         Layout::Plain(plain) => {
-            with_plain_codec!(plain.format, C => float(&Stored::<_, C>::new(plain, bytes), sums_rows))
+            with_plain_codec!(plain.format, C => body(&Stored::<_, C>::new(plain, bytes), false))
         }
-        Layout::Coded(coded) => float(&Stored::<_, ()>::new(coded, bytes), sums_rows),
-        Layout::Scaled(scaled) => float(&ScaledMatrix::new(scaled, bytes), !sums_rows),
+        Layout::Coded(coded) => body(&Stored::<_, ()>::new(coded, bytes), false),
+        Layout::Scaled(scaled) => body(&ScaledMatrix::new(scaled, bytes), true),
         Layout::Grid(grid) => {
-            let (matrix, sums_lines) = GridMatrix::new(grid, bytes, sums_rows);
-            float(&matrix, sums_lines);
+            let (matrix, lines_are_cols) = GridMatrix::new(grid, bytes, false);
+            body(&matrix, lines_are_cols);
         }
     }
 }

@@ -2,7 +2,10 @@
 
 pub mod attention;
 mod bands;
+mod columns;
 mod convert;
+pub mod convolution;
+pub mod dense;
 pub mod elementwise;
 mod float;
 pub mod grid;
@@ -16,7 +19,8 @@ mod scaled;
 mod tests;
 mod unpack;
 
+pub use columns::columns;
 pub use convert::{decode, encode, from_file, place_rows, to_file};
-pub use int8::{Projection, products};
+pub use int8::{Outputs, Projection, products};
 pub use isa::AnyIsa;
-pub use matmul::{matmul, multiplier};
+pub use matmul::{linear, matmul, multiplier};

@@ -1,12 +1,14 @@
 //! A low-rank adapter beside a weight.
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
-use burn::tensor::{Tensor, module::linear};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, Reparameterization};
+use burn::tensor::{Device, Tensor, module::linear};
+
+use super::walk;
 
 /// PEFT's names for the two factors, each of which holds a `weight`.
 pub const FACTORS: [&str; 2] = ["lora_A", "lora_B"];
 /// Not `Linear`, since stores would transpose its weights.
-const CONTAINER: &str = "Struct:Adapter";
+pub(super) const CONTAINER: &str = "Struct:Adapter";
 
 /// Adds `alpha / rank` times `B · A` to a weight.
 #[derive(Clone, Debug)]
@@ -59,6 +61,62 @@ impl Adapter {
             ["weight", name].into_iter().for_each(|name| mapper.exit_module(name, CONTAINER));
             factor
         })
+    }
+}
+
+/// An adapter on a parameter of Burn's `Linear`. No mapper can take one off, so it may be empty.
+#[derive(Clone, Debug)]
+pub struct Attached(pub Option<Adapter>);
+
+impl Attached {
+    fn map_factors(self, map: impl FnMut(Param<Tensor<2>>) -> Param<Tensor<2>>) -> Self {
+        Self(self.0.map(|adapter| adapter.map_factors(map)))
+    }
+}
+
+impl Reparameterization for Attached {
+    const NAME: &'static str = "burn_quant";
+
+    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
+        let Some(adapter) = &self.0 else { return base };
+        let base = base.dequantize();
+        let [a, b] = adapter.factors.each_ref().map(|one| one.val().cast(base.dtype()).transpose());
+        let shape = base.shape();
+        base + a.matmul(b * adapter.scale()).reshape(shape)
+    }
+}
+
+impl Module for Attached {
+    fn collect_devices(&self, devices: Vec<Device>) -> Vec<Device> {
+        self.0.iter().fold(devices, |devices, adapter| adapter.factors.collect_devices(devices))
+    }
+
+    fn fork(self, device: &Device) -> Self {
+        self.map_factors(|factor| factor.fork(device))
+    }
+
+    fn to_device(self, device: &Device) -> Self {
+        self.map_factors(|factor| factor.to_device(device))
+    }
+
+    fn train(self) -> Self {
+        self.map_factors(Module::train)
+    }
+
+    fn valid(&self) -> Self {
+        self.clone().map_factors(|factor| factor.valid())
+    }
+
+    fn materialize(self) -> Self {
+        self
+    }
+
+    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        self.0.iter().for_each(|adapter| adapter.visit(visitor));
+    }
+
+    fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
+        Self(walk::offer(self, "", mapper).0.map(|adapter| adapter.map(mapper)))
     }
 }
 

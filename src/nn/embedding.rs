@@ -3,8 +3,8 @@ use burn::module::{Content, Initializer, ParamId};
 use burn::nn::Embedding;
 use burn::tensor::{Device, Int, Tensor, module::embedding};
 
-use super::layer_module;
-use super::weight::{Role, Values, Weight};
+use super::weight::{Values, Weight};
+use super::{Role, layer_module};
 use crate::error::or_panic;
 use crate::tensor::{check_indices, with_dims};
 use crate::{Compute, Format, QTensor};
@@ -142,7 +142,8 @@ impl From<Embedding> for QEmbedding {
     }
 }
 
-/// A table in a scheme stays quantized, code for code. One in another format is decoded.
+/// A table in a scheme stays quantized, code for code. One in another format stays packed on
+/// [`device`](crate::device) and is decoded elsewhere.
 impl From<QEmbedding> for Embedding {
     fn from(layer: QEmbedding) -> Self {
         Self { weight: layer.weight.to_param() }

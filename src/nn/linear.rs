@@ -3,8 +3,9 @@ use burn::module::{Content, Initializer, Param, ParamId};
 use burn::nn::{Linear, LinearLayout};
 use burn::tensor::{Device, Tensor};
 
-use super::layer_module;
-use super::weight::{Role, Values, Weight};
+use super::adapter::Attached;
+use super::weight::{Values, Weight};
+use super::{Role, layer_module, mappers};
 use crate::error::or_panic;
 use crate::tensor::check_last_axis;
 use crate::{Compute, Format, QTensor};
@@ -161,18 +162,24 @@ impl QLinear {
     }
 }
 
-/// A weight that Burn has quantized is packed as it is.
+/// A weight that Burn has quantized, or that [`device`](crate::device) holds packed, is packed as it is.
 impl From<Linear> for QLinear {
-    fn from(linear: Linear) -> Self {
-        Self {
-            weight: Weight::new(Values::Float(linear.weight), Role::RowLinear),
-            bias: linear.bias,
-        }
+    fn from(Linear { weight: param, bias }: Linear) -> Self {
+        let adapter = param.reparameterization::<Attached>().cloned();
+        let param = if adapter.is_some() { param.map(|base| base) } else { param };
+        let noted = mappers::noted_compute(&param);
+        let mut weight = match mappers::stores_transposed(&param) {
+            true => Weight::new(Values::Float(mappers::as_stored(param)), Role::ColLinear),
+            false => Weight::new(Values::Float(param), Role::RowLinear),
+        };
+        weight.compute = noted.unwrap_or(weight.compute);
+        weight.adapter = adapter.and_then(|attached| attached.0);
+        Self { weight, bias }
     }
 }
 
-/// A weight in a scheme stays quantized, code for code. One in another format is decoded, and one
-/// with an adapter is merged with it.
+/// A weight in a scheme stays quantized, code for code. One in another format stays packed on
+/// [`device`](crate::device) and is decoded elsewhere. One with an adapter is merged with it.
 impl From<QLinear> for Linear {
     fn from(layer: QLinear) -> Self {
         Self { weight: layer.weight.to_param(), bias: layer.bias }

@@ -3,15 +3,24 @@
 mod adapter;
 mod embedding;
 mod linear;
+mod mappers;
+mod moving;
+mod role;
+mod stock;
 mod stored;
 pub(crate) mod walk;
 mod weight;
+mod with_stock;
 
 pub(crate) use adapter::{Adapter, FACTORS, refuse_dropped};
 pub use embedding::{QEmbedding, QEmbeddingConfig};
 pub use linear::{QLinear, QLinearConfig};
-pub(crate) use stored::{HEADER, Header};
-pub(crate) use weight::{Role, Weight};
+pub(crate) use moving::moved;
+pub(crate) use role::Role;
+pub(crate) use stock::Obstacle;
+pub(crate) use stored::{AS_ROWS, HEADER, Header};
+pub(crate) use weight::Weight;
+pub(crate) use with_stock::{Presented, map_with_stock};
 
 /// Implements `Module` and its display for a layer made of a [`Weight`] and other modules.
 ///

@@ -5,12 +5,15 @@
 use burn::module::{ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
-use super::Weight;
+use super::{Role, Weight};
 use crate::format::Layout;
 use crate::{Error, Format, QTensor, Result};
 
 /// The name of the header, below the weight's.
 pub const HEADER: &str = "format";
+
+/// What stands between a bare parameter's name and those two, if its blocks run along its own rows.
+pub const AS_ROWS: &str = "rows";
 
 const HEADER_BYTES: usize = 128;
 const MAGIC: &str = "burn-quant";
@@ -90,11 +93,19 @@ fn blocks_param(id: ParamId, header: Header, packed: &QTensor) -> Bytes {
     lazy_bytes(id, len, move || own.map_or(Vec::new(), |packed| packed.to_bytes()))
 }
 
+fn below(weight: &Weight, name: &str) -> String {
+    match weight.is_bare() && weight.role == Role::Rows {
+        true => format!("{AS_ROWS}.{name}"),
+        false => name.to_owned(),
+    }
+}
+
 pub(super) fn visit(weight: &Weight, visitor: &mut impl ModuleVisitor) {
     let (id, Some(packed)) = (weight.id(), &weight.stored()) else { return };
     let header = Header::of(packed);
     let blocks = (header.format.to_string(), blocks_param(id, header, packed));
     for (name, param) in [(HEADER.to_owned(), header_param(id, header)), blocks] {
+        let name = below(weight, &name);
         visitor.enter_module(&name, CONTAINER);
         visitor.visit_int(&param);
         visitor.exit_module(&name, CONTAINER);
@@ -117,11 +128,12 @@ pub(super) fn map(mut weight: Weight, mapper: &mut impl ModuleMapper) -> Weight 
 fn try_map(weight: &Weight, mapper: &mut impl ModuleMapper) -> Result<Option<QTensor>> {
     let (id, Some(packed)) = (weight.id(), &weight.stored()) else { return Ok(None) };
     let own = Header::of(packed);
-    let header = match offer(mapper, HEADER, header_param(id, own)) {
+    let header = match offer(mapper, &below(weight, HEADER), header_param(id, own)) {
         Some(data) => Header::parse(&data, weight)?,
         None => own,
     };
-    let blocks = offer(mapper, &header.format.to_string(), blocks_param(id, header, packed));
+    let name = below(weight, &header.format.to_string());
+    let blocks = offer(mapper, &name, blocks_param(id, header, packed));
     blocks
         .map(|data| {
             QTensor::from_bytes(data.as_bytes(), header.dims, header.format, &packed.device())

@@ -1,36 +1,47 @@
-//! Reaches this crate's layers inside any module.
+//! Reaches the weights inside any module.
 //!
 //! Burn shows a mapper parameters and never whole layers, and a packed weight is no parameter. So
 //! each layer puts its weight in a thread-local slot and announces it by entering a marker module.
-//! Other mappers see an empty module.
+//! Other mappers see an empty module. [`map_with_stock`] does the same for Burn's own layers.
 
+use std::any::{Any, type_name};
 use std::cell::Cell;
 
 use burn::module::{Module, ModuleMapper};
 
-use super::Weight;
+use super::{Weight, map_with_stock};
 use crate::Result;
 
-const MARKER: &str = "burn_quant::Weight";
-
 thread_local! {
-    static OFFERED: Cell<Option<Weight>> = const { Cell::new(None) };
+    static OFFERED: Cell<Option<Box<dyn Any>>> = const { Cell::new(None) };
 }
 
-pub(super) fn offer(weight: Weight, mapper: &mut impl ModuleMapper) -> Weight {
-    let outer = OFFERED.replace(Some(weight));
-    mapper.enter_module("weight", MARKER);
-    mapper.exit_module("weight", MARKER);
-    OFFERED.replace(outer).expect("the walker puts the weight back")
+/// The type of the marker module that announces a `T`.
+pub(super) fn marker<T>() -> &'static str {
+    type_name::<T>()
 }
 
-/// Lets `edit` at the weight, if a mapper that enters a module of this type has met one.
-pub fn with_offered(container_type: &str, edit: impl FnOnce(&mut Weight)) {
-    if container_type == MARKER {
-        let mut weight = OFFERED.take().expect("a marker announces a weight");
-        edit(&mut weight);
-        OFFERED.set(Some(weight));
+pub(super) fn offer<T: 'static>(value: T, name: &str, mapper: &mut impl ModuleMapper) -> T {
+    let outer = OFFERED.replace(Some(Box::new(value)));
+    mapper.enter_module(name, marker::<T>());
+    mapper.exit_module(name, marker::<T>());
+    let value = OFFERED.replace(outer).and_then(|value| value.downcast().ok());
+    *value.expect("the walker puts it back")
+}
+
+/// Lets `edit` at what is on offer, if a mapper that enters a module of this type has met a `T`.
+pub fn with_offered<T: 'static>(container_type: &str, edit: impl FnOnce(&mut T)) {
+    if container_type == marker::<T>() {
+        let mut value = OFFERED.take().expect("a marker announces a value");
+        edit(value.downcast_mut().expect("the marker names its type"));
+        OFFERED.set(Some(value));
     }
+}
+
+/// The path of the layer whose weight is offered as `name` below `path`. A parameter that is not
+/// called `weight` is a layer of its own.
+pub fn layer_path(path: &[String], name: &str) -> String {
+    join(&path.join("."), if name == "weight" { "" } else { name })
 }
 
 struct Walker<F> {
@@ -41,9 +52,9 @@ struct Walker<F> {
 
 impl<F: FnMut(&str, &mut Weight) -> Result<()>> ModuleMapper for Walker<F> {
     fn enter_module(&mut self, name: &str, container_type: &str) {
-        with_offered(container_type, |weight| {
+        with_offered(container_type, |weight: &mut Weight| {
             if self.result.is_ok() {
-                let path = self.path.join(".");
+                let path = layer_path(&self.path, name);
                 self.result = (self.edit)(&path, weight).map_err(|error| error.in_layer(&path));
             }
         });
@@ -61,7 +72,7 @@ pub fn edit_weights<M: Module>(
     edit: impl FnMut(&str, &mut Weight) -> Result<()>,
 ) -> Result<M> {
     let mut walker = Walker { path: Vec::new(), edit, result: Ok(()) };
-    let edited = module.clone().map(&mut walker);
+    let edited = map_with_stock(module.clone(), &mut walker);
     walker.result.map(|()| edited)
 }
 

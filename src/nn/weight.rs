@@ -3,41 +3,11 @@
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor, module::linear};
 
-use super::{Adapter, stored, walk};
-use crate::format::Layout;
+use super::stock::{Obstacle, Stock};
+use super::{Adapter, Role, stored, walk};
+use crate::device::group_of;
 use crate::tensor::check_last_axis;
 use crate::{Compute, Format, QTensor, Result};
-
-/// The Burn layer whose weight this stands in for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// `Linear`, stored `[inputs, outputs]`.
-    RowLinear,
-    /// `Linear` with `LinearLayout::Col`, stored `[outputs, inputs]`.
-    ColLinear,
-    Embedding,
-}
-
-impl Role {
-    /// Whether `format` speaks of the weight as `[inputs, outputs]`: a scheme in a linear layer
-    /// means what it means for Burn's `Linear`.
-    pub fn turns(self, format: Format) -> bool {
-        matches!(format, Format::Scheme(_)) && self != Self::Embedding
-    }
-
-    /// Packs values that have a row for each output, and gives them so.
-    pub fn quantize(self, values: Tensor<2>, format: Format) -> Result<QTensor> {
-        match self.turns(format) {
-            true => QTensor::quantize(values.transpose(), format)?.transpose(),
-            false => QTensor::quantize(values, format),
-        }
-    }
-
-    /// The layout that [`Role::quantize`] gives, up to the order of its axes.
-    pub fn layout(self, format: Format, [outputs, inputs]: [usize; 2]) -> Result<Layout> {
-        Layout::new(format, &if self.turns(format) { [inputs, outputs] } else { [outputs, inputs] })
-    }
-}
 
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant)] // A layer holds one, and a box would only add a hop.
@@ -56,18 +26,48 @@ pub struct Weight {
     /// Whether the model asks policies to leave it float.
     pub full_precision: bool,
     pub adapter: Option<Adapter>,
+    /// For a parameter of one of Burn's own layers, or of none.
+    pub(super) stock: Option<Stock>,
 }
 
 impl Weight {
     pub(super) fn new(values: Values, role: Role) -> Self {
-        Self { values, role, compute: Compute::default(), full_precision: false, adapter: None }
-            .adopt()
+        let compute = Compute::default();
+        Self { values, role, compute, full_precision: false, adapter: None, stock: None }.adopt()
+    }
+
+    /// Whether it belongs to no `QLinear` or `QEmbedding`.
+    pub fn is_stock(&self) -> bool {
+        self.stock.is_some()
+    }
+
+    /// What keeps it from being packed.
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        self.stock.as_ref()?.obstacle
+    }
+
+    /// Whether it is a parameter of no layer, so that its axes may mean either thing.
+    pub fn is_bare(&self) -> bool {
+        self.stock.as_ref().is_some_and(|stock| stock.bare)
+    }
+
+    /// Whether Burn's LoRA or the like stands where an adapter would.
+    pub fn is_reparameterized(&self) -> bool {
+        self.stock.as_ref().is_some_and(|stock| stock.reparameterized)
+    }
+
+    /// The path of its parameter, given that of its layer.
+    pub fn name(&self, path: &str) -> String {
+        match &self.stock {
+            Some(stock) if !stock.is_named_weight => path.to_owned(),
+            _ => walk::join(path, "weight"),
+        }
     }
 
     pub fn container(&self) -> &'static str {
         match self.role {
-            Role::RowLinear | Role::ColLinear => "Struct:Linear",
             Role::Embedding => "Struct:Embedding",
+            _ => "Struct:Linear",
         }
     }
 
@@ -75,10 +75,7 @@ impl Weight {
     pub fn dims(&self) -> [usize; 2] {
         match &self.values {
             Values::Packed(_, packed) => packed.dims(),
-            Values::Float(param) => match (param.lazy_shape().dims(), self.role) {
-                ([inputs, outputs], Role::RowLinear) => [outputs, inputs],
-                (dims, _) => dims,
-            },
+            Values::Float(param) => self.role.matrix(&param.lazy_shape()),
         }
     }
 
@@ -99,25 +96,21 @@ impl Weight {
     /// The values, with a row for each output.
     pub fn to_float(&self) -> Tensor<2> {
         match &self.values {
-            Values::Float(param) if self.role == Role::RowLinear => {
-                param.val().dequantize().transpose()
-            }
-            Values::Float(param) => param.val().dequantize(),
+            Values::Float(param) => self.role.oriented(param.val().dequantize()),
             Values::Packed(_, packed) => packed.dequantize(),
         }
     }
 
     pub fn size_in_bytes(&self) -> usize {
         match &self.values {
-            Values::Float(param) => {
-                // Asking a lazy parameter for its type would make its values.
-                let dtype = if param.is_initialized() {
-                    param.dtype()
-                } else {
-                    self.device().settings().float_dtype.into()
-                };
-                self.dims().iter().product::<usize>() * dtype.size()
-            }
+            Values::Float(param) => match self.stock.as_ref().and_then(|stock| stock.quantized) {
+                Some((_, bytes)) => bytes,
+                None => {
+                    let dtype =
+                        self.stock.as_ref().map_or_else(|| lazy_dtype(param), |stock| stock.dtype);
+                    self.dims().iter().product::<usize>() * dtype.size()
+                }
+            },
             Values::Packed(_, packed) => packed.size_in_bytes(),
         }
     }
@@ -142,7 +135,7 @@ impl Weight {
     }
 
     pub fn set_stored(&mut self, stored: &QTensor) {
-        self.values = Values::Packed(self.id(), self.turned(stored));
+        self.set_packed(self.turned(stored));
     }
 
     pub fn id(&self) -> ParamId {
@@ -156,16 +149,40 @@ impl Weight {
 
     /// Takes values with a row for each output.
     pub fn set_packed(&mut self, packed: QTensor) {
-        self.values = Values::Packed(self.id(), packed);
+        self.set_values(Values::Packed(self.id(), packed));
+    }
+
+    fn set_values(&mut self, values: Values) {
+        self.values = values;
+        self.stock.iter_mut().for_each(|stock| stock.changed = true);
+    }
+
+    /// Gives a bare parameter the other role. Its values must be set next.
+    pub fn set_role(&mut self, role: Role) {
+        if role.has_inputs_first() != self.role.has_inputs_first()
+            && let Values::Packed(id, packed) = self.values.clone()
+        {
+            let (shape, own, device) =
+                (self.role.matrix(&packed.dims()), self.role, packed.device());
+            let decode = move |_: &Device, _| own.oriented(packed.dequantize());
+            self.values =
+                Values::Float(Param::uninitialized(id, decode, device, false, shape.into()));
+        }
+        self.role = role;
+    }
+
+    /// Its format, or the scheme that Burn has quantized it in where it cannot be packed.
+    pub fn reported_format(&self) -> Option<Format> {
+        self.format().or_else(|| Some(self.stock.as_ref()?.quantized?.0.into()))
     }
 
     /// Takes values with a row for each output.
     pub fn set_float(&mut self, values: Tensor<2>) {
-        let values = if self.role == Role::RowLinear { values.transpose() } else { values };
-        self.values = Values::Float(match self.values.clone() {
+        let values = self.role.oriented(values);
+        self.set_values(Values::Float(match self.values.clone() {
             Values::Float(param) => param.transform_for_load(values, self.id()),
             Values::Packed(id, _) => Param::initialized(id, values),
-        });
+        }));
     }
 
     /// Takes the memory of a weight of the same shape.
@@ -186,23 +203,31 @@ impl Weight {
         })
     }
 
-    /// Packs a parameter that Burn has quantized, or a checkpoint has filled with quantized data.
+    /// Takes over a parameter that Burn has quantized, or that the device holds packed.
     fn adopt(mut self) -> Self {
-        if let Values::Float(param) = &self.values
-&& param.is_initialized()
-&& matches!(param.dtype(), DType::QFloat(_))
-&& param.adapter().is_none()
-// What cannot be packed, such as a NaN scale, goes on working as Burn holds it.
-&& let Ok(packed) = QTensor::from_tensor(param.val())
-        {
-            let by_output =
-                if self.role == Role::RowLinear { self.turned(&packed) } else { packed };
-            self.values = Values::Packed(param.id, by_output);
+        let Values::Float(param) = &self.values else { return self };
+        if !param.is_initialized() || param.adapter().is_some() {
+            return self;
+        }
+        let (id, values, turned) = (param.id, param.val(), self.role.has_inputs_first());
+        let packed = match values.dtype() {
+            // What cannot be packed, such as a NaN scale, goes on working as Burn holds it.
+            DType::QFloat(_) => QTensor::from_tensor(values)
+                .and_then(|packed| if turned { packed.transpose() } else { Ok(packed) })
+                .ok(),
+            _ => QTensor::behind(&values).and_then(|parts| {
+                self.compute = parts.compute;
+                parts.turned(turned)
+            }),
+        };
+        if let Some(packed) = packed {
+            self.values = Values::Packed(id, packed);
         }
         self
     }
 
-    /// The parameter of the Burn layer: quantized if the format is a scheme, and otherwise float.
+    /// The parameter of the Burn layer: quantized if the format is a scheme, packed if the device
+    /// can hold it so, and otherwise float.
     pub fn to_param(&self) -> Param<Tensor<2>> {
         if self.adapter.is_some() {
             return Param::initialized(self.id(), self.merged().transpose());
@@ -211,11 +236,15 @@ impl Weight {
         {
             return param.clone();
         }
+        let role = if self.role == Role::Embedding { Role::Embedding } else { Role::RowLinear };
         let quantized = self.stored().and_then(|stored| stored.to_tensor().ok());
-        let float = || {
-            if self.role == Role::Embedding { self.to_float() } else { self.to_float().transpose() }
+        let packed = || {
+            let packed = self.packed().filter(|packed| group_of(&packed.device()).is_some())?;
+            let (dims, dtype) = (role.matrix(&packed.dims()), self.device().settings().float_dtype);
+            Some(packed.as_float(role.has_inputs_first(), dims, dtype, self.compute))
         };
-        Param::initialized(self.id(), quantized.unwrap_or_else(float))
+        let values = quantized.or_else(packed).unwrap_or_else(|| role.oriented(self.to_float()));
+        Param::initialized(self.id(), values)
     }
 
     /// Turns `[.., inputs]` into `[.., outputs]`, in the input's float type.
@@ -241,6 +270,14 @@ impl Weight {
             Values::Packed(id, tensor) => Values::Packed(id, packed(tensor)),
         };
         Self { values, adapter: self.adapter.map(|adapter| adapter.map_factors(float)), ..self }
+    }
+}
+
+/// Asking a lazy parameter for its type would make its values.
+pub(super) fn lazy_dtype<const D: usize>(param: &Param<Tensor<D>>) -> DType {
+    match param.is_initialized() {
+        true => param.dtype(),
+        false => param.lazy_device().settings().float_dtype.into(),
     }
 }
 
@@ -294,7 +331,7 @@ impl Module for Weight {
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        let weight = walk::offer(self, mapper);
+        let weight = walk::offer(self, "weight", mapper);
         let container = weight.container();
         mapper.enter_module("weight", container);
         let weight = match weight.values {

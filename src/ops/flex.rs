@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{DispatchDevice, Flex, TensorMetadata};
-use burn::tensor::{BackendPrimitive, DType, FloatDType, Tensor, kind::Basic};
+use burn::backend::{Flex, TensorMetadata};
+use burn::tensor::{DType, FloatDType};
 use burn_flex::FlexTensor;
 use burn_std::{Bytes, Shape};
 
@@ -40,15 +40,15 @@ pub fn host_tensor(values: Vec<f32>, shape: Shape, dtype: FloatDType) -> FlexTen
     Flex::float_cast(FlexTensor::new(Bytes::from_elems(values), layout, DType::F32), dtype)
 }
 
-/// The tensor behind `tensor`, if it is on the CPU and outside autodiff.
-pub fn on_host<const D: usize, K>(tensor: &Tensor<D, K>) -> Option<FlexTensor>
-where
-    K: Basic + BackendPrimitive<Flex, Primitive = FlexTensor>,
-{
-    let plain = matches!(tensor.device().as_dispatch(), DispatchDevice::Flex(_))
-        && !tensor.device().is_autodiff()
-        && !matches!(tensor.dtype(), DType::QFloat(_));
-    plain.then(|| tensor.clone().try_into_primitive::<Flex>().ok())?
+/// Positions along an axis of length `len`.
+pub fn checked_indices(indices: FlexTensor, len: usize) -> Vec<usize> {
+    let checked = |index: i64| {
+        usize::try_from(index)
+            .ok()
+            .filter(|&position| position < len)
+            .ok_or(Error::IndexOutOfRange { index: index.into(), rows: len })
+    };
+    or_panic(indices.into_data().iter().map(checked).collect::<Result<_>>(), "select")
 }
 
 fn decode(words: &FlexTensor, layout: &Layout, rows: Option<&[usize]>, part: Part) -> FlexTensor {
@@ -82,15 +82,7 @@ impl PackedOps for Flex {
         indices: FlexTensor,
         part: Part,
     ) -> FlexTensor {
-        let rows = layout.dims()[0];
-        let checked = |index: i64| {
-            usize::try_from(index)
-                .ok()
-                .filter(|&row| row < rows)
-                .ok_or(Error::IndexOutOfRange { index: index.into(), rows })
-        };
-        let indices: Result<Vec<_>> = indices.into_data().iter().map(checked).collect();
-        decode(&words, &layout, Some(&or_panic(indices, "select")), part)
+        decode(&words, &layout, Some(&checked_indices(indices, layout.dims()[0])), part)
     }
 
     fn packed_global(words: FlexTensor, grid: Grid) -> FlexTensor {

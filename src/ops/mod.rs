@@ -6,6 +6,7 @@ mod buffer;
 #[cfg(feature = "cubecl")]
 mod cube;
 mod flex;
+mod fp8;
 mod range;
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
@@ -17,7 +18,8 @@ use crate::format::{Grid, Layout, Product};
 pub(crate) use buffer::{Buffer, as_bytes, filled_words, packed_words};
 #[cfg(feature = "cubecl")]
 pub(crate) use cube::check_buffer;
-pub(crate) use flex::{as_f32, host_tensor, on_host};
+pub(crate) use flex::{as_f32, checked_indices, host_tensor};
+pub(crate) use fp8::rounded_to_fp8;
 pub(crate) use range::largest_finite;
 
 /// What to decode for each value.

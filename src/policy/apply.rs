@@ -1,18 +1,20 @@
 //! Applies a policy to modules in memory.
 
+use std::collections::HashMap;
+
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
-use super::{AnyModule, Destination, Layer, Policy, Report, sample_rows};
-use crate::nn::Weight;
+use super::{AnyModule, Destination, Kept, Layer, Policy, Report, sample_rows};
 use crate::nn::walk::{Weights, join};
+use crate::nn::{Obstacle, Weight};
 use crate::{Error, QTensor, Result};
 
 /// The values that are decoded at once to measure an error.
 const MEASURED: usize = 1 << 20;
 
 impl Policy {
-    /// Quantizes the [`QLinear`](crate::QLinear) and [`QEmbedding`](crate::QEmbedding) layers of a module.
+    /// Quantizes the layers that [`QuantizeModule`](crate::QuantizeModule) acts on.
     ///
     /// # Errors
     ///
@@ -31,22 +33,28 @@ impl Policy {
         let mut weights = Vec::new();
         for (name, module) in &*modules {
             let own = module.weights();
-            if own.is_empty() {
+            if !has_layers(&own) {
                 return Err(Error::NoLayers.in_layer(name));
             }
             weights.extend(own.into_iter().map(|(path, weight)| (join(name, &path), weight)));
         }
-        let mut report = self.plan(&weights)?;
+        let (mut report, mut encoded) = (self.plan(&weights)?, HashMap::<_, QTensor>::new());
         for ((path, weight), layer) in weights.iter_mut().zip(&mut report.layers) {
             weight.compute = layer.compute.unwrap_or(weight.compute);
-            if let Some(format) = layer.format.filter(|&format| weight.format() != Some(format)) {
+            if let (None, Some(format)) = (&layer.kept, layer.format)
+                && weight.format() != Some(format)
+            {
                 let values = weight.to_float().detach();
                 let packed = weight
                     .role
                     .quantize(values.clone(), format)
                     .map_err(|error| error.in_layer(path))?;
                 layer.error = Some(relative_error(&values, &packed));
-                weight.set_packed(packed);
+                // A tied head is its table's parameter again, and comes to the same codes.
+                let twin = encoded.remove(&weight.id()).filter(|twin| twin.is_same_as(&packed));
+                weight.set_packed(
+                    encoded.entry(weight.id()).or_insert(twin.unwrap_or(packed)).clone(),
+                );
             }
         }
         let mut weights = weights.into_iter().map(|(_, weight)| weight);
@@ -64,7 +72,7 @@ impl Policy {
     }
 
     fn plan(&self, weights: &[(String, Weight)]) -> Result<Report> {
-        if weights.is_empty() {
+        if !has_layers(weights) {
             return Err(Error::NoLayers);
         }
         let layers: Vec<_> = weights.iter().map(|(path, weight)| Layer::of(path, weight)).collect();
@@ -81,6 +89,10 @@ impl Policy {
     }
 }
 
+fn has_layers(weights: &[(String, Weight)]) -> bool {
+    weights.iter().any(|(_, weight)| weight.obstacle().is_none())
+}
+
 impl Layer {
     pub(crate) fn of(path: &str, weight: &Weight) -> Self {
         Self {
@@ -89,7 +101,11 @@ impl Layer {
             role: weight.role,
             marked: weight.full_precision,
             device: weight.device(),
-            format: weight.format(),
+            fixed: weight.obstacle().map(|obstacle| match obstacle {
+                Obstacle::Device => Kept::Device,
+                Obstacle::Shape => Kept::NotAMatrix,
+            }),
+            format: weight.reported_format(),
             bytes: weight.size_in_bytes(),
         }
     }

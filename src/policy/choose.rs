@@ -17,13 +17,15 @@ pub enum Destination {
     Safetensors,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Layer {
     pub path: String,
     /// The outputs and inputs.
     pub dims: [usize; 2],
     pub role: Role,
     pub marked: bool,
+    /// Why it cannot be packed, whatever the policy.
+    pub fixed: Option<Kept>,
     pub device: Device,
     /// What it has and takes if it is left alone.
     pub format: Option<Format>,
@@ -91,15 +93,18 @@ impl Policy {
             self.keep_first.max(self.profile.keep_first),
             self.keep_last.max(self.profile.keep_last),
         );
+        fn place(layer: &Layer) -> Option<(&str, usize)> {
+            place_in_stack(&layer.path).filter(|_| layer.fixed.is_none())
+        }
         let mut stacks: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-        for (stack, index) in layers.iter().filter_map(|layer| place_in_stack(&layer.path)) {
+        for (stack, index) in layers.iter().filter_map(place) {
             stacks.entry(stack).or_default().insert(index);
         }
         let kept = |(stack, index)| {
             let (len, rank) = (stacks[stack].len(), stacks[stack].range(..index).count());
             len > first.saturating_add(last) && (rank < first || rank >= len - last)
         };
-        layers.iter().map(|layer| place_in_stack(&layer.path).is_some_and(kept)).collect()
+        layers.iter().map(|layer| place(layer).is_some_and(kept)).collect()
     }
 
     fn protection(&self, layer: &Layer) -> Option<(Kept, Protection)> {
@@ -160,6 +165,7 @@ impl Policy {
                 .map(|(rule, _)| rule);
             let protection = self.protection(layer).filter(|_| rule.is_none());
             let kept = match (rule, &protection) {
+                _ if layer.fixed.is_some() => layer.fixed.clone(),
                 (Some(rule), _) => {
                     (rule.mode == Mode::None).then(|| Kept::Rule(rule.pattern.clone()))
                 }
@@ -243,7 +249,7 @@ impl Layer {
             weights: self.dims[0] * self.dims[1],
             format: self.format,
             compute: None,
-            kept: Some(why),
+            kept: Some(self.fixed.clone().unwrap_or(why)),
             fallbacks: Vec::new(),
             bytes_before: self.bytes,
             bytes_after: self.bytes,

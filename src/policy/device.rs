@@ -54,7 +54,7 @@ impl Capabilities {
     pub fn of(device: &Device) -> Self {
         #[cfg(feature = "cubecl")]
         if let burn::backend::DispatchDevice::Cube(device) =
-            device.clone().without_autodiff().as_dispatch()
+            crate::device::member_of(device).without_autodiff().as_dispatch()
         {
             use cubecl::ir::{ElemType, FloatKind};
             let client = device.client();

@@ -52,7 +52,7 @@ impl Mode {
             Self::Int8 => Format::Q8_0,
             Self::Fp8 | Self::Fp8Dynamic => Format::FP8,
             Self::Nvfp4 => {
-                let block: &[u8] = if role == Role::Embedding { &[16] } else { &[16, 1] };
+                let block: &[u8] = if role.turns_schemes() { &[16, 1] } else { &[16] };
                 QuantScheme::default()
                     .with_value(QuantValue::E2M1)
                     .per_block(block, ScaleDtype::UE4M3)

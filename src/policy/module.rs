@@ -1,14 +1,19 @@
 //! Quantizes and loads whole modules.
 
 use burn::module::Module;
-use burn::store::{ApplyResult, ModuleStore};
+use burn::store::{ApplyResult, ModuleSnapshot, ModuleStore};
+use burn::tensor::Device;
 
 use super::{Policy, Protection, Report, load};
 use crate::nn::walk::{Weights, edit_weights};
-use crate::{Compute, Format, Result};
+use crate::nn::{Presented, moved};
+use crate::{Compute, Error, Format, Result};
 
-/// Calls that act on every [`QLinear`](crate::QLinear) and [`QEmbedding`](crate::QEmbedding) in a
-/// module. Every Burn module has them.
+/// Calls that act on the layers of a module. Every Burn module has them.
+///
+/// The layers are each [`QLinear`](crate::QLinear) and [`QEmbedding`](crate::QEmbedding). On
+/// [`device`](crate::device) they are also Burn's own `Linear`, `Embedding` and convolutions, and any
+/// other parameter that is a matrix.
 ///
 /// A call that fails leaves the module as it was.
 pub trait QuantizeModule: Module {
@@ -51,6 +56,42 @@ pub trait QuantizeModule: Module {
     ///
     /// If the store fails, or a packed weight is damaged, incomplete or of another shape.
     fn load_quantized(&mut self, store: &mut impl ModuleStore) -> Result<ApplyResult>;
+
+    /// Saves the module with every packed layer as it is, for [`QuantizeModule::load_quantized`].
+    ///
+    /// Burn's `save_into` does the same for `QLinear` and `QEmbedding`, but decodes its own layers.
+    ///
+    /// ```
+    /// use burn::prelude::*;
+    /// use burn::store::BurnpackStore;
+    /// use burn_quant::{Format, QLinearConfig, QuantizeModule};
+    ///
+    /// let mut stock = nn::LinearConfig::new(64, 32).init(&burn_quant::device());
+    /// stock.quantize(Format::Q5_0)?;
+    /// let mut store = BurnpackStore::from_bytes(None);
+    /// stock.save_quantized(&mut store)?;
+    ///
+    /// let mut layer = QLinearConfig::new(64, 32).init(&Device::flex());
+    /// layer.load_quantized(&mut store)?;
+    /// assert_eq!(layer.format(), Some(Format::Q5_0));
+    /// # Ok::<(), burn_quant::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the store fails.
+    fn save_quantized(&self, store: &mut impl ModuleStore) -> Result<()>;
+
+    /// Moves the module as Burn's `fork` does, keeping the codes of every layer that `device` can
+    /// hold packed.
+    ///
+    /// `fork` and `to_device` do the same for `QLinear` and `QEmbedding`, but decode Burn's own
+    /// layers. Between the [CPU's devices](crate::nth_device) the packed memory is shared.
+    ///
+    /// # Errors
+    ///
+    /// If a layer is to stay packed, and the device has no kernels or no buffer for it.
+    fn move_quantized(&mut self, device: &Device) -> Result<()>;
 }
 
 impl<M: Module> QuantizeModule for M {
@@ -72,6 +113,15 @@ impl<M: Module> QuantizeModule for M {
         let (loaded, result) = load::load(self, store)?;
         *self = loaded;
         Ok(result)
+    }
+
+    fn save_quantized(&self, store: &mut impl ModuleStore) -> Result<()> {
+        Presented(self.clone()).save_into(store).map_err(|cause| Error::Save(cause.to_string()))
+    }
+
+    fn move_quantized(&mut self, device: &Device) -> Result<()> {
+        *self = moved(self, device)?;
+        Ok(())
     }
 }
 

@@ -58,6 +58,10 @@ pub enum Kept {
     Small,
     /// The mode is `none`, or came to that.
     NoMode,
+    /// It is one of Burn's own layers, which only [`device`](crate::device) and its kind can pack.
+    Device,
+    /// It is a parameter of no layer, with more axes than a matrix.
+    NotAMatrix,
 }
 
 impl fmt::Display for Kept {
@@ -71,6 +75,8 @@ impl fmt::Display for Kept {
             Self::Schedule => "first or last block",
             Self::Small => "below the minimum size",
             Self::NoMode => "no mode applies",
+            Self::Device => "a stock layer; make the model on burn_quant::device() to pack it",
+            Self::NotAMatrix => "not a matrix",
         })
     }
 }

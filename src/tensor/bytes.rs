@@ -3,7 +3,8 @@
 use burn::backend::Flex;
 use burn::tensor::{DType, Device, Tensor};
 
-use super::{QTensor, check_device, upload};
+use super::{QTensor, check_device};
+use crate::device::{group_of, member_of};
 use crate::format::Layout;
 use crate::ops::{as_bytes, packed_words};
 use crate::{Format, Result, cpu};
@@ -28,7 +29,7 @@ impl<const D: usize> QTensor<D> {
         check_device(device, &layout)?;
         layout.check_file(bytes, &dims)?;
         let words = packed_words(layout.words(), |buffer| cpu::from_file(&layout, bytes, buffer))?;
-        Ok(Self { words: upload(words, device), layout, dims })
+        Ok(Self::from_words(words, layout, dims, device))
     }
 
     /// The bytes that [`QTensor::from_bytes`] takes.
@@ -38,12 +39,18 @@ impl<const D: usize> QTensor<D> {
         cpu::to_file(&self.layout, as_bytes(&words))
     }
 
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        (&self.layout, self.device()) == (&other.layout, other.device())
+            && self.to_bytes() == other.to_bytes()
+    }
+
     /// A tensor with no values yet, which only a load may see.
     pub(crate) fn awaiting(dims: [usize; D], format: Format, device: &Device) -> Result<Self> {
         Ok(Self {
-            words: Tensor::empty([0], (device, DType::U32)),
+            words: Tensor::empty([0], (&member_of(device), DType::U32)),
             layout: Layout::new(format, &dims)?,
             dims,
+            group: group_of(device),
         })
     }
 

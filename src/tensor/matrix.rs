@@ -1,12 +1,12 @@
 //! What a packed matrix does as a weight.
 
 use burn::backend::Dispatch;
-use burn::tensor::{DType, Device, FloatDType, Int, Tensor};
+use burn::tensor::{DType, Device, Int, Tensor, module::linear};
 
 use super::QTensor;
-use crate::format::scheme::{QuantScheme, QuantValue};
-use crate::format::{Grid, Layout, Product};
-use crate::ops::{PackedOps, Part};
+use crate::device::from_member;
+use crate::format::Product;
+use crate::ops::{PackedOps, Part, rounded_to_fp8};
 use crate::{Compute, Error, Result};
 
 impl QTensor<2> {
@@ -20,6 +20,12 @@ impl QTensor<2> {
     pub fn linear<const D: usize>(&self, input: Tensor<D>, compute: Compute) -> Result<Tensor<D>> {
         check_last_axis("input", &input.dims(), self.dims[1])?;
         self.check_same_device("input", input.device())?;
+        if self.group.is_some() {
+            let input = input.dequantize();
+            let weight =
+                self.as_float(true, [self.dims[1], self.dims[0]], input.dtype().into(), compute);
+            return Ok(linear(input, weight, None));
+        }
         let input = if compute == Compute::Fp8 {
             rounded_to_fp8(input.dequantize())?
         } else {
@@ -41,12 +47,9 @@ impl QTensor<2> {
         check_indices(&indices, self.dims[0])?;
         let (words, dtype) =
             (self.words.clone().into_dispatch(), self.device().settings().float_dtype);
-        Ok(Tensor::from_dispatch(Dispatch::packed_rows(
-            words,
-            self.layout.clone(),
-            indices.into_dispatch(),
-            Part::Values(dtype),
-        )))
+        let indices = indices.to_device(&self.words.device()).into_dispatch();
+        let rows = Dispatch::packed_rows(words, self.layout.clone(), indices, Part::Values(dtype));
+        Ok(from_member(Tensor::from_dispatch(rows), &self.device()))
     }
 
     fn check_same_device(&self, operand: &str, device: Device) -> Result<()> {
@@ -57,24 +60,6 @@ impl QTensor<2> {
             ))),
         }
     }
-}
-
-/// Rounds to E4M3 under a scale for each row.
-fn rounded_to_fp8<const D: usize>(input: Tensor<D>) -> Result<Tensor<D>> {
-    let (dims, dtype) = (input.dims(), input.dtype());
-    if dims.contains(&0) {
-        return Ok(input);
-    }
-    let values = input.clone().detach().cast(DType::F32);
-    let scales = (values.clone().abs().max_dim(D - 1) / 448.0).clamp_min(f32::MIN_POSITIVE);
-    // A row that is not finite must spoil no other, and here all rows share a scale of one.
-    let levels = values.clone() / scales.clone();
-    let levels = levels.clone().mask_fill(levels.is_finite().bool_not(), 0.0);
-    let grid = Grid::new(&QuantScheme::default().with_value(QuantValue::E4M3), &dims)?;
-    let one = || Tensor::<1>::ones([1], (&input.device(), DType::F32)).into_dispatch();
-    let words = Dispatch::packed_encode_given(levels.into_dispatch(), grid.clone(), one(), one());
-    let levels = Dispatch::packed_decode(words, Layout::Grid(grid), Part::Values(FloatDType::F32));
-    Ok(input + (Tensor::from_dispatch(levels) * scales - values).cast(dtype))
 }
 
 pub(crate) fn check_last_axis(

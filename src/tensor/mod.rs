@@ -3,18 +3,20 @@
 mod bytes;
 mod matrix;
 mod scheme;
+mod view;
 
 use core::fmt;
 use core::ops::Range;
 
-use burn::backend::{Dispatch, DispatchDevice, Flex, ops::FloatTensorOps};
+use burn::backend::{Dispatch, Flex, GroupDevice, ops::FloatTensorOps};
 use burn::tensor::{Device, FloatDType, Int, Tensor, kind::Basic};
 use burn_flex::FlexTensor;
 
 use crate::cpu::{self, AnyIsa};
+use crate::device::{check_kernels, from_member, group_of, member_of, to_member};
 use crate::format::Layout;
 use crate::ops::{PackedOps, Part, as_f32, packed_words};
-use crate::{Error, Format, Result};
+use crate::{Format, Result};
 
 pub(crate) use matrix::{check_indices, check_last_axis};
 
@@ -38,9 +40,12 @@ pub(crate) use matrix::{check_indices, check_last_axis};
 /// ```
 #[derive(Clone)]
 pub struct QTensor<const D: usize = 2> {
+    /// On the device's member.
     words: Tensor<1, Int>,
     layout: Layout,
     dims: [usize; D],
+    /// The device, if it is one of [`crate::device`]'s kind.
+    group: Option<GroupDevice>,
 }
 
 impl<const D: usize> QTensor<D> {
@@ -54,14 +59,15 @@ impl<const D: usize> QTensor<D> {
         let (dims, device) = (tensor.dims(), tensor.device());
         let layout = Layout::new(format, &dims)?;
         check_device(&device, &layout)?;
-        let tensor = tensor.dequantize();
+        let tensor = to_member(tensor);
         // Only the scale search needs the host, and naming the place of a bad value.
         if let Layout::Grid(grid) = &layout
-            && device != Device::flex()
+            && tensor.device() != Device::flex()
             && holds(format, &tensor)
         {
             let words = Dispatch::packed_encode(tensor.into_dispatch(), grid.clone(), false);
-            return Ok(Self { words: Tensor::from_dispatch(words), layout, dims });
+            let words = Tensor::from_dispatch(words);
+            return Ok(Self { words, layout, dims, group: None }.moved_to(&device));
         }
         let matrix = to_host(with_dims(tensor, layout.matrix()));
         // A few rows at a time, so that a half-precision or transposed tensor is never copied whole.
@@ -72,7 +78,7 @@ impl<const D: usize> QTensor<D> {
         let words = packed_words(layout.words(), |buffer| {
             cpu::encode(AnyIsa::selected(), &layout, values, buffer)
         })?;
-        Ok(Self { words: upload(words, &device), layout, dims })
+        Ok(Self::from_words(words, layout, dims, &device))
     }
 
     /// The values, in the device's default float type.
@@ -87,7 +93,8 @@ impl<const D: usize> QTensor<D> {
             self.layout.clone(),
             Part::Values(dtype),
         );
-        Tensor::from_dispatch(Dispatch::float_reshape(values, self.dims.into()))
+        let values = Tensor::from_dispatch(Dispatch::float_reshape(values, self.dims.into()));
+        from_member(values, &self.device())
     }
 
     /// The length of each axis.
@@ -112,7 +119,9 @@ impl<const D: usize> QTensor<D> {
 
     /// Where the values are.
     pub fn device(&self) -> Device {
-        self.words.device()
+        let member = self.words.device();
+        self.group
+            .map_or(member.clone(), |group| Device::new(group).with_autodiff_context_from(&member))
     }
 
     /// Moves the tensor, keeping every code.
@@ -123,7 +132,7 @@ impl<const D: usize> QTensor<D> {
     #[must_use]
     pub fn to_device(self, device: &Device) -> Self {
         crate::error::or_panic(check_device(device, &self.layout), "QTensor::to_device");
-        self.map_words(|words| words.to_device(device))
+        Self { words: self.words.to_device(&member_of(device)), group: group_of(device), ..self }
     }
 
     /// Takes a buffer on the host that `layout` describes.
@@ -133,17 +142,20 @@ impl<const D: usize> QTensor<D> {
         dims: [usize; D],
         device: &Device,
     ) -> Self {
-        Self { words: upload(words, device), layout, dims }
+        Self { words: Tensor::from_primitive::<Flex>(words), layout, dims, group: None }
+            .moved_to(device)
     }
 
     /// Moves a tensor from the host to a device that has been checked.
     pub(crate) fn moved_to(self, device: &Device) -> Self {
-        self.map_words(|words| with_autodiff_of(words.to_device(device), device))
+        let words = with_autodiff_of(self.words.to_device(&member_of(device)), device);
+        Self { words, group: group_of(device), ..self }
     }
 
-    /// The buffer and its layout, if it is on the CPU.
-    pub(crate) fn on_host(&self) -> Option<(FlexTensor, &Layout)> {
-        Some((crate::ops::on_host(&self.words)?, &self.layout))
+    /// The buffer and its layout, if it is on `device`, that is the CPU, and autodiff is off.
+    pub(crate) fn on_host(&self, device: &Device) -> Option<(FlexTensor, &Layout)> {
+        let words = self.words.clone().try_into_primitive::<Flex>().ok()?;
+        (self.device() == *device).then_some((words, &self.layout))
     }
 
     pub(crate) fn map_words(self, map: impl FnOnce(Tensor<1, Int>) -> Tensor<1, Int>) -> Self {
@@ -183,13 +195,13 @@ fn holds<const D: usize>(format: Format, tensor: &Tensor<D>) -> bool {
 
 #[cfg_attr(not(feature = "cubecl"), allow(unused_variables))]
 pub(crate) fn check_device(device: &Device, layout: &Layout) -> Result<()> {
-    match device.clone().without_autodiff().as_dispatch() {
-        DispatchDevice::Flex(_) => Ok(()),
-        #[cfg(feature = "cubecl")]
-        DispatchDevice::Cube(device) => crate::ops::check_buffer(device, layout),
-        #[allow(unreachable_patterns)]
-        _ => Err(Error::Device(format!("this build of burn-quant has no kernels for {device:?}"))),
+    #[cfg(feature = "cubecl")]
+    if let burn::backend::DispatchDevice::Cube(device) =
+        member_of(device).without_autodiff().as_dispatch()
+    {
+        return crate::ops::check_buffer(device, layout);
     }
+    check_kernels(device)
 }
 
 /// Shares the memory of a tensor that is on the host already.
@@ -198,14 +210,10 @@ fn to_host<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
     tensor.try_into_primitive::<Flex>().expect("the tensor is a float tensor on Flex")
 }
 
-fn upload(words: FlexTensor, device: &Device) -> Tensor<1, Int> {
-    with_autodiff_of(Tensor::from_primitive::<Flex>(words).to_device(device), device)
-}
-
 #[cfg_attr(not(feature = "autodiff"), allow(unused_variables))]
 fn with_autodiff_of(words: Tensor<1, Int>, device: &Device) -> Tensor<1, Int> {
     #[cfg(feature = "autodiff")]
-    if device.is_autodiff() {
+    if device.is_autodiff() && !words.device().is_autodiff() {
         return Tensor::from_inner(words);
     }
     words

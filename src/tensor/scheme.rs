@@ -85,6 +85,6 @@ impl QTensor<2> {
             return Err(Error::NotAScheme(self.format().to_string()));
         };
         let layout = Layout::Grid(grid.swapped(0, 1).expect("a block can have two axes"));
-        Ok(Self { words: self.words.clone(), layout, dims: [self.dims[1], self.dims[0]] })
+        Ok(Self { layout, dims: [self.dims[1], self.dims[0]], ..self.clone() })
     }
 }

@@ -4,10 +4,10 @@ use burn::tensor::activation::softmax;
 use burn::tensor::{Bool, DType, Tensor, TensorData};
 use half::f16;
 
-use super::from_host;
 use crate::cpu::AnyIsa;
 use crate::cpu::attention::{self, History, Number};
-use crate::ops::{as_f32, on_host};
+use crate::device::{from_host, on_host};
+use crate::ops::as_f32;
 use crate::{Error, Result};
 
 /// How a [`KvCache`] stores keys and values on the CPU. Elsewhere they are f16, if the device has it.
@@ -135,8 +135,7 @@ impl KvCache {
         };
         let (_, stored) = self.stored.get_or_insert_with(|| (shape, fresh()));
         let values = on_cpu.as_ref().map(|all| all.each_ref().map(as_f32));
-        let by_token =
-            |out| from_host(out, [batch, tokens, heads, size], query.dtype()).swap_dims(1, 2);
+        let by_token = |out| from_host(out, [batch, tokens, heads, size], &query).swap_dims(1, 2);
         let mixed = match (stored, &values) {
             (Stored::F16(histories), Some([q, k, v])) => {
                 by_token(window.on_cpu(histories, dims, [q, k, v]))

@@ -31,10 +31,3 @@ pub use cache::{KvCache, KvFormat};
 pub use norm::rms_norm;
 pub use project::{project, project_gated};
 pub use rotation::{Pairing, Rotation};
-
-use burn::backend::Flex;
-use burn::tensor::{DType, Tensor};
-
-fn from_host<const D: usize>(values: Vec<f32>, dims: [usize; D], dtype: DType) -> Tensor<D> {
-    Tensor::from_primitive::<Flex>(crate::ops::host_tensor(values, dims.into(), dtype.into()))
-}

@@ -1,10 +1,10 @@
 use burn::nn::RmsNorm;
 use burn::tensor::Tensor;
 
-use super::from_host;
 use crate::Result;
 use crate::cpu::{AnyIsa, elementwise};
-use crate::ops::{as_f32, on_host};
+use crate::device::{from_host, on_host};
+use crate::ops::as_f32;
 use crate::tensor::check_last_axis;
 
 /// What [`RmsNorm::forward`] gives, in the input's float type.
@@ -26,5 +26,5 @@ pub fn rms_norm<const D: usize>(norm: &RmsNorm, input: Tensor<D>) -> Result<Tens
         norm.epsilon as f32,
         &mut out,
     );
-    Ok(from_host(out, dims, dtype))
+    Ok(from_host(out, dims, &input))
 }

@@ -1,10 +1,10 @@
 use burn::tensor::{Tensor, activation::silu};
 use burn_flex::FlexTensor;
 
-use super::from_host;
 use crate::cpu::{self, AnyIsa, Projection};
+use crate::device::{from_host, on_host};
 use crate::format::{Layout, Product};
-use crate::ops::{as_bytes, as_f32, on_host};
+use crate::ops::{as_bytes, as_f32};
 use crate::tensor::check_last_axis;
 use crate::{QLinear, Result};
 
@@ -62,8 +62,10 @@ fn fused<const D: usize>(
         .product::<usize>()
         .checked_div(dims[D - 1])
         .filter(|&rows| rows > 0 && !layers.is_empty())?;
-    let buffers: Vec<(FlexTensor, &Layout)> =
-        layers.iter().map(|layer| layer.packed()?.on_host()).collect::<Option<_>>()?;
+    let buffers: Vec<(FlexTensor, &Layout)> = layers
+        .iter()
+        .map(|layer| layer.packed()?.on_host(&input.device()))
+        .collect::<Option<_>>()?;
     let mut projections = Vec::with_capacity(layers.len());
     for (layer, (words, layout)) in layers.iter().zip(&buffers) {
         let weight = cpu::multiplier(
@@ -78,7 +80,7 @@ fn fused<const D: usize>(
             return None;
         }
         let gate = projections.pop_if(|_| gated).map(|gate: Projection<'_>| gate.weight);
-        projections.push(Projection { weight, gate });
+        projections.push(Projection { weight, gate, bias: None });
     }
     let mut outs: Vec<_> =
         projections.iter().map(|one| vec![0.0; rows * one.weight.extent()[0]]).collect();
@@ -91,7 +93,7 @@ fn fused<const D: usize>(
     let tensor = |out: Vec<f32>| {
         let mut dims = dims;
         dims[D - 1] = out.len() / rows;
-        from_host(out, dims, input.dtype())
+        from_host(out, dims, input)
     };
     Some(outs.into_iter().map(tensor).collect())
 }

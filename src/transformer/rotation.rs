@@ -2,9 +2,9 @@ use core::ops::Range;
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
-use super::from_host;
 use crate::cpu::{AnyIsa, elementwise};
-use crate::ops::{as_f32, on_host};
+use crate::device::{from_host, on_host};
+use crate::ops::as_f32;
 use crate::tensor::check_last_axis;
 use crate::{Error, Result};
 
@@ -87,7 +87,7 @@ impl Rotation {
                 neighbours,
                 &mut out,
             );
-            return Ok(from_host(out, [batch, tokens, heads, size], dtype).swap_dims(1, 2));
+            return Ok(from_host(out, [batch, tokens, heads, size], &input).swap_dims(1, 2));
         }
         let (pairs, axis) = if neighbours {
             ([batch, heads, tokens, size / 2, 2], 4)

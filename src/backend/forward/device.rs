@@ -10,7 +10,7 @@ use burn::backend::{
     ProfileDuration, ProfileOptions, ProfileToken, SlicedPoolReport, TensorData,
 };
 
-use super::forward;
+use super::{call, forward};
 use crate::backend::{Packed, PackedBackend, compute::ComputeType};
 use crate::format::scheme;
 

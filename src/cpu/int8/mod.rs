@@ -8,7 +8,7 @@ mod sums;
 
 use core::ops::Range;
 
-use bytemuck::{Zeroable, cast_slice};
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 
 use self::activations::{Rounding, Step};
 use super::AnyIsa;
@@ -56,6 +56,37 @@ pub trait Multiplier: Sync {
 pub struct Projection<'a> {
     pub weight: Box<dyn Multiplier + 'a>,
     pub gate: Option<Box<dyn Multiplier + 'a>>,
+    /// Added last, with a value for each output.
+    pub bias: Option<&'a [f32]>,
+}
+
+/// Some of a weight's outputs, from the start of a pair of tiles on.
+pub struct Outputs<'a>(pub Box<dyn Multiplier + 'a>, pub Range<usize>);
+
+impl Outputs<'_> {
+    /// What the first output must be a multiple of.
+    pub const ALIGN: usize = 2 * LANES;
+}
+
+impl Multiplier for Outputs<'_> {
+    fn extent(&self) -> [usize; 2] {
+        [self.1.len(), self.0.extent()[1]]
+    }
+
+    fn rounding(&self) -> Rounding {
+        self.0.rounding()
+    }
+
+    fn multiply(
+        &self,
+        tile: usize,
+        steps: &[Step],
+        rows: Range<usize>,
+        scratch: &mut Scratch,
+        out: &mut [Pair],
+    ) {
+        self.0.multiply(self.1.start / LANES + tile, steps, rows, scratch, out);
+    }
 }
 
 /// Writes several projections of one input, which is rounded once. No dimension is zero.
@@ -109,6 +140,9 @@ fn products_with<I: Isa>(
                 isa.run(
                     #[inline(always)]
                     || {
+                        if let Some(bias) = projection.bias {
+                            add_bias(&bias[first..], &mut sums[..patch.rows().len()]);
+                        }
                         for (row, sums) in patch.rows().zip(&*sums) {
                             let (out, sums) = (&mut patch.row_mut(row)[offset..], cast_slice(sums));
                             match out.get_mut(..2 * LANES) {
@@ -121,4 +155,13 @@ fn products_with<I: Isa>(
             }
         },
     );
+}
+
+#[inline(always)]
+fn add_bias(bias: &[f32], rows: &mut [Pair]) {
+    let (mut padded, len) = ([0.0; 2 * LANES], bias.len().min(2 * LANES));
+    padded[..len].copy_from_slice(&bias[..len]);
+    for row in cast_slice_mut::<_, [f32; 2 * LANES]>(rows) {
+        row.iter_mut().zip(padded).for_each(|(sum, bias)| *sum += bias);
+    }
 }

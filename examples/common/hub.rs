@@ -74,10 +74,11 @@ impl HubModel {
     fn save(&self, response: ureq::Response, file: &str) -> io::Result<()> {
         let len = response.header("Content-Length").and_then(|len| len.parse().ok());
         let bar = progress::bar(file, len.unwrap_or(0));
-        fs::create_dir_all(&self.folder)?;
+        let path = self.folder.join(file);
+        fs::create_dir_all(path.parent().unwrap_or(&self.folder))?;
         let mut partial = tempfile::NamedTempFile::new_in(&self.folder)?;
         io::copy(&mut bar.wrap_read(response.into_reader()), &mut partial)?;
-        partial.persist(self.folder.join(file))?;
+        partial.persist(path)?;
         Ok(())
     }
 }

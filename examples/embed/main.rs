@@ -1,0 +1,143 @@
+//! Compares texts with a sentence encoder that is written only from Burn's own blocks.
+
+#[path = "../common/cli.rs"]
+mod cli;
+#[path = "../common/files.rs"]
+mod files;
+#[path = "../common/hub.rs"]
+mod hub;
+mod load;
+#[path = "../common/memory.rs"]
+mod memory;
+mod model;
+#[path = "../common/precision.rs"]
+mod precision;
+#[path = "../common/progress.rs"]
+mod progress;
+
+use std::io::{Write, stdout};
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use burn::prelude::*;
+use burn_quant::Format;
+use clap::Parser;
+
+use crate::files::ModelFiles;
+use crate::model::{Bert, Sizes};
+use crate::precision::{Precision, with_eight_bit_tables};
+
+/// The texts that go through the model together.
+const BATCH: usize = 32;
+const TIMED_FOR: Duration = Duration::from_secs(2);
+const FEWEST_SAMPLES: usize = 9;
+
+/// Prints the cosine of each text's embedding with each other's. The default format is Q8_0.
+#[derive(Parser)]
+struct Command {
+    /// A Hugging Face model id or a folder: a BERT that takes the mean of its tokens.
+    #[arg(long, default_value = "sentence-transformers/all-MiniLM-L6-v2")]
+    model: String,
+    #[command(flatten)]
+    precision: Precision,
+    /// All cores by default.
+    #[arg(long)]
+    threads: Option<NonZero<usize>>,
+    /// Also writes the embeddings to this file, as JSON.
+    #[arg(long, conflicts_with = "bench")]
+    vectors: Option<PathBuf>,
+    /// Times one pass from token ids to embeddings, such as 32x35.
+    #[arg(long, value_name = "BATCHxTOKENS", value_parser = parse_shape, conflicts_with = "texts")]
+    bench: Option<[usize; 2]>,
+    #[arg(value_name = "TEXT", required_unless_present = "bench")]
+    texts: Vec<String>,
+}
+
+fn parse_shape(text: &str) -> Result<[usize; 2]> {
+    let (batch, tokens) = text.split_once(['x', 'X']).context("it should look like 32x35")?;
+    Ok([batch.trim().parse::<NonZero<_>>()?.get(), tokens.trim().parse::<NonZero<_>>()?.get()])
+}
+
+/// Pads the texts to one length, and gives their embeddings one after another.
+fn embed(model: &Bert, texts: &[Vec<u32>], device: &Device) -> Vec<f32> {
+    let tokens = texts.iter().map(Vec::len).fold(0, usize::max);
+    let places = || texts.iter().flat_map(|ids| (0..tokens).map(|place| ids.get(place)));
+    let ids = places().map(|id| id.map_or(0, |&id| i64::from(id))).collect();
+    let padding = places().map(|id| id.is_none()).collect();
+    let ids = Tensor::from_data(TensorData::new(ids, [texts.len(), tokens]), device);
+    let padding = Tensor::from_data(TensorData::new(padding, [texts.len(), tokens]), device);
+    model.forward(ids, padding).into_data().iter().collect()
+}
+
+fn bench(model: &Bert, sizes: &Sizes, [batch, tokens]: [usize; 2], device: &Device) -> Result<()> {
+    let id = |index: usize| (index * 7919 % sizes.vocab_size) as u32;
+    let text = |row: usize| (row * tokens..(row + 1) * tokens).map(id).collect();
+    let texts: Vec<_> = (0..batch).map(text).collect();
+    embed(model, &texts, device);
+    let (mut times, start) = (Vec::new(), Instant::now());
+    while times.len() < FEWEST_SAMPLES || start.elapsed() < TIMED_FOR {
+        let start = Instant::now();
+        embed(model, &texts, device);
+        times.push(start.elapsed());
+    }
+    times.sort();
+    let millis = 1e3 * times[times.len() / 2].as_secs_f64();
+    Ok(writeln!(stdout(), "millis={millis:.3} peak_mib={:.1}", memory::peak_mib())?)
+}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        let policy = self.precision.policy()?;
+        let threads = self.threads.map_or(0, NonZero::get);
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
+        let files = ModelFiles::find(&self.model)?;
+        let sizes = load::sizes(&files)?;
+        let (tokens, limit) =
+            (self.bench.map_or(0, |[_, tokens]| tokens), sizes.max_position_embeddings);
+        ensure!(tokens <= limit, "{tokens} tokens are more than the model's {limit} positions");
+
+        let device = burn_quant::device();
+        let usual =
+            (!files.is_used_as_stored()?).then(|| with_eight_bit_tables(Format::Q8_0.into()));
+        let model = load::model(&files, &sizes, policy.or(usual), &device)?;
+        if let Some(shape) = self.bench {
+            return bench(&model, &sizes, shape, &device);
+        }
+
+        let (tokenizer, mut ids) = (load::tokenizer(&files, &sizes)?, Vec::new());
+        for (number, text) in (1..).zip(&self.texts) {
+            let encoding = tokenizer.encode(text.as_str(), true).map_err(|cause| anyhow!(cause))?;
+            if !encoding.get_overflowing().is_empty() {
+                eprintln!("text {number} is cut to the model's {} tokens", encoding.len());
+            }
+            ensure!(
+                encoding.get_ids().iter().all(|&id| (id as usize) < sizes.vocab_size),
+                "text {number} has a token beyond the model's {}",
+                sizes.vocab_size
+            );
+            ids.push(encoding.get_ids().to_vec());
+        }
+        let values: Vec<_> =
+            ids.chunks(BATCH).flat_map(|ids| embed(&model, ids, &device)).collect();
+        ensure!(values.iter().all(|value| value.is_finite()), "the model's output is not finite");
+        let vectors: Vec<_> = values.chunks(sizes.hidden_size).collect();
+        if let Some(path) = &self.vectors {
+            std::fs::write(path, serde_json::to_string(&vectors)?)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        for (own, text) in vectors.iter().zip(&self.texts) {
+            let cosine = |other: &&[f32]| own.iter().zip(*other).map(|(a, b)| a * b).sum::<f32>();
+            let row: Vec<_> =
+                vectors.iter().map(|other| format!("{:6.3}", cosine(other))).collect();
+            writeln!(stdout(), "{}  {text:?}", row.join(" "))?;
+        }
+        Ok(())
+    }
+}
+
+fn main() -> ExitCode {
+    cli::run(Command::run)
+}

@@ -1,0 +1,148 @@
+//! Ops that take a tensor row by row, in place.
+
+use super::Strided;
+use crate::cpu::elementwise::{exp, sum};
+use crate::cpu::isa::{AnyIsa, Isa, with_isa};
+use crate::cpu::patches::{for_each_patch, threads_for};
+use crate::format::{LANES, lanes};
+
+/// The values that one thread takes at a time.
+const PART: usize = 4 * 1024;
+
+/// Calls `edit` with runs of whole rows, and the index of the first. A value is worth `cost`
+/// multiplications of a product.
+pub(super) fn for_each_part(
+    values: &mut [f32],
+    cols: usize,
+    cost: usize,
+    edit: impl Fn(usize, &mut [f32]) + Sync,
+) {
+    let (len, part) = (values.len(), PART.next_multiple_of(cols));
+    let edit = |(): &mut (), mut patch: crate::cpu::patches::Patch<'_, f32>| {
+        edit(patch.cols().start / cols, patch.row_mut(0));
+    };
+    for_each_patch(values, len, [1, part], threads_for(cost * len), || (), edit);
+}
+
+/// Replaces each value by `op` of it.
+pub fn map_values(isa: AnyIsa, values: &mut [f32], op: impl Fn(f32) -> f32 + Sync) {
+    for_each_part(values, 1, 2, |_, part| {
+        with_isa!(isa, isa => isa.run(#[inline(always)] || for value in part {
+            *value = op(*value);
+        }));
+    });
+}
+
+/// Replaces each value by `op` of it and the one of `other`, which has the same shape and two axes
+/// or more.
+pub fn combine<T: Copy + Sync>(
+    isa: AnyIsa,
+    values: &mut [f32],
+    other: &Strided<'_, T>,
+    op: impl Fn(f32, T) -> f32 + Sync,
+) {
+    let [rows, cols] = other.matrix(0).dims;
+    for_each_part(values, cols, 2, |first, part| {
+        with_isa!(isa, isa => isa.run(#[inline(always)] || {
+            let (mut index, mut row) = (first / rows, first % rows);
+            let mut matrix = other.matrix(index);
+            for out in part.chunks_exact_mut(cols) {
+                if row == rows {
+                    (index, row) = (index + 1, 0);
+                    matrix = other.matrix(index);
+                }
+                matrix.combine_row(row, out, &op);
+                row += 1;
+            }
+        }));
+    });
+}
+
+pub fn softmax(isa: AnyIsa, values: &mut [f32], cols: usize) {
+    for_each_part(values, cols, 16, |_, part| with_isa!(isa, isa => softmax_rows(isa, part, cols)));
+}
+
+/// One pass over all rows for each step, so that short rows fill whole vectors.
+fn softmax_rows<I: Isa>(isa: I, values: &mut [f32], cols: usize) {
+    isa.run(
+        #[inline(always)]
+        || {
+            for row in values.chunks_exact_mut(cols) {
+                let largest = largest(row);
+                for value in row {
+                    *value -= largest;
+                }
+            }
+            exp_all(isa, values);
+            for row in values.chunks_exact_mut(cols) {
+                let inverse = 1.0 / total(row, |x| x);
+                for value in row {
+                    *value *= inverse;
+                }
+            }
+        },
+    );
+}
+
+#[inline(always)]
+pub(super) fn exp_all<I: Isa>(isa: I, values: &mut [f32]) {
+    let (whole, rest) = values.as_chunks_mut();
+    for x in whole {
+        *x = exp(isa, *x);
+    }
+    if !rest.is_empty() {
+        let mut last = [0.0; LANES];
+        last[..rest.len()].copy_from_slice(rest);
+        rest.copy_from_slice(&exp(isa, last)[..rest.len()]);
+    }
+}
+
+/// The largest value that is not NaN.
+#[inline(always)]
+pub(super) fn largest(values: &[f32]) -> f32 {
+    let larger = |a: f32, b: f32| if b > a { b } else { a };
+    let ((whole, rest), mut best) = (values.as_chunks::<LANES>(), [f32::NEG_INFINITY; LANES]);
+    for x in whole {
+        best = lanes!(i => larger(best[i], x[i]));
+    }
+    for half in [8, 4, 2, 1] {
+        for i in 0..half {
+            best[i] = larger(best[i], best[half + i]);
+        }
+    }
+    rest.iter().copied().fold(best[0], larger)
+}
+
+/// The sum of `term` over the values.
+#[inline(always)]
+pub(super) fn total(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let ((whole, rest), mut sums) = (values.as_chunks::<LANES>(), [0.0; LANES]);
+    for x in whole {
+        sums = lanes!(i => sums[i] + term(x[i]));
+    }
+    rest.iter().fold(sum(sums), |total, &x| total + term(x))
+}
+
+/// Gives each row a mean of zero and a variance of one, and then `gamma`'s scale and `beta`'s shift.
+pub fn layer_norm(
+    isa: AnyIsa,
+    values: &mut [f32],
+    gamma: &[f32],
+    beta: Option<&[f32]>,
+    epsilon: f32,
+) {
+    let cols = gamma.len();
+    for_each_part(values, cols, 8, |_, part| {
+        with_isa!(isa, isa => isa.run(#[inline(always)] || for row in part.chunks_exact_mut(cols) {
+            let mean = total(row, |x| x) / cols as f32;
+            let variance = total(row, |x| (x - mean) * (x - mean)) / cols as f32;
+            let inverse = 1.0 / (variance + epsilon).sqrt();
+            for (value, gamma) in row.iter_mut().zip(gamma) {
+                *value = (*value - mean) * inverse * gamma;
+            }
+            for (value, beta) in row.iter_mut().zip(beta.unwrap_or_default()) {
+                *value += beta;
+            }
+        }));
+    });
+}

@@ -1,0 +1,155 @@
+//! Convolutions with a packed weight: on the packed product where that is faster, and else in float.
+
+use core::array::from_fn;
+
+use burn::backend::ops::{ConvOptions, ConvTransposeOptions, FloatTensorOps, ModuleOps};
+use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, Slice, TensorMetadata};
+use burn_std::PadMode;
+
+use super::View;
+use super::float::Float;
+use super::shield::member;
+use super::tuned::{self, filled, flex, floats};
+use crate::cpu::convolution::{Windows, convolve, convolve_transposed};
+use crate::cpu::{self, AnyIsa, Outputs, Projection};
+use crate::format::{Compute, Product};
+use crate::ops::{as_bytes, as_f32};
+
+/// With fewer outputs in a group, gathering a window costs more than the product saves.
+const FEW_OUTPUTS: usize = 16;
+/// With fewer inputs in a window, most of a step is padding.
+const FEW_INPUTS: usize = 24;
+/// A weight of at most this many values stays decoded once it has run in float.
+const KEPT_DECODED: usize = 128 * 1024;
+
+macro_rules! convolutions {
+    ($($name:ident: $packed:ident($options:ty),)*) => {$(
+        pub fn $name(input: Float, weight: Float, bias: Option<Float>, options: $options) -> Float {
+            let (input, bias) = (input.dense(), bias.map(Float::dense));
+            if let Some(output) = weight.view().and_then(|view| $packed(&input, view, &options)) {
+                return add_bias(output, bias).into();
+            }
+            let weight = decoded(weight);
+            member!(always $name(input, weight, bias, options)).into()
+        }
+    )*};
+}
+
+convolutions! {
+    conv1d: forward(ConvOptions<1>),
+    conv2d: forward(ConvOptions<2>),
+    conv3d: forward(ConvOptions<3>),
+    conv_transpose1d: transposed(ConvTransposeOptions<1>),
+    conv_transpose2d: transposed(ConvTransposeOptions<2>),
+    conv_transpose3d: transposed(ConvTransposeOptions<3>),
+}
+
+fn decoded(weight: Float) -> DispatchTensor {
+    match weight.view().filter(|view| view.shape.num_elements() <= KEPT_DECODED) {
+        Some(view) => view.decoded.get_or_init(|| tuned::contiguous(view.decode())).clone(),
+        None => weight.dense(),
+    }
+}
+
+fn add_bias(output: DispatchTensor, bias: Option<DispatchTensor>) -> DispatchTensor {
+    let (Some(bias), shape) = (bias, output.shape()) else { return output };
+    let planes = Shape::new([shape[0], shape[1], shape[2..].iter().product()]);
+    let bias = tuned::reshape(bias, Shape::new([1, shape[1], 1]));
+    Dispatch::float_reshape(tuned::add(tuned::reshape(output, planes), bias), shape)
+}
+
+/// The bytes of a weight on the CPU whose first axis is the first of its matrix.
+fn bytes_of<'a>(weight: &'a View, input: &DispatchTensor) -> Option<&'a [u8]> {
+    let suits = weight.is_bare()
+        && weight.matrix()?[0] == weight.shape[0]
+        && weight.compute != Compute::Fp8
+        && floats(input).is_some();
+    flex(&weight.words).filter(|_| suits).map(as_bytes)
+}
+
+fn forward<const N: usize>(
+    input: &DispatchTensor,
+    weight: &View,
+    options: &ConvOptions<N>,
+) -> Option<DispatchTensor> {
+    let (bytes, [filters, window]) = (bytes_of(weight, input)?, weight.matrix()?);
+    let (isa, shape, kernel) = (AnyIsa::selected(), input.shape(), &weight.shape[2..]);
+    let ConvOptions { stride, padding, dilation, groups } = *options;
+    let (outputs, product) = (filters / groups, Product::forward(weight.compute));
+    let multiplier = || cpu::multiplier(isa, &weight.layout, bytes, product, usize::MAX);
+    // Only the integer kernel can take a group's filters alone.
+    if weight.transposed
+        || outputs < FEW_OUTPUTS
+        || window < FEW_INPUTS
+        || groups > 1 && multiplier().is_none()
+    {
+        return None;
+    }
+    let image: [_; N] = from_fn(|axis| padding[axis].0 + shape[2 + axis] + padding[axis].1);
+    let count = |axis: usize| {
+        Some(image[axis].checked_sub(dilation[axis] * (kernel[axis] - 1) + 1)? / stride[axis] + 1)
+    };
+    let counts: Vec<_> = (0..N).map(count).collect::<Option<_>>()?;
+
+    let multiply = |group: usize, rows: &[f32], out: &mut [f32]| {
+        let Some(all) = multiplier().filter(|_| groups > 1) else {
+            return cpu::matmul(isa, &weight.layout, bytes, product, rows, out);
+        };
+        let (first, end) = (group * outputs, (group + 1) * outputs);
+        let taken = first - first % Outputs::ALIGN..end;
+        let mut sums = vec![0.0; rows.len() / window * taken.len()];
+        let weight = Box::new(Outputs(all, taken.clone()));
+        cpu::products(isa, &[Projection { weight, gate: None, bias: None }], rows, vec![&mut sums]);
+        for (out, sums) in out.chunks_exact_mut(outputs).zip(sums.chunks_exact(taken.len())) {
+            out.copy_from_slice(&sums[first - taken.start..]);
+        }
+    };
+    let padded = tuned::contiguous(padded(input.clone(), padding));
+    let (values, channels) = (as_f32(flex(&padded)?), [groups, weight.shape[1], outputs]);
+    let windows = Windows::new(&image, &counts, &stride, kernel, &dilation);
+    let shape = [&[shape[0], filters], &counts[..]].concat();
+    Some(filled(shape.into(), FloatDType::F32, |out| {
+        convolve(&values, channels, &windows, &multiply, out)
+    }))
+}
+
+fn padded<const N: usize>(input: DispatchTensor, padding: [(usize, usize); N]) -> DispatchTensor {
+    if padding == [(0, 0); N] {
+        return input;
+    }
+    let (padding, zeros) = (&[&[(0, 0); 2], &padding[..]].concat()[..], PadMode::Constant(0.0));
+    member!(float_pad(input, padding, zeros))
+}
+
+fn transposed<const N: usize>(
+    input: &DispatchTensor,
+    weight: &View,
+    options: &ConvTransposeOptions<N>,
+) -> Option<DispatchTensor> {
+    let (bytes, [inputs, _]) = (bytes_of(weight, input)?, weight.matrix()?);
+    let (shape, outputs, kernel) = (input.shape(), weight.shape[1], &weight.shape[2..]);
+    let ConvTransposeOptions { stride, padding, padding_out, dilation, groups } = *options;
+    let image: [_; N] = from_fn(|axis| {
+        (shape[2 + axis] - 1) * stride[axis]
+            + dilation[axis] * (kernel[axis] - 1)
+            + 1
+            + padding_out[axis]
+    });
+    if groups > 1 || inputs < FEW_INPUTS || (0..N).any(|axis| image[axis] <= 2 * padding[axis]) {
+        return None;
+    }
+    let product = Product { sums_rows: !weight.transposed, compute: weight.compute };
+    let multiply = |_, rows: &[f32], out: &mut [f32]| {
+        cpu::matmul(AnyIsa::selected(), &weight.layout, bytes, product, rows, out);
+    };
+    let input = tuned::contiguous(input.clone());
+    let values = as_f32(flex(&input)?);
+    let windows = Windows::new(&image, &shape[2..], &stride, kernel, &dilation);
+    let whole =
+        filled([&[shape[0], outputs], &image[..]].concat().into(), FloatDType::F32, |out| {
+            convolve_transposed(&values, [inputs, outputs], &windows, &multiply, out);
+        });
+    let inner = (0..N).map(|axis| Slice::from(padding[axis]..image[axis] - padding[axis]));
+    let slices: Vec<_> = [Slice::full(); 2].into_iter().chain(inner).collect();
+    Some(tuned::contiguous(Dispatch::float_slice(whole, &slices)))
+}

@@ -1,0 +1,54 @@
+//! A product of two thin matrices, which is only made once something needs its values.
+//!
+//! Burn's LoRA computes `weight + a · b` before it meets the input, and the gradient of that sum on
+//! the way back. Left as factors, neither ever takes the memory of the float weight.
+
+use std::sync::{Arc, OnceLock};
+
+use burn::backend::{DispatchTensor, Shape, TensorMetadata};
+
+use super::float::Float;
+use super::tuned;
+
+#[derive(Debug)]
+pub struct Factored {
+    factors: [DispatchTensor; 2],
+    product: OnceLock<DispatchTensor>,
+}
+
+impl Factored {
+    /// `left · right`, left as it is if the two take at most half the memory of the result.
+    pub fn product(left: DispatchTensor, right: DispatchTensor) -> Float {
+        match (&left.shape()[..], &right.shape()[..]) {
+            (&[rows, depth], &[_, cols])
+                if depth > 0 && 2 * depth * (rows + cols) <= rows * cols =>
+            {
+                Float::Factored(Arc::new(Self { factors: [left, right], product: OnceLock::new() }))
+            }
+            _ => tuned::matmul(left, right).into(),
+        }
+    }
+
+    pub fn left(&self) -> &DispatchTensor {
+        &self.factors[0]
+    }
+
+    pub fn shape(&self) -> Shape {
+        Shape::new([self.factors[0].shape()[0], self.factors[1].shape()[1]])
+    }
+
+    pub fn factors(&self) -> Option<[DispatchTensor; 2]> {
+        self.product.get().is_none().then(|| self.factors.clone())
+    }
+
+    pub fn into_dense(self: Arc<Self>) -> DispatchTensor {
+        if let Some(product) = self.product.get() {
+            return product.clone();
+        }
+        // Not `get_or_init`: a rayon worker that waits inside it can be handed a job that reads this.
+        let [left, right] = self.factors.clone();
+        let product = tuned::matmul(left, right);
+        let _ = self.product.set(product.clone());
+        product
+    }
+}

@@ -1,0 +1,234 @@
+//! A packed weight that passes for a float tensor.
+
+use std::sync::OnceLock;
+
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, TensorMetadata};
+use burn::tensor::{Device, Int, Tensor};
+
+use super::shield::{is_exposed, may_be_large, member, shielded, shielded_if};
+use super::tuned;
+use crate::PackedTensor;
+use crate::error::or_panic;
+use crate::format::{Compute, Layout, Product};
+use crate::ops::{PackedOps, Part, rounded_to_fp8};
+
+/// The columns that a GPU looks up at a time.
+const PICKED_AT_ONCE: usize = 64;
+
+/// Its values are those of a packed matrix, plus any `update`, `transposed` or not, laid out in
+/// `shape`. Where `shape` has more values than the matrix, its leading axes repeat it.
+#[derive(Clone, Debug)]
+pub struct View {
+    pub words: DispatchTensor,
+    /// A scheme's may have more axes than a matrix. Such a view can only be decoded.
+    pub layout: Layout,
+    pub transposed: bool,
+    pub shape: Shape,
+    pub dtype: FloatDType,
+    /// For the product that sums along the matrix's rows. The other one is exact.
+    pub compute: Compute,
+    /// Two factors, whose product is added to the matrix.
+    pub(super) update: Option<[DispatchTensor; 2]>,
+    /// The values of a small convolution's weight, which runs faster in float.
+    pub(super) decoded: OnceLock<DispatchTensor>,
+}
+
+fn transpose(matrix: DispatchTensor) -> DispatchTensor {
+    Dispatch::float_swap_dims(matrix, 0, 1)
+}
+
+impl View {
+    /// The matrix as it is.
+    pub fn new(words: DispatchTensor, layout: Layout, dtype: FloatDType, compute: Compute) -> Self {
+        let (shape, decoded) = (layout.dims().into(), OnceLock::new());
+        Self { words, layout, transposed: false, shape, dtype, compute, update: None, decoded }
+    }
+
+    /// Burn's own quantized tensors keep their activations in float.
+    pub(super) fn of_scheme(tensor: PackedTensor<Dispatch>, dtype: FloatDType) -> Self {
+        let PackedTensor { words, grid } = tensor;
+        let dims = grid.dims();
+        // The first axis that is longer than one makes the rows, as for filters or a batch of one.
+        let rows = dims.iter().copied().find(|&len| len > 1).unwrap_or(1);
+        let matrix = [rows, dims.iter().product::<usize>() / rows];
+        let grid = Some(&grid)
+            .filter(|_| dims.len() != 2)
+            .and_then(|grid| grid.reshaped(&matrix))
+            .unwrap_or(grid);
+        Self { shape: dims.into(), ..Self::new(words, Layout::Grid(grid), dtype, Compute::Exact) }
+    }
+
+    /// The rows and columns of the matrix as it is turned, if it is one and is not empty.
+    pub fn matrix(&self) -> Option<[usize; 2]> {
+        let [rows, cols] = self.layout.matrix();
+        let is_matrix = !matches!(&self.layout, Layout::Grid(grid) if grid.axes.len() != 2);
+        (is_matrix && rows * cols > 0).then_some(if self.transposed {
+            [cols, rows]
+        } else {
+            [rows, cols]
+        })
+    }
+
+    /// Whether it is the packed values and nothing else.
+    pub fn is_bare(&self) -> bool {
+        self.update.is_none() && !self.repeats()
+    }
+
+    fn repeats(&self) -> bool {
+        self.shape.num_elements() != self.layout.matrix().iter().product::<usize>()
+    }
+
+    /// The matrix, if the last two axes are its own.
+    pub(super) fn operand(&self) -> Option<[usize; 2]> {
+        self.matrix().filter(|matrix| self.shape.ends_with(matrix))
+    }
+
+    /// The same values in the same order.
+    pub fn with_shape(&self, shape: Shape) -> Self {
+        Self { shape, decoded: OnceLock::new(), ..self.clone() }
+    }
+
+    pub(super) fn reshaped(&self, shape: &Shape) -> Option<Self> {
+        Some(self.with_shape(shape.clone()))
+            .filter(|view| !view.repeats() || view.operand().is_some())
+    }
+
+    pub(super) fn expanded(&self, shape: &Shape) -> Option<Self> {
+        let view = self.with_shape(shape.clone());
+        (self.operand().is_some() && view.operand().is_some() && !shape.contains(&0))
+            .then_some(view)
+    }
+
+    pub(super) fn permuted(&self, order: &[usize]) -> Option<Self> {
+        let view =
+            self.with_shape(order.iter().map(|&axis| self.shape[axis]).collect::<Vec<_>>().into());
+        let (rank, turned) = (order.len(), |view| Self { transposed: !self.transposed, ..view });
+        if self.operand().is_some() {
+            match order[rank - 2..] {
+                [a, b] if [a, b] == [rank - 2, rank - 1] => return Some(view),
+                [a, b] if [b, a] == [rank - 2, rank - 1] => return Some(turned(view)),
+                _ => {}
+            }
+        }
+        let moved: Vec<_> = order.iter().copied().filter(|&axis| self.shape[axis] != 1).collect();
+        match moved[..] {
+            _ if self.repeats() => None,
+            _ if moved.is_sorted() => Some(view),
+            [a, b] if self.matrix() == Some([self.shape[b], self.shape[a]]) => Some(turned(view)),
+            _ => None,
+        }
+    }
+
+    /// A cast that rounds each value once only changes the label.
+    pub(super) fn cast(&self, dtype: FloatDType) -> Option<Self> {
+        let exact =
+            matches!(self.dtype, FloatDType::F32 | FloatDType::F64) && self.update.is_none();
+        (exact || dtype == self.dtype)
+            .then(|| Self { dtype, ..self.with_shape(self.shape.clone()) })
+    }
+
+    /// Plus the product of two factors, which has the view's shape.
+    pub(super) fn updated(&self, [left, right]: [DispatchTensor; 2]) -> Option<Self> {
+        let fits = self.is_bare() && self.matrix() == Some([left.shape()[0], right.shape()[1]]);
+        fits.then(|| Self {
+            update: Some(if self.transposed {
+                [right, left].map(transpose)
+            } else {
+                [left, right]
+            }),
+            ..self.with_shape(self.shape.clone())
+        })
+    }
+
+    /// The update's factors for the matrix, or for its transpose.
+    fn factors(&self, transposed: bool) -> Option<[DispatchTensor; 2]> {
+        let [left, right] = self.update.clone()?;
+        Some(if transposed { [right, left].map(transpose) } else { [left, right] })
+    }
+
+    pub(super) fn decode(&self) -> DispatchTensor {
+        shielded_if(is_exposed() && may_be_large(&[Some(self.shape.clone())]), || {
+            let (words, layout) = (self.words.clone(), self.layout.clone());
+            let mut values = Dispatch::packed_decode(words, layout, Part::Values(self.dtype));
+            if let Some([left, right]) = self.update.clone() {
+                values = Dispatch::float_add(values, tuned::matmul(left, right));
+            }
+            if self.transposed {
+                values = transpose(values);
+            }
+            match self.repeats() {
+                true => Dispatch::float_expand(values, self.shape.clone()),
+                false => Dispatch::float_reshape(values, self.shape.clone()),
+            }
+        })
+    }
+
+    /// `input · matrix + bias`, or with `turned` the same with the matrix's transpose.
+    pub(super) fn product(
+        &self,
+        turned: bool,
+        input: DispatchTensor,
+        bias: Option<DispatchTensor>,
+    ) -> DispatchTensor {
+        let sums_rows = self.transposed == turned;
+        let product =
+            Product { sums_rows, compute: if sums_rows { Compute::Exact } else { self.compute } };
+        let rounded = match product.compute {
+            Compute::Fp8 => shielded(|| {
+                let rows = Tensor::<2>::from_dispatch(tuned::as_rows(input.clone()));
+                let rows = or_panic(rounded_to_fp8(rows), "matmul").into_dispatch();
+                Dispatch::float_reshape(rows, input.shape())
+            }),
+            _ => input.clone(),
+        };
+        let output = tuned::packed_linear(rounded, &self.words, &self.layout, product, bias);
+        match self.factors(!sums_rows) {
+            Some([left, right]) => {
+                let change = tuned::matmul(tuned::matmul(tuned::as_rows(input), left), right);
+                let change = Dispatch::float_reshape(change, output.shape());
+                tuned::add(output, change)
+            }
+            None => output,
+        }
+    }
+
+    /// The matrix's rows or, along axis 1, its columns, each as a row.
+    pub(super) fn select(&self, axis: usize, indices: DispatchTensor) -> DispatchTensor {
+        let (columns, part) = ((axis == 1) != self.transposed, Part::Values(self.dtype));
+        let rows =
+            |layout| Dispatch::packed_rows(self.words.clone(), layout, indices.clone(), part);
+        let values = match &self.layout {
+            Layout::Grid(grid) => {
+                let grid = if columns { grid.swapped(0, 1) } else { Some(grid.clone()) };
+                shielded(|| rows(Layout::Grid(grid.expect("a block can have two axes"))))
+            }
+            layout if !columns => rows(layout.clone()),
+            layout => tuned::packed_columns(&self.words, layout, &indices, self.dtype)
+                .unwrap_or_else(|| self.picked_columns(indices.clone())),
+        };
+        match self.factors(columns) {
+            Some([left, right]) => {
+                let axis = 0;
+                tuned::add(values, tuned::matmul(member!(float_select(left, axis, indices)), right))
+            }
+            None => values,
+        }
+    }
+
+    /// Columns as the product with rows that hold a single one, which any backend has a kernel for.
+    fn picked_columns(&self, indices: DispatchTensor) -> DispatchTensor {
+        let (cols, device) = (self.layout.matrix()[1], Device::new(self.words.device()));
+        let indices = Tensor::<1, Int>::from_dispatch(indices);
+        let all =
+            Tensor::<1, Int>::arange(0..cols as i64, (&device, indices.dtype())).unsqueeze::<2>();
+        let pick = |indices: Tensor<1, Int>| {
+            let shape = [indices.dims()[0], cols];
+            let ones = indices.unsqueeze_dim::<2>(1).expand(shape).equal(all.clone().expand(shape));
+            let ones = ones.float().cast(self.dtype).into_dispatch();
+            let product = Product::forward(Compute::Exact);
+            Dispatch::packed_matmul(ones, self.words.clone(), self.layout.clone(), product)
+        };
+        Dispatch::float_cat(indices.split(PICKED_AT_ONCE, 0).into_iter().map(pick).collect(), 0)
+    }
+}

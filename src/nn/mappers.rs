@@ -1,0 +1,77 @@
+//! What the functions that a `Param` runs on saving and loading say about it.
+//!
+//! They are the only sign of `LinearLayout::Col`. They are also the only part of a parameter that
+//! outlasts a load, so a float layer's [`Compute`] waits in one until the layer is packed.
+
+use std::cell::Cell;
+use std::convert::identity;
+
+use burn::module::{Module, Param, ParamMapper};
+use burn::tensor::Tensor;
+
+use crate::Compute;
+
+thread_local! {
+    static NOTED: Cell<Option<Compute>> = const { Cell::new(None) };
+}
+
+/// The parameter with a value. A lazy one gets zeros that take no memory, and stays lazy elsewhere.
+pub fn initialized<const D: usize>(param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+    if param.is_initialized() {
+        return param;
+    }
+    let (zeros, id) =
+        (Tensor::<D>::zeros([1; D], &param.lazy_device()).expand(param.lazy_shape()), param.id);
+    param.transform_for_load(zeros, id)
+}
+
+/// The parameter's functions and a tensor of its shape to try them on, if it has any.
+fn of<const D: usize>(param: &Param<Tensor<D>>) -> Option<(ParamMapper<Tensor<D>>, Tensor<D>)> {
+    // Burn tells in no other way, and this spares most parameters a trial on their device.
+    if format!("{param:?}").contains("save: false") {
+        return None;
+    }
+    let (_, values, mapper) = initialized(param.clone()).consume();
+    let mut first = [1; D];
+    first[D - 1] = values.dims()[D - 1];
+    let ramp = Tensor::arange(0..first[D - 1] as i64, &values.device().without_autodiff()).float();
+    Some((mapper, ramp.reshape(first).expand(values.shape())))
+}
+
+/// Whether a matrix is saved as its transpose.
+pub fn stores_transposed<const D: usize>(param: &Param<Tensor<D>>) -> bool {
+    of(param).is_some_and(|(mapper, ramp)| {
+        let (dims, saved) = (ramp.dims(), mapper.on_save(ramp));
+        // In a square the ramp then runs down, so the first row is all zeros.
+        let is_flat = |saved: Tensor<D>| saved.narrow(0, 0, 1).sum().into_scalar::<f32>() == 0.0;
+        saved.dims() != dims || dims[D - 1] > 1 && is_flat(saved)
+    })
+}
+
+/// The weight of a `LinearLayout::Col` layer as `[outputs, inputs]`, which it then saves and loads as it is.
+pub fn as_stored(param: Param<Tensor<2>>) -> Param<Tensor<2>> {
+    let turn = |values: Tensor<2>| {
+        let tracked = values.is_require_grad();
+        values.transpose().detach().set_require_grad(tracked)
+    };
+    param.materialize().init_mapper(turn).load_mapper(identity).save_mapper(identity)
+}
+
+pub fn noted_compute<const D: usize>(param: &Param<Tensor<D>>) -> Option<Compute> {
+    let (mapper, ramp) = of(param)?;
+    NOTED.set(None);
+    mapper.on_save(ramp);
+    NOTED.take()
+}
+
+pub fn with_noted_compute<const D: usize>(
+    param: Param<Tensor<D>>,
+    compute: Compute,
+) -> Param<Tensor<D>> {
+    let earlier = of(&param).map(|(mapper, _)| mapper).unwrap_or_default();
+    param.save_mapper(move |values| {
+        let values = earlier.on_save(values);
+        NOTED.set(Some(compute));
+        values
+    })
+}

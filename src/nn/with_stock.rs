@@ -1,0 +1,302 @@
+//! Shows Burn's own layers to a mapper or a store as this crate's layers show themselves.
+
+use std::collections::HashMap;
+
+use burn::module::{
+    Flag, Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer,
+};
+use burn::tensor::{Bool, Device, Int, Tensor};
+
+use super::adapter::{self, Attached};
+use super::walk::{Weights, marker, offer, with_offered};
+use super::{Weight, stored};
+
+/// The type that Burn gives the module around what it has attached to a parameter.
+const ATTACHMENT: &str = "Reparameterization";
+
+/// Maps a module, and offers each matrix among its parameters as a [`Weight`] first.
+pub fn map_with_stock<M: Module>(module: M, mapper: &mut impl ModuleMapper) -> M {
+    map(module, mapper, false)
+}
+
+fn map<M: Module>(module: M, inner: &mut impl ModuleMapper, as_stored: bool) -> M {
+    // A mapper meets a parameter before what is attached to it, so that takes a pass of its own.
+    let mut found = Attachments::default();
+    let module = module.map(&mut found);
+    let (trail, attachments) = (Trail::default(), found.by_path);
+    let mut mapper = Mapper { inner, as_stored, trail, attachments, next: None, emptied: false };
+    let module = module.map(&mut mapper);
+    // That is the only way to take empty adapters off, and it would merge any others.
+    let only_empty = mapper.attachments.values().all(|one| matches!(one, Some(Attached(None))));
+    if mapper.emptied && only_empty { module.materialize() } else { module }
+}
+
+/// Where a walk is.
+#[derive(Default)]
+struct Trail {
+    /// The name and the container of each module entered.
+    modules: Vec<(String, String)>,
+    /// The depth of the weight of one of this crate's layers, which announces itself.
+    own_weight: Option<usize>,
+}
+
+impl Trail {
+    fn enter(&mut self, name: &str, container: &str) {
+        self.modules.push((name.to_owned(), container.to_owned()));
+    }
+
+    fn exit(&mut self) {
+        let (_, container) = self.modules.pop().expect("a module was entered");
+        if container == marker::<Weight>() {
+            self.own_weight = Some(self.modules.len());
+        } else if self.own_weight == Some(self.modules.len()) {
+            self.own_weight = None;
+        }
+    }
+
+    fn path(&self) -> String {
+        Vec::from_iter(self.modules.iter().map(|(name, _)| name.as_str())).join(".")
+    }
+
+    /// The last name and container.
+    fn field(&self) -> (&str, &str) {
+        self.modules.last().map_or(("", ""), |(name, container)| (name, container))
+    }
+
+    fn may_be_stock(&self) -> bool {
+        let is_adapter =
+            |(_, container): &(_, String)| [ATTACHMENT, adapter::CONTAINER].contains(&&**container);
+        self.own_weight.is_none() && !self.modules.iter().any(is_adapter)
+    }
+
+    /// Whether it is in an adapter on a stock layer, which is shown beside the weight instead.
+    fn is_hidden(&self) -> bool {
+        let is_attached = |(name, container): &(String, String)| {
+            container == ATTACHMENT && name == Attached::NAME
+        };
+        self.own_weight.is_none() && self.modules.iter().any(is_attached)
+    }
+}
+
+/// What is attached to each parameter: one of this crate's adapters, or `None` for anything else.
+#[derive(Default)]
+struct Attachments {
+    trail: Trail,
+    by_path: HashMap<String, Option<Attached>>,
+    last: String,
+}
+
+impl ModuleMapper for Attachments {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        if container == ATTACHMENT {
+            self.last = self.trail.path();
+            self.by_path.insert(self.last.clone(), None);
+        }
+        with_offered(container, |attached: &mut Attached| {
+            self.by_path.insert(self.last.clone(), Some(attached.clone()));
+        });
+        self.trail.enter(name, container);
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.trail.exit();
+    }
+}
+
+struct Attach(Option<Attached>);
+
+impl Reparameterizer for Attach {
+    type Reparam = Attached;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        _: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<Attached>) {
+        (param, self.0.take())
+    }
+}
+
+/// Runs `$body` with the walk one level up, beside the parameter that it is at.
+macro_rules! beside {
+    ($walk:ident, $body:expr) => {{
+        let field = $walk.trail.modules.last();
+        field.inspect(|(name, container)| $walk.inner.exit_module(name, container));
+        let result = $body;
+        field.inspect(|(name, container)| $walk.inner.enter_module(name, container));
+        result
+    }};
+}
+
+/// Follows the walk, and passes on what is not hidden.
+macro_rules! follow {
+    (enter $walk:ident, $name:ident, $container:ident) => {{
+        $walk.trail.enter($name, $container);
+        if !$walk.trail.is_hidden() {
+            $walk.inner.enter_module($name, $container);
+        }
+    }};
+    (exit $walk:ident, $name:ident, $container:ident) => {{
+        if !$walk.trail.is_hidden() {
+            $walk.inner.exit_module($name, $container);
+        }
+        $walk.trail.exit();
+    }};
+}
+
+struct Mapper<'a, M> {
+    inner: &'a mut M,
+    /// Whether a packed weight is shown as its stored bytes, and not as floats.
+    as_stored: bool,
+    trail: Trail,
+    attachments: HashMap<String, Option<Attached>>,
+    /// What is to take the place of the adapter that comes next.
+    next: Option<Attached>,
+    emptied: bool,
+}
+
+impl<M: ModuleMapper> ModuleMapper for Mapper<'_, M> {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        with_offered(container, |attached: &mut Attached| {
+            self.next.take().into_iter().for_each(|next| *attached = next);
+        });
+        follow!(enter self, name, container);
+    }
+
+    fn exit_module(&mut self, name: &str, container: &str) {
+        follow!(exit self, name, container);
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if self.trail.is_hidden() {
+            return param;
+        }
+        let (name, container) = self.trail.field();
+        let attachment = self.attachments.get_mut(&self.trail.path());
+        let is_foreign = matches!(attachment, Some(None));
+        let weight = self
+            .trail
+            .may_be_stock()
+            .then(|| Weight::of_param(container, name, &param, is_foreign));
+        let Some(mut weight) = weight.flatten() else { return self.inner.map_float(param) };
+        weight.adapter = attachment.as_deref().cloned().flatten().and_then(|attached| attached.0);
+
+        let mut weight = beside!(self, offer(weight, name, self.inner));
+        let param = if self.as_stored && weight.packed().is_some() {
+            weight = stored::map(weight, self.inner);
+            weight.update(param)
+        } else {
+            self.inner.map_float(weight.update(param))
+        };
+        let adapter = beside!(self, weight.adapter.map(|adapter| adapter.map(self.inner)));
+        match attachment {
+            Some(Some(attached)) => {
+                self.emptied |= attached.0.is_some() && adapter.is_none();
+                attached.0 = adapter;
+                self.next = Some(attached.clone());
+                param
+            }
+            None if adapter.is_some() => {
+                self.attachments.insert(self.trail.path(), Some(Attached(adapter.clone())));
+                param.apply_reparameterization(Attach(Some(Attached(adapter))))
+            }
+            _ => param,
+        }
+    }
+
+    fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
+        self.inner.map_int(param)
+    }
+
+    fn map_bool<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D, Bool>>,
+    ) -> Param<Tensor<D, Bool>> {
+        self.inner.map_bool(param)
+    }
+
+    fn map_flag(&mut self, flag: Param<Flag>) -> Param<Flag> {
+        self.inner.map_flag(flag)
+    }
+}
+
+struct Visitor<'a, V> {
+    inner: &'a mut V,
+    trail: Trail,
+    /// The stock ones, by the names of their parameters.
+    weights: HashMap<String, Weight>,
+}
+
+impl<V: ModuleVisitor> ModuleVisitor for Visitor<'_, V> {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        follow!(enter self, name, container);
+    }
+
+    fn exit_module(&mut self, name: &str, container: &str) {
+        follow!(exit self, name, container);
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let weight = self.weights.get(&self.trail.path());
+        match weight.filter(|weight| weight.packed().is_some()) {
+            Some(weight) => stored::visit(weight, self.inner),
+            None if self.trail.is_hidden() => {}
+            None => self.inner.visit_float(param),
+        }
+        if let Some(adapter) = weight.and_then(|weight| weight.adapter.as_ref()) {
+            beside!(self, adapter.visit(self.inner));
+        }
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        self.inner.visit_int(param);
+    }
+
+    fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
+        self.inner.visit_bool(param);
+    }
+
+    fn visit_flag(&mut self, flag: &Param<Flag>) {
+        self.inner.visit_flag(flag);
+    }
+}
+
+/// A module whose stock layers show a store their packed bytes, as `QLinear` does.
+#[derive(Clone, Debug)]
+pub struct Presented<M>(pub M);
+
+impl<M: Module> Module for Presented<M> {
+    fn collect_devices(&self, devices: Vec<Device>) -> Vec<Device> {
+        self.0.collect_devices(devices)
+    }
+
+    fn fork(self, device: &Device) -> Self {
+        Self(self.0.fork(device))
+    }
+
+    fn to_device(self, device: &Device) -> Self {
+        Self(self.0.to_device(device))
+    }
+
+    fn train(self) -> Self {
+        Self(self.0.train())
+    }
+
+    fn valid(&self) -> Self {
+        Self(self.0.valid())
+    }
+
+    fn materialize(self) -> Self {
+        Self(self.0.materialize())
+    }
+
+    fn visit<V: ModuleVisitor>(&self, inner: &mut V) {
+        let stock = self.0.weights().into_iter().filter(|(_, weight)| weight.is_stock());
+        let weights = stock.map(|(path, weight)| (weight.name(&path), weight)).collect();
+        self.0.visit(&mut Visitor { inner, trail: Trail::default(), weights });
+    }
+
+    fn map<N: ModuleMapper>(self, mapper: &mut N) -> Self {
+        Self(map(self.0, mapper, true))
+    }
+}

@@ -1,0 +1,48 @@
+//! Packed matrices as the float tensors of [`crate::device`], with their memory shared.
+
+use burn::tensor::{FloatDType, Tensor};
+
+use super::QTensor;
+use crate::Compute;
+use crate::device::{View, from_view, to_view};
+
+/// What a packed float tensor is made of.
+pub struct Parts {
+    pub matrix: QTensor,
+    /// Whether the tensor holds the matrix's transpose.
+    pub transposed: bool,
+    pub compute: Compute,
+}
+
+impl Parts {
+    /// The matrix of which the tensor holds the transpose, or else the matrix that it holds.
+    pub fn turned(self, transposed: bool) -> Option<QTensor> {
+        if transposed == self.transposed { Some(self.matrix) } else { self.matrix.transpose().ok() }
+    }
+}
+
+impl QTensor<2> {
+    /// A float tensor that stays packed. The matrix must be on one of this crate's devices.
+    pub(crate) fn as_float<const D: usize>(
+        &self,
+        transposed: bool,
+        dims: [usize; D],
+        dtype: FloatDType,
+        compute: Compute,
+    ) -> Tensor<D> {
+        let words = self.words.clone().without_autodiff().into_dispatch();
+        let mut view = View::new(words, self.layout.clone(), dtype, compute);
+        (view.transposed, view.shape) = (transposed, dims.into());
+        from_view(view, &self.device())
+    }
+
+    /// The matrix behind a tensor that is packed, if the tensor's first axis is one of the matrix's.
+    pub(crate) fn behind<const D: usize>(tensor: &Tensor<D>) -> Option<Parts> {
+        let view = to_view(tensor).filter(View::is_bare)?;
+        view.matrix().filter(|matrix| matrix[0] == view.shape[0])?;
+        let (words, dims) = (Tensor::from_dispatch(view.words), view.layout.matrix());
+        let matrix =
+            Self { words, layout: view.layout, dims, group: None }.moved_to(&tensor.device());
+        Some(Parts { matrix, transposed: view.transposed, compute: view.compute })
+    }
+}

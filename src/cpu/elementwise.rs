@@ -9,23 +9,23 @@ use crate::format::{LANES, Lanes, lanes};
 /// The values that one thread takes at a time.
 const PATCH: usize = 8 * 1024;
 
-/// `e^x` within two units in the last place for `x` up to 88, zero below -87, and NaN for NaN.
+/// `e^x` within two units in the last place from -87 to 88, zero below -88, and NaN for NaN.
 #[inline(always)]
-pub fn exp<I: Isa>(isa: I, x: Lanes) -> Lanes {
+pub fn exp<I: Isa>(isa: I, x: I::Float) -> I::Float {
     // 1.5 * 2^23 + 127: a sum with it has no fraction, and a biased exponent in its low bits.
     const SHIFTER: f32 = 12_583_039.0;
     const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
-    let held = isa.load(&lanes!(i => x[i].clamp(-87.0, 88.0)));
-    let shifted =
-        isa.store(isa.mul_add(held, isa.splat(core::f32::consts::LOG2_E), isa.splat(SHIFTER)));
-    let whole = isa.load(&lanes!(i => SHIFTER - shifted[i]));
-    let rest = isa.mul_add(whole, isa.splat(LN_2[1]), isa.mul_add(whole, isa.splat(LN_2[0]), held));
+    // At -88 that exponent is zero, and so is the power.
+    let held = isa.min(isa.splat(88.0), isa.max(isa.splat(-88.0), x));
+    let shifted = isa.mul_add(held, isa.splat(core::f32::consts::LOG2_E), isa.splat(SHIFTER));
+    let whole = isa.add(shifted, isa.splat(-SHIFTER));
+    let rest =
+        isa.mul_add(whole, isa.splat(-LN_2[1]), isa.mul_add(whole, isa.splat(-LN_2[0]), held));
     let mut series = isa.splat(1.0 / 720.0);
     for factor in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
         series = isa.mul_add(series, rest, isa.splat(factor));
     }
-    let series = isa.store(series);
-    lanes!(i => if x[i] < -87.0 { 0.0 } else { series[i] * f32::from_bits(shifted[i].to_bits() << 23) })
+    isa.mul(series, isa.reinterpret(isa.shift_left(isa.bits(shifted), 23)))
 }
 
 #[inline(always)]
@@ -44,8 +44,10 @@ pub fn gate<I: Isa>(isa: I, gates: &[Vector], values: &mut [Vector]) {
         #[inline(always)]
         || {
             for (Vector(gate), Vector(value)) in gates.iter().zip(values) {
-                let decay = exp(isa, lanes!(i => -gate[i]));
-                *value = lanes!(i => gate[i] / (1.0 + decay[i]) * value[i]);
+                let gate = isa.load(gate);
+                let decay = exp(isa, isa.mul(gate, isa.splat(-1.0)));
+                let silu = isa.div(gate, isa.add(isa.splat(1.0), decay));
+                *value = isa.store(isa.mul(silu, isa.load(value)));
             }
         },
     );

@@ -3,6 +3,7 @@
 mod adapters;
 mod bad_files;
 mod checkpoints;
+mod device;
 mod files;
 mod formats;
 mod layers;

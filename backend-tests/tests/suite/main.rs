@@ -22,6 +22,7 @@ fn main() {
             .into_iter()
             .filter(forwarded)
             .collect(),
+        trials::<burn::backend::Dispatch>("device", burn_quant::device().as_dispatch().clone()),
         #[cfg(feature = "gpu")]
         gpu::trials(),
     ]);

@@ -160,7 +160,7 @@ fn soften<I: Isa>(isa: I, scores: &mut [[Vector; ROWS]], visible: [usize; ROWS])
         }
         let (peak, mut total) = (peaks.into_iter().fold(f32::NEG_INFINITY, f32::max), [0.0; LANES]);
         for scores in scores {
-            scores[r].0 = exp(isa, lanes!(i => scores[r].0[i] - peak));
+            scores[r].0 = isa.store(exp(isa, isa.add(isa.load(&scores[r].0), isa.splat(-peak))));
             total = lanes!(i => total[i] + scores[r].0[i]);
         }
         totals[r] = sum(total);

@@ -86,7 +86,7 @@ impl Attention<'_> {
                 if let Some(bias) = &bias {
                     bias.combine_row(token, row, |score, bias| score + bias);
                 }
-                let largest = largest(padded).max(f32::MIN);
+                let largest = largest(isa, padded).max(f32::MIN);
                 padded.iter_mut().for_each(|score| *score -= largest);
                 exp_all(isa, padded);
                 let total = total(padded, |weight| weight);

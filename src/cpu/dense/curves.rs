@@ -5,7 +5,7 @@
 use super::rows::for_each_part;
 use crate::cpu::elementwise::exp;
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
-use crate::format::{LANES, Lanes, lanes};
+use crate::format::LANES;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Curve {
@@ -38,50 +38,64 @@ const ERF: [f32; 5] =
 const TANH: [f32; 6] =
     [-0.005_863_145_5, 0.020_763_528, -0.053_771_83, 0.133_317_29, -0.333_332_84, 1.0];
 
+const SIGN: u32 = 1 << 31;
+
 #[inline(always)]
-fn polynomial<I: Isa, const N: usize>(isa: I, factors: [f32; N], x: Lanes) -> Lanes {
-    let (x, mut sum) = (isa.load(&x), isa.splat(factors[0]));
+fn polynomial<I: Isa, const N: usize>(isa: I, factors: [f32; N], x: I::Float) -> I::Float {
+    let mut sum = isa.splat(factors[0]);
     for &factor in &factors[1..] {
         sum = isa.mul_add(sum, x, isa.splat(factor));
     }
-    isa.store(sum)
+    sum
+}
+
+#[inline(always)]
+fn abs<I: Isa>(isa: I, x: I::Float) -> I::Float {
+    isa.reinterpret(isa.and(isa.bits(x), isa.splat_int(!SIGN)))
 }
 
 /// `|x|`, up to the end of the tail, and the chance that a normal value lies beyond it on either side.
 #[inline(always)]
-fn tails<I: Isa>(isa: I, x: Lanes) -> (Lanes, Lanes) {
-    let size = lanes!(i => if x[i].abs() > TAIL_END { TAIL_END } else { x[i].abs() });
+fn tails<I: Isa>(isa: I, x: I::Float) -> (I::Float, I::Float) {
+    let size = isa.min(isa.splat(TAIL_END), abs(isa, x));
     (size, exp(isa, polynomial(isa, LOG_TAIL, size)))
 }
 
 /// An odd function that is `1 - gap` in size, away from zero.
 #[inline(always)]
-fn odd<I: Isa, const N: usize>(isa: I, near_zero: [f32; N], x: Lanes, gap: Lanes) -> Lanes {
-    let slope = polynomial(isa, near_zero, lanes!(i => x[i] * x[i]));
-    lanes!(i => if x[i].abs() < NEAR_ZERO { x[i] * slope[i] } else { (1.0 - gap[i]).copysign(x[i]) })
+fn odd<I: Isa, const N: usize>(
+    isa: I,
+    near_zero: [f32; N],
+    x: I::Float,
+    gap: I::Float,
+) -> I::Float {
+    let near = isa.mul(x, polynomial(isa, near_zero, isa.mul(x, x)));
+    let size = isa.bits(isa.mul_add(gap, isa.splat(-1.0), isa.splat(1.0)));
+    let far = isa.reinterpret(isa.xor(size, isa.and(isa.bits(x), isa.splat_int(SIGN))));
+    isa.if_less(abs(isa, x), isa.splat(NEAR_ZERO), near, far)
 }
 
 #[inline(always)]
-fn gelu<I: Isa>(isa: I, x: Lanes) -> Lanes {
+fn gelu<I: Isa>(isa: I, x: I::Float) -> I::Float {
     let (size, tails) = tails(isa, x);
-    lanes!(i => (if x[i] < 0.0 { 0.0 } else { x[i] }) - 0.5 * size[i] * tails[i])
+    isa.mul_add(isa.mul(size, isa.splat(-0.5)), tails, isa.max(isa.splat(0.0), x))
 }
 
 #[inline(always)]
-fn erf<I: Isa>(isa: I, x: Lanes) -> Lanes {
-    odd(isa, ERF, x, tails(isa, lanes!(i => x[i] * core::f32::consts::SQRT_2)).1)
+fn erf<I: Isa>(isa: I, x: I::Float) -> I::Float {
+    odd(isa, ERF, x, tails(isa, isa.mul(x, isa.splat(core::f32::consts::SQRT_2))).1)
 }
 
 #[inline(always)]
-fn sigmoid<I: Isa>(isa: I, x: Lanes) -> Lanes {
-    let decay = exp(isa, lanes!(i => -x[i].abs()));
-    lanes!(i => (if x[i] < 0.0 { decay[i] } else { 1.0 }) / (1.0 + decay[i]))
+fn sigmoid<I: Isa>(isa: I, x: I::Float) -> I::Float {
+    let (decay, one) = (exp(isa, isa.mul(abs(isa, x), isa.splat(-1.0))), isa.splat(1.0));
+    isa.div(isa.if_less(x, isa.splat(0.0), decay, one), isa.add(one, decay))
 }
 
 #[inline(always)]
-fn tanh<I: Isa>(isa: I, x: Lanes) -> Lanes {
-    let decay = exp(isa, lanes!(i => -2.0 * x[i].abs()));
-    odd(isa, TANH, x, lanes!(i => 2.0 * decay[i] / (1.0 + decay[i])))
+fn tanh<I: Isa>(isa: I, x: I::Float) -> I::Float {
+    let decay = exp(isa, isa.mul(abs(isa, x), isa.splat(-2.0)));
+    odd(isa, TANH, x, isa.div(isa.add(decay, decay), isa.add(isa.splat(1.0), decay)))
 }
 
 pub fn apply_curve(isa: AnyIsa, curve: Curve, values: &mut [f32]) {
@@ -100,15 +114,20 @@ pub fn apply_curve(isa: AnyIsa, curve: Curve, values: &mut [f32]) {
     }
 }
 
-fn by_vector<I: Isa>(isa: I, values: &mut [f32], curve: impl Fn(Lanes) -> Lanes) {
-    let ((whole, rest), mut last) = (values.as_chunks_mut(), [[0.0; LANES]]);
+fn by_vector<I: Isa>(isa: I, values: &mut [f32], curve: impl Fn(I::Float) -> I::Float) {
+    // A curve is one long chain of steps, so the processor is given two at once.
+    let ((whole, rest), mut last) = (values.as_chunks_mut(), [[0.0; 2 * LANES]]);
     last[0][..rest.len()].copy_from_slice(rest);
-    for vectors in [whole, &mut last] {
+    for pairs in [whole, &mut last[..rest.len().min(1)]] {
         isa.run(
             #[inline(always)]
             || {
-                for x in vectors {
-                    *x = curve(*x);
+                for pair in pairs {
+                    let [a, b] = bytemuck::cast(*pair);
+                    *pair = bytemuck::cast([
+                        isa.store(curve(isa.load(&a))),
+                        isa.store(curve(isa.load(&b))),
+                    ]);
                 }
             },
         );

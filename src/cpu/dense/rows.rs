@@ -68,7 +68,7 @@ fn softmax_rows<I: Isa>(isa: I, values: &mut [f32], cols: usize) {
         #[inline(always)]
         || {
             for row in values.chunks_exact_mut(cols) {
-                let largest = largest(row);
+                let largest = largest(isa, row);
                 for value in row {
                     *value -= largest;
                 }
@@ -88,29 +88,33 @@ fn softmax_rows<I: Isa>(isa: I, values: &mut [f32], cols: usize) {
 pub(super) fn exp_all<I: Isa>(isa: I, values: &mut [f32]) {
     let (whole, rest) = values.as_chunks_mut();
     for x in whole {
-        *x = exp(isa, *x);
+        *x = isa.store(exp(isa, isa.load(x)));
     }
     if !rest.is_empty() {
         let mut last = [0.0; LANES];
         last[..rest.len()].copy_from_slice(rest);
-        rest.copy_from_slice(&exp(isa, last)[..rest.len()]);
+        rest.copy_from_slice(&isa.store(exp(isa, isa.load(&last)))[..rest.len()]);
     }
 }
 
-/// The largest value that is not NaN.
+/// The largest value, or any if one is NaN.
 #[inline(always)]
-pub(super) fn largest(values: &[f32]) -> f32 {
-    let larger = |a: f32, b: f32| if b > a { b } else { a };
-    let ((whole, rest), mut best) = (values.as_chunks::<LANES>(), [f32::NEG_INFINITY; LANES]);
-    for x in whole {
-        best = lanes!(i => larger(best[i], x[i]));
+pub(super) fn largest<I: Isa>(isa: I, values: &[f32]) -> f32 {
+    let larger = |a: f32, b: f32| if a > b { a } else { b };
+    let Some(last) = values.last_chunk() else {
+        return values.iter().copied().fold(f32::NEG_INFINITY, larger);
+    };
+    let mut best = isa.load(last);
+    for x in values.as_chunks().0 {
+        best = isa.max(best, isa.load(x));
     }
+    let mut best = isa.store(best);
     for half in [8, 4, 2, 1] {
         for i in 0..half {
             best[i] = larger(best[i], best[half + i]);
         }
     }
-    rest.iter().copied().fold(best[0], larger)
+    best[0]
 }
 
 /// The sum of `term` over the values.

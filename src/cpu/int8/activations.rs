@@ -33,14 +33,21 @@ pub enum Term {
 pub struct Rounding {
     pub group: usize,
     pub term: Term,
+    /// Whether the scale keeps the sum of each pair of neighbours within ±127 too. Their products
+    /// with two whole unsigned bytes then fit 16 bits, which spares AVX2 a quarter of its work.
+    pub bounds_pairs: bool,
 }
 
 impl Step {
     #[inline(always)]
     fn new<I: Isa>(isa: I, values: &[f32; STEP], rounding: Rounding) -> Self {
-        let (scale, inverse) = match isa.peak(values) {
+        let (peak, level) = match rounding.bounds_pairs {
+            true => (isa.half_pair_peak(values), 63.5),
+            false => (isa.peak(values), 127.0),
+        };
+        let (scale, inverse) = match peak {
             ..SMALLEST => (0.0, 0.0),
-            peak @ ..=f32::MAX => (peak / 127.0, 127.0 / peak),
+            ..=f32::MAX => (peak / level, level / peak),
             _ => return Self { scale: f32::NAN, ..Self::zeroed() },
         };
         Self::with_terms(isa, isa.round_to_bytes(values, inverse), scale, rounding)
@@ -83,34 +90,29 @@ pub fn quantize<I: Isa>(
     bands::build(rows, steps, tallest, threads_for(4 * input.len()), |band, out| {
         let rows = input[band.first * cols..].chunks_exact(cols).take(band.rows);
         for (index, row) in rows.enumerate() {
-            let out = out[index..].iter_mut().step_by(band.height);
             isa.run(
                 #[inline(always)]
-                || quantize_row(isa, row, rounding, out),
+                || quantize_row(isa, row, rounding, &mut out[index..], band.height),
             );
         }
     })
 }
 
+/// The row's steps lie `stride` apart.
 #[inline(always)]
-fn quantize_row<'a, I: Isa>(
-    isa: I,
-    row: &[f32],
-    rounding: Rounding,
-    mut out: impl Iterator<Item = &'a mut Step>,
-) {
+fn quantize_row<I: Isa>(isa: I, row: &[f32], rounding: Rounding, out: &mut [Step], stride: usize) {
     let (whole, rest) = row.as_chunks();
-    for (values, out) in whole.iter().zip(&mut out) {
-        *out = Step::new(isa, values, rounding);
+    for (index, values) in whole.iter().enumerate() {
+        out[index * stride] = Step::new(isa, values, rounding);
     }
-    if let Some(out) = out.next() {
+    if !rest.is_empty() {
         let mut values = [0.0; STEP];
         values[..rest.len()].copy_from_slice(rest);
-        *out = Step::new(isa, &values, rounding);
+        out[whole.len() * stride] = Step::new(isa, &values, rounding);
     }
 }
 
-/// The same activations, for a format that needs other terms.
+/// The same activations, for a format that needs other terms and the same scales.
 pub fn with_other_terms<I: Isa>(isa: I, steps: &[Step], rounding: Rounding) -> Vec<Step> {
     let mut steps = steps.to_vec();
     isa.run(

@@ -7,7 +7,7 @@ use super::{Multiplier, Pair, Scratch};
 use crate::cpu::bands::Band;
 use crate::cpu::float::Vector;
 use crate::cpu::isa::{Dots, Isa};
-use crate::cpu::unpack::Stored;
+use crate::cpu::unpack::{Stored, narrow_offset};
 use crate::format::{Described, STEP, Tile, Tiles};
 
 /// The bands from which a panel saves more unpacking than its stores and loads cost.
@@ -65,7 +65,9 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
     }
 
     fn rounding(&self) -> Rounding {
-        Rounding { group: W::Format::SPEC.group, term: const { term::<D>(&W::Format::SPEC) } }
+        let spec = const { &W::Format::SPEC };
+        let bounds_pairs = D::NARROW_SUMS && narrow_offset(spec).is_none();
+        Rounding { group: spec.group, term: const { term::<D>(&W::Format::SPEC) }, bounds_pairs }
     }
 
     fn multiply(

@@ -8,7 +8,7 @@ mod sums;
 
 use core::ops::Range;
 
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Zeroable, cast_ref};
 
 use self::activations::{Rounding, Step};
 use super::AnyIsa;
@@ -16,7 +16,7 @@ use super::bands::Band;
 use super::elementwise::gate;
 use super::float::Vector;
 use super::isa::{Isa, with_isa};
-use super::patches::{for_each_patch_of, threads_for};
+use super::patches::{Patch, for_each_patch_of, threads_for};
 use crate::format::LANES;
 
 pub use kernel::{Kernel, Weights};
@@ -106,11 +106,14 @@ fn products_with<I: Isa>(
     for weight in projections.iter().flat_map(|one| one.gate.iter().chain([&one.weight])) {
         work = work.saturating_add(weight.extent()[0].saturating_mul(input.len()));
         let rounding = weight.rounding();
-        let steps = match rounded.first() {
-            None => activations::quantize(isa, input, inputs, tallest, rounding),
-            Some(_) if rounded.iter().any(|(other, _)| *other == rounding) => continue,
-            Some((_, steps)) => activations::with_other_terms(isa, steps, rounding),
-        };
+        if rounded.iter().any(|(other, _)| *other == rounding) {
+            continue;
+        }
+        let steps =
+            match rounded.iter().find(|(other, _)| other.bounds_pairs == rounding.bounds_pairs) {
+                None => activations::quantize(isa, input, inputs, tallest, rounding),
+                Some((_, steps)) => activations::with_other_terms(isa, steps, rounding),
+            };
         rounded.push((rounding, steps));
     }
     let multiply = |weight: &dyn Multiplier, tile, rows, scratch: &mut _, out: &mut [Pair]| {
@@ -137,31 +140,28 @@ fn products_with<I: Isa>(
                     multiply(&**weight, first / LANES, patch.rows(), scratch, gates);
                     gate(isa, gates[..patch.rows().len()].as_flattened(), sums.as_flattened_mut());
                 }
+                let bias = projection.bias.map(|bias| &bias[first..]);
                 isa.run(
                     #[inline(always)]
-                    || {
-                        if let Some(bias) = projection.bias {
-                            add_bias(&bias[first..], &mut sums[..patch.rows().len()]);
-                        }
-                        for (row, sums) in patch.rows().zip(&*sums) {
-                            let (out, sums) = (&mut patch.row_mut(row)[offset..], cast_slice(sums));
-                            match out.get_mut(..2 * LANES) {
-                                Some(whole) => whole.copy_from_slice(sums),
-                                None => out.copy_from_slice(&sums[..out.len()]),
-                            }
-                        }
-                    },
+                    || store(sums, bias, &mut patch, offset),
                 );
             }
         },
     );
 }
 
+/// Writes a pair of tiles' outputs, from column `offset` of the patch on.
 #[inline(always)]
-fn add_bias(bias: &[f32], rows: &mut [Pair]) {
-    let (mut padded, len) = ([0.0; 2 * LANES], bias.len().min(2 * LANES));
-    padded[..len].copy_from_slice(&bias[..len]);
-    for row in cast_slice_mut::<_, [f32; 2 * LANES]>(rows) {
-        row.iter_mut().zip(padded).for_each(|(sum, bias)| *sum += bias);
+fn store(sums: &[Pair], bias: Option<&[f32]>, patch: &mut Patch<'_, f32>, offset: usize) {
+    // Adding a negative zero changes no bits.
+    let mut added = [-0.0; 2 * LANES];
+    added.iter_mut().zip(bias.unwrap_or_default()).for_each(|(added, &bias)| *added = bias);
+    for (row, sums) in patch.rows().zip(sums) {
+        let (out, sums) =
+            (&mut patch.row_mut(row)[offset..], cast_ref::<_, [f32; 2 * LANES]>(sums));
+        match out.first_chunk_mut::<{ 2 * LANES }>() {
+            Some(whole) => (0..2 * LANES).for_each(|i| whole[i] = sums[i] + added[i]),
+            None => (0..out.len()).for_each(|i| out[i] = sums[i] + added[i]),
+        }
     }
 }

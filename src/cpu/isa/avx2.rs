@@ -120,6 +120,16 @@ impl Isa for Avx2 {
             let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b01_00_11_10>(four));
             cast(_mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two))))
         }
+        fn half_pair_peak(values: &[f32; 2 * LANES]) -> f32 {
+            let (mut halves, mask): ([__m256; 4], _) = (cast(*values), _mm256_set1_epi32(i32::MAX));
+            for half in &mut halves {
+                let own = _mm256_mul_ps(*half, _mm256_set1_ps(0.5));
+                let sum = _mm256_add_ps(own, _mm256_permute_ps::<0b10_11_00_01>(own));
+                let (own, sum) = (_mm256_and_si256(cast(own), mask), _mm256_and_si256(cast(sum), mask));
+                *half = cast(_mm256_max_epi32(own, sum));
+            }
+            Self(()).peak(&cast(halves))
+        }
         fn round_to_bytes(values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
             let ([first, second], factor): ([Float; 2], _) = (cast(*values), _mm256_set1_ps(factor));
             let [a, b] = both!(i => _mm256_cvtps_epi32(_mm256_mul_ps(first[i], factor)));
@@ -135,6 +145,12 @@ impl Isa for Avx2 {
             cast([_mm256_extract_epi32::<0>(one), _mm256_extract_epi32::<4>(one)])
         }
         fn min(a: Float, b: Float) -> Float { both!(i => _mm256_min_ps(a[i], b[i])) }
+        fn max(a: Float, b: Float) -> Float { both!(i => _mm256_max_ps(a[i], b[i])) }
+        fn add(a: Float, b: Float) -> Float { both!(i => _mm256_add_ps(a[i], b[i])) }
+        fn div(a: Float, b: Float) -> Float { both!(i => _mm256_div_ps(a[i], b[i])) }
+        fn if_less(a: Float, b: Float, then: Float, otherwise: Float) -> Float {
+            both!(i => _mm256_blendv_ps(otherwise[i], then[i], _mm256_cmp_ps::<_CMP_LT_OQ>(a[i], b[i])))
+        }
         fn to_float(a: Int) -> Float { both!(i => _mm256_cvtepi32_ps(a[i])) }
         fn splat(value: f32) -> Float { [_mm256_set1_ps(value); 2] }
         fn load_f16(bytes: &[u8; 2 * LANES]) -> Float {
@@ -150,7 +166,7 @@ impl Isa for Avx2 {
 
 impl Dots for Avx2 {
     const NAME: &'static str = "avx2";
-    const WIDE_BIAS: u8 = 0;
+    const WIDE_BIAS: u8 = 128;
     const NARROW_SUMS: bool = true;
     type Isa = Self;
     type Sum = Sum;
@@ -187,9 +203,7 @@ impl Dots for Avx2 {
             Sum { pairs: both!(i => pin(_mm256_add_epi16(sum.pairs[i], pairs[i]))), ..sum }
         }
         fn dot_wide(sum: Sum, levels: Int, inputs: Int) -> Sum {
-            // The instruction wants one unsigned operand, so the signs move to the other.
-            let signed = both!(i => _mm256_sign_epi8(inputs[i], levels[i]));
-            let pairs = both!(i => _mm256_maddubs_epi16(_mm256_abs_epi8(levels[i]), signed[i]));
+            let pairs = both!(i => _mm256_maddubs_epi16(levels[i], inputs[i]));
             Sum { total: Self(()).carry(Sum { pairs, ..sum }).total, ..sum }
         }
         fn carry(sum: Sum) -> Sum {

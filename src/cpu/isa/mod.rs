@@ -61,14 +61,31 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn reinterpret(self, a: Self::Int) -> Self::Float {
         self.load(&bytemuck::cast(self.store_int(a)))
     }
+    /// The inverse of [`Isa::reinterpret`].
+    #[inline(always)]
+    fn bits(self, a: Self::Float) -> Self::Int {
+        self.load_int(&bytemuck::cast(self.store(a)))
+    }
     fn to_float(self, a: Self::Int) -> Self::Float;
     fn splat(self, value: f32) -> Self::Float;
     fn load(self, values: &Lanes) -> Self::Float;
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Self::Float;
     fn store(self, a: Self::Float) -> Lanes;
     fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;
-    /// Neither is NaN.
+    fn add(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn div(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// NaN if `b` is. `a` is not.
     fn min(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// NaN if `b` is. `a` is not.
+    fn max(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// `then` where `a < b`, and `otherwise` elsewhere.
+    fn if_less(
+        self,
+        a: Self::Float,
+        b: Self::Float,
+        then: Self::Float,
+        otherwise: Self::Float,
+    ) -> Self::Float;
     /// `a * b + c`, fused where the processor can.
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
 
@@ -81,6 +98,13 @@ pub trait Isa: Copy + Send + Sync + 'static {
             peak = peak.max(value.abs().to_bits());
         }
         f32::from_bits(peak)
+    }
+
+    /// Half of the largest magnitude among the values and the sums of their pairs, or a NaN.
+    #[inline(always)]
+    fn half_pair_peak(self, values: &[f32; 2 * LANES]) -> f32 {
+        let sums = core::array::from_fn(|index| 0.5 * values[index] + 0.5 * values[index ^ 1]);
+        f32::from_bits(self.peak(&sums).to_bits().max((0.5 * self.peak(values)).to_bits()))
     }
 
     /// Rounds each value times `factor`, which lies within ±127, with ties to even.
@@ -111,6 +135,8 @@ pub trait Dots: Copy + Send + Sync + 'static {
     /// What [`Dots::dot_wide`] wants added to a signed level.
     const WIDE_BIAS: u8;
     /// Whether [`Dots::dot`] adds pairs of products in 16 bits, and so needs [`Dots::carry`].
+    ///
+    /// [`Dots::dot_wide`] then needs neighbouring inputs to add up to at most 128 in size.
     const NARROW_SUMS: bool = false;
 
     type Isa: Isa;

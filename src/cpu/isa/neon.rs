@@ -131,6 +131,12 @@ impl Isa for Neon {
         fn to_float(a: Int) -> Float { each!(i => vcvtq_f32_s32(a[i])) }
         fn splat(value: f32) -> Float { [vdupq_n_f32(value); 4] }
         fn min(a: Float, b: Float) -> Float { each!(i => vminq_f32(a[i], b[i])) }
+        fn max(a: Float, b: Float) -> Float { each!(i => vmaxq_f32(a[i], b[i])) }
+        fn add(a: Float, b: Float) -> Float { each!(i => vaddq_f32(a[i], b[i])) }
+        fn div(a: Float, b: Float) -> Float { each!(i => vdivq_f32(a[i], b[i])) }
+        fn if_less(a: Float, b: Float, then: Float, otherwise: Float) -> Float {
+            each!(i => vbslq_f32(vcltq_f32(a[i], b[i]), then[i], otherwise[i]))
+        }
         fn mul(a: Float, b: Float) -> Float { each!(i => vmulq_f32(a[i], b[i])) }
         fn mul_add(a: Float, b: Float, c: Float) -> Float { each!(i => vfmaq_f32(c[i], a[i], b[i])) }
     }

@@ -78,6 +78,22 @@ impl Isa for Portable {
         from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] })
     }
     #[inline]
+    fn max(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+    #[inline]
+    fn add(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|i| a[i] + b[i])
+    }
+    #[inline]
+    fn div(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|i| a[i] / b[i])
+    }
+    #[inline]
+    fn if_less(self, a: Lanes, b: Lanes, then: Lanes, otherwise: Lanes) -> Lanes {
+        from_fn(|i| if a[i] < b[i] { then[i] } else { otherwise[i] })
+    }
+    #[inline]
     fn to_float(self, a: Int) -> Lanes {
         a.map(|lane| lane as f32)
     }

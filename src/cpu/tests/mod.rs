@@ -38,9 +38,11 @@ fn kernels(weight: &Matrix) -> &'static [Product] {
 }
 
 fn assert_product(weight: &Matrix, product: Product, input: &[f32], row_counts: &[usize]) {
-    let expected = Expected::new(weight, product, input);
-    let (len, _) = product.lengths(weight.layout.matrix());
+    let ((len, _), mut references) = (product.lengths(weight.layout.matrix()), [None, None]);
     for isa in AnyIsa::available() {
+        let pairs = weight.bounds_pairs(isa, product);
+        let expected = references[usize::from(pairs)]
+            .get_or_insert_with(|| Expected::new(weight, product, input, pairs));
         for &rows in row_counts {
             if let Err(fault) = expected.check(&weight.multiply(isa, product, &input[..rows * len]))
             {
@@ -162,8 +164,9 @@ fn one_corrupted_block_of_one_row_is_caught() {
 
         for &product in kernels(&weight).iter().filter(|product| !product.sums_rows) {
             let input = activations(1, k, rng);
-            let expected = Expected::new(&weight, product, &input);
             for isa in AnyIsa::available() {
+                let expected =
+                    Expected::new(&weight, product, &input, weight.bounds_pairs(isa, product));
                 assert_eq!(expected.check(&weight.multiply(isa, product, &input)), Ok(()));
                 let fault = expected.check(&corrupted.multiply(isa, product, &input)).unwrap_err();
                 assert!(fault.starts_with(&format!("output {row} ")), "{format}: {fault}");
@@ -176,9 +179,10 @@ fn one_corrupted_block_of_one_row_is_caught() {
 fn the_check_refuses_unwritten_outputs_and_a_reference_of_zeros() {
     let rng = &mut Rng::with_seed(9);
     let input = activations(1, 64, rng);
-    let live = Expected::new(&Matrix::random(Format::Q4_0, 8, 64, rng), EXACT, &input);
+    let live = Expected::new(&Matrix::random(Format::Q4_0, 8, 64, rng), EXACT, &input, false);
     assert!(live.check(&[f32::NAN; 8]).is_err());
-    let dead = Expected::new(&Matrix::encoded(Format::Q4_0, 8, 64, &[0.0; 512]), EXACT, &input);
+    let dead =
+        Expected::new(&Matrix::encoded(Format::Q4_0, 8, 64, &[0.0; 512]), EXACT, &input, false);
     assert!(dead.check(&[0.0; 8]).unwrap_err().contains("zero"));
 }
 
@@ -188,9 +192,10 @@ fn extreme_codes_against_extreme_activations_do_not_overflow() {
     for_each_format(10, |format, _| {
         for highest in [false, true] {
             let weight = Matrix::extreme(format, n, k, highest);
-            for value in [3000.0, -3000.0] {
+            // Neighbours that nearly cancel keep the whole range, and the last two both round up.
+            for pair in [[3000.0, 3000.0], [-3000.0, -3000.0], [3000.0, -2900.0], [63.5, 63.5]] {
                 for &product in kernels(&weight).iter().filter(|product| !product.sums_rows) {
-                    assert_product(&weight, product, &vec![value; 5 * k], &[1, 5]);
+                    assert_product(&weight, product, &pair.repeat(5 * k / 2), &[1, 5]);
                 }
             }
         }
@@ -203,7 +208,7 @@ fn int8_stays_within_its_error_of_the_float_product() {
     for_each_format(11, |format, rng| {
         let weight = Matrix::encoded(format, n, k, &uneven(n, k, rng));
         let input = activations(8, k, rng);
-        let exact = Expected::new(&weight, EXACT, &input);
+        let exact = Expected::new(&weight, EXACT, &input, false);
         for isa in AnyIsa::available() {
             let error = exact.normalised_mse(&weight.multiply(isa, INT8, &input));
             assert!(error <= 5e-4, "{format} on {}: {error}", isa.name());

@@ -168,6 +168,12 @@ impl Matrix {
         Self { layout: Layout::Grid(grid.swapped(0, 1).unwrap()), words: self.words.clone() }
     }
 
+    /// Whether the activations' scale bounds the sums of neighbours too.
+    pub fn bounds_pairs(&self, isa: AnyIsa, product: Product) -> bool {
+        let kernel = cpu::multiplier(isa, &self.layout, self.bytes(), product, usize::MAX);
+        kernel.is_some_and(|kernel| kernel.rounding().bounds_pairs)
+    }
+
     /// Runs a kernel on an output full of NaN, so that an output it skips shows.
     pub fn multiply(&self, isa: AnyIsa, product: Product, input: &[f32]) -> Vec<f32> {
         let (inputs, outputs) = product.lengths(self.layout.matrix());
@@ -178,9 +184,10 @@ impl Matrix {
 }
 
 /// Activations as the integer kernel sees them.
-fn rounded_to_int8(row: &[f32]) -> impl Iterator<Item = f64> {
-    row.chunks(32).flat_map(|step| {
-        let peak = step.iter().fold(f32::MIN_POSITIVE, |peak, value| peak.max(value.abs()));
+fn rounded_to_int8(row: &[f32], bounds_pairs: bool) -> impl Iterator<Item = f64> {
+    row.chunks(32).flat_map(move |step| {
+        let sums = step.chunks(2).filter(|_| bounds_pairs).map(|pair| pair.iter().sum());
+        let peak = step.iter().copied().chain(sums).map(f32::abs).fold(f32::MIN_POSITIVE, f32::max);
         step.iter().map(move |value| {
             f64::from((value * (127.0 / peak)).round_ties_even()) * f64::from(peak / 127.0)
         })
@@ -191,14 +198,16 @@ fn rounded_to_int8(row: &[f32]) -> impl Iterator<Item = f64> {
 pub struct Expected(Vec<(f64, f64)>);
 
 impl Expected {
-    pub fn new(weight: &Matrix, product: Product, input: &[f32]) -> Self {
+    pub fn new(weight: &Matrix, product: Product, input: &[f32], bounds_pairs: bool) -> Self {
         let [rows, cols] = weight.layout.matrix();
         let (inputs, outputs) = product.lengths([rows, cols]);
         let input: Vec<f64> = match (product.compute, &weight.layout) {
             (Compute::Exact | Compute::Fp8, _) | (_, Layout::Plain(_) | Layout::Coded(_)) => {
                 input.iter().copied().map(f64::from).collect()
             }
-            (Compute::Int8, _) => input.chunks(inputs).flat_map(rounded_to_int8).collect(),
+            (Compute::Int8, _) => {
+                input.chunks(inputs).flat_map(|row| rounded_to_int8(row, bounds_pairs)).collect()
+            }
         };
         let mut expected = vec![(0.0, 0.0); input.len() / inputs * outputs];
         let mut decoded = vec![0.0; cols];

@@ -39,24 +39,14 @@ impl Band {
 }
 
 /// Builds a matrix of bands, calling `fill` with each band and its part, on `threads` threads.
-pub fn build<T: bytemuck::Zeroable + Send>(
+pub fn build<T: bytemuck::Zeroable + Copy + Send>(
     rows: usize,
     len: usize,
     tallest: usize,
     threads: usize,
     fill: impl Fn(Band, &mut [T]) + Sync,
 ) -> Vec<T> {
-    let mut matrix = bytemuck::zeroed_vec(Band::padded(rows, tallest) * len);
-    let total = matrix.len();
-    super::patches::for_each_patch(
-        &mut matrix,
-        total,
-        [1, tallest * len],
-        threads,
-        || (),
-        |(), mut patch| {
-            fill(Band::at(patch.cols().start / len, rows, tallest), patch.row_mut(0));
-        },
-    );
-    matrix
+    super::fresh::runs(Band::padded(rows, tallest) * len, tallest * len, threads, |first, part| {
+        fill(Band::at(first / len, rows, tallest), part);
+    })
 }

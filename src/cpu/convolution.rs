@@ -46,8 +46,9 @@ impl Windows {
     }
 }
 
-/// A product: the index of a group of channels, its input rows, and their output rows.
-pub type Multiply<'a> = &'a (dyn Fn(usize, &[f32], &mut [f32]) + Sync);
+/// A product: the index of a group of channels, and its input rows. The rows that it gives may
+/// start with other outputs.
+pub type Multiply<'a> = &'a (dyn Fn(usize, &[f32]) -> Vec<f32> + Sync);
 
 /// Turns `[batch, groups, inputs, image]` into `[batch, groups, outputs, windows]`.
 pub fn convolve(
@@ -66,18 +67,18 @@ pub fn convolve(
     let threads = Some(threads_for(out.len().saturating_mul(taps.len())))
         .filter(|threads| runs >= 2 * threads)
         .unwrap_or(1);
-    let scratch = || (vec![0.0; run * taps.len()], vec![0.0; run * outputs]);
-    for_each_patch(out, positions, [outputs, run], threads, scratch, |(rows, sums), mut patch| {
+    let scratch = || vec![0.0; run * taps.len()];
+    for_each_patch(out, positions, [outputs, run], threads, scratch, |rows, mut patch| {
         let (image, starts) = (patch.rows().start / outputs, &windows.starts[patch.cols()]);
-        let (rows, sums) =
-            (&mut rows[..starts.len() * taps.len()], &mut sums[..starts.len() * outputs]);
+        let rows = &mut rows[..starts.len() * taps.len()];
         for (row, start) in rows.chunks_exact_mut(taps.len()).zip(starts) {
             let window = &input[image * inputs * windows.plane + start..];
             row.iter_mut().zip(&taps).for_each(|(value, &tap)| *value = window[tap]);
         }
-        multiply(image % groups, rows, sums);
-        for (output, row) in patch.rows().enumerate() {
-            let column = sums.chunks_exact(outputs).map(|sums| sums[output]);
+        let sums = multiply(image % groups, rows);
+        let width = sums.len() / starts.len();
+        for (output, row) in (width - outputs..).zip(patch.rows()) {
+            let column = sums.chunks_exact(width).map(|sums| sums[output]);
             patch.row_mut(row).iter_mut().zip(column).for_each(|(out, sum)| *out = sum);
         }
     });
@@ -94,16 +95,15 @@ pub fn convolve_transposed(
     let Windows { starts, taps, plane } = windows;
     let (positions, width) = (starts.len(), outputs * taps.len());
     let run = positions.min(4 * RUN);
-    let (mut rows, mut sums) = (vec![0.0; run * inputs], vec![0.0; run * width]);
+    let mut rows = vec![0.0; run * inputs];
     for (image, out) in input.chunks(inputs * positions).zip(out.chunks_mut(outputs * plane)) {
         for (first, starts) in (0..).step_by(run).zip(starts.chunks(run)) {
-            let (rows, sums) =
-                (&mut rows[..starts.len() * inputs], &mut sums[..starts.len() * width]);
+            let rows = &mut rows[..starts.len() * inputs];
             for (position, row) in (first..).zip(rows.chunks_exact_mut(inputs)) {
                 let column = image.chunks_exact(positions).map(|channel| channel[position]);
                 row.iter_mut().zip(column).for_each(|(out, value)| *out = value);
             }
-            multiply(0, rows, sums);
+            let sums = multiply(0, rows);
             let threads = threads_for(16 * sums.len());
             for_each_patch(
                 out,

@@ -3,55 +3,43 @@
 use super::dense::{Strided, combine};
 use super::float::{self, Source};
 use super::grid::{GridMatrix, Panels};
-use super::int8::{self, Kernel, Multiplier, Projection};
+use super::int8::{self, Multiplier, Projection, kernel};
 use super::isa::{AnyIsa, Dots, Isa, with_dots, with_isa};
 use super::scaled::ScaledMatrix;
 use super::unpack::Stored;
-use crate::format::{Compute, Layout, Product, with_plain_codec, with_tiled_codec};
+use crate::format::{Layout, Product, with_plain_codec, with_tiled_codec};
 
 /// With fewer rows, turning a grid into tiles costs more than integers save.
 pub const PANEL_ROWS: usize = 8;
 
-/// Multiplies the rows of `input` by a packed matrix, and overwrites all of `out`.
-pub fn matmul(
-    isa: AnyIsa,
-    layout: &Layout,
-    bytes: &[u8],
-    product: Product,
-    input: &[f32],
-    out: &mut [f32],
-) {
-    linear(isa, layout, bytes, product, input, None, out);
-}
-
-/// As [`matmul`], and adds a bias to each row.
+/// Multiplies the rows of `input` by a packed matrix, and adds `bias` to each.
 pub fn linear(
     isa: AnyIsa,
     layout: &Layout,
     bytes: &[u8],
     product: Product,
-    input: &[f32],
+    (rows, input): (usize, &[f32]),
     bias: Option<&[f32]>,
-    out: &mut [f32],
-) {
-    if input.is_empty() || out.is_empty() {
-        out.fill(0.0);
-    } else if let Some(weight) =
-        multiplier(isa, layout, bytes, product, input.len() / product.lengths(layout.matrix()).0)
-    {
-        return int8::products(isa, &[Projection { weight, gate: None, bias }], input, vec![out]);
-    } else {
+) -> Vec<f32> {
+    let outputs = product.lengths(layout.matrix()).1;
+    let is_empty = input.is_empty() || outputs == 0;
+    if !is_empty && let Some(weight) = multiplier(isa, layout, bytes, product, rows) {
+        return int8::products(isa, &[Projection { weight, gate: None, bias }], input).remove(0);
+    }
+    let mut out = vec![0.0; rows * outputs];
+    if !is_empty {
         with_isa!(isa, isa => with_source(layout, bytes, &mut |source, lines_are_cols| {
             match lines_are_cols != product.sums_rows {
-                true => float::sum_lines(isa, source, input, out),
-                false => float::sum_lanes(isa, source, input, out),
+                true => float::sum_lines(isa, source, input, &mut out),
+                false => float::sum_lanes(isa, source, input, &mut out),
             }
         }));
     }
     if let Some(bias) = bias.filter(|_| !out.is_empty()) {
-        let dims = vec![out.len() / bias.len(), bias.len()];
-        combine(isa, out, &Strided { values: bias, dims, strides: vec![0, 1] }, |x, bias| x + bias);
+        let bias = Strided { values: bias, dims: vec![rows, outputs], strides: vec![0, 1] };
+        combine(isa, &mut out, &bias, |x, bias| x + bias);
     }
+    out
 }
 
 /// The integer kernel for a product of `rows` rows, if it allows one and there is one.
@@ -62,29 +50,29 @@ pub fn multiplier<'a>(
     product: Product,
     rows: usize,
 ) -> Option<Box<dyn Multiplier + 'a>> {
-    if product.compute != Compute::Int8 {
+    if !product.compute.allows_integers() {
         return None;
     }
-    with_dots!(isa, dots => multiplier_with(dots, layout, bytes, product.sums_rows, rows))
+    with_dots!(isa, dots => multiplier_with(dots, layout, bytes, product, rows))
 }
 
 fn multiplier_with<'a, D: Dots>(
     dots: D,
     layout: &'a Layout,
     bytes: &'a [u8],
-    sums_rows: bool,
+    Product { sums_rows, compute }: Product,
     rows: usize,
 ) -> Option<Box<dyn Multiplier + 'a>> {
     Some(match layout {
         Layout::Tiled(tiles) if !sums_rows => {
-            with_tiled_codec!(tiles.format, C => Box::new(Kernel(dots, Stored::<_, C>::new(tiles, bytes))))
+            with_tiled_codec!(tiles.format, C => kernel(dots, Stored::<_, C>::new(tiles, bytes), compute))
         }
         Layout::Scaled(scaled) if !sums_rows => {
-            Box::new(Kernel(dots, ScaledMatrix::new(scaled, bytes).in_integers(dots.isa())?))
+            kernel(dots, ScaledMatrix::new(scaled, bytes).in_integers(dots.isa())?, compute)
         }
         Layout::Grid(grid) if rows >= PANEL_ROWS => {
             let (matrix, sums_lines) = GridMatrix::new(grid, bytes, sums_rows);
-            Box::new(Kernel(dots, Panels::new(dots.isa(), matrix, sums_lines)?))
+            kernel(dots, Panels::new(dots.isa(), matrix, sums_lines)?, compute)
         }
         _ => return None,
     })

@@ -33,6 +33,12 @@ impl<T> Patch<'_, T> {
         self.cols.clone()
     }
 
+    /// Where a row of the patch would start, for a prefetch. It may lie beyond the matrix.
+    #[inline]
+    pub fn address(&self, row: usize) -> *const T {
+        self.matrix.start.wrapping_add(row * self.matrix.cols + self.cols.start)
+    }
+
     /// The patch's part of a row of the matrix.
     #[inline]
     pub fn row_mut(&mut self, row: usize) -> &mut [T] {

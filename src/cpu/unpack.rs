@@ -184,9 +184,13 @@ impl<C: Described> Prefetcher<C> {
 
     #[inline(always)]
     pub fn request<I: Isa>(&mut self, isa: I) {
-        let [(codes, _), (headers, _)] = self.runs;
-        for line in 0..C::SPEC.bits {
-            isa.prefetch(codes.wrapping_add(line * size_of::<Line>()));
+        let [(codes, stride), (headers, _)] = self.runs;
+        isa.prefetch(codes);
+        // With many bands a request moves on by less than a line.
+        if stride > size_of::<Line>() {
+            for line in 1..C::SPEC.bits {
+                isa.prefetch(codes.wrapping_add(line * size_of::<Line>()));
+            }
         }
         isa.prefetch(headers);
         *self = self.skip(1);

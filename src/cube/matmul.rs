@@ -58,7 +58,7 @@ pub fn matmul(
                 && properties.hardware.plane_size_min >= 4,
         },
         Compute::Exact | Compute::Fp8 => Kernel::Staged,
-        Compute::Int8 => Kernel::Panels { bytes: PANEL_BYTES },
+        Compute::Int8 | Compute::FastInt8 => Kernel::Panels { bytes: PANEL_BYTES },
     };
     let out = empty(words, shape, input.dtype);
     multiply(kernel, input, words, layout, product, out)
@@ -104,7 +104,7 @@ pub fn multiply(
             );
         }
         Kernel::Stream { planes } => {
-            let int8 = product.compute == Compute::Int8;
+            let int8 = product.compute.allows_integers();
             let tallest = tallest_band(view.kind, product.sums_rows, int8);
             let options = Options { rows: rows.next_power_of_two().min(tallest), int8, planes };
             let cubes = cubes_for(

@@ -91,18 +91,14 @@ fn forward<const N: usize>(
     };
     let counts: Vec<_> = (0..N).map(count).collect::<Option<_>>()?;
 
-    let multiply = |group: usize, rows: &[f32], out: &mut [f32]| {
+    let multiply = |group: usize, rows: &[f32]| {
         let Some(all) = multiplier().filter(|_| groups > 1) else {
-            return cpu::matmul(isa, &weight.layout, bytes, product, rows, out);
+            let rows = (rows.len() / window, rows);
+            return cpu::linear(isa, &weight.layout, bytes, product, rows, None);
         };
         let (first, end) = (group * outputs, (group + 1) * outputs);
-        let taken = first - first % Outputs::ALIGN..end;
-        let mut sums = vec![0.0; rows.len() / window * taken.len()];
-        let weight = Box::new(Outputs(all, taken.clone()));
-        cpu::products(isa, &[Projection { weight, gate: None, bias: None }], rows, vec![&mut sums]);
-        for (out, sums) in out.chunks_exact_mut(outputs).zip(sums.chunks_exact(taken.len())) {
-            out.copy_from_slice(&sums[first - taken.start..]);
-        }
+        let weight = Box::new(Outputs(all, first - first % Outputs::ALIGN..end));
+        cpu::products(isa, &[Projection { weight, gate: None, bias: None }], rows).remove(0)
     };
     let padded = tuned::contiguous(padded(input.clone(), padding));
     let (values, channels) = (as_f32(flex(&padded)?), [groups, weight.shape[1], outputs]);
@@ -139,8 +135,9 @@ fn transposed<const N: usize>(
         return None;
     }
     let product = Product { sums_rows: !weight.transposed, compute: weight.compute };
-    let multiply = |_, rows: &[f32], out: &mut [f32]| {
-        cpu::matmul(AnyIsa::selected(), &weight.layout, bytes, product, rows, out);
+    let multiply = |_, rows: &[f32]| {
+        let rows = (rows.len() / inputs, rows);
+        cpu::linear(AnyIsa::selected(), &weight.layout, bytes, product, rows, None)
     };
     let input = tuned::contiguous(input.clone());
     let values = as_f32(flex(&input)?);

@@ -192,8 +192,13 @@ pub fn float_div_scalar(tensor: Float, divisor: Scalar) -> Float {
 }
 
 pub fn float_mask_fill(tensor: Float, mask: DispatchTensor, value: Scalar) -> Float {
-    let filler = value.elem::<f32>();
-    tuned::combine(tensor.dense(), &mask, move |x, hidden: u8| if hidden == 0 { x } else { filler })
+    // LLVM turns a plain choice into masked stores, which take AMD's processors five times as long.
+    let (filler, all) = (value.elem::<f32>().to_bits(), core::hint::black_box(u32::MAX));
+    let fill = move |x: f32, hidden: u8| {
+        let kept = if hidden == 0 { all } else { 0 };
+        f32::from_bits(x.to_bits() & kept | filler & !kept)
+    };
+    tuned::combine(tensor.dense(), &mask, fill)
         .unwrap_or_else(|tensor| member!(float_mask_fill(tensor, mask, value)))
         .into()
 }

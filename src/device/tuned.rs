@@ -63,6 +63,10 @@ fn in_rows(tensor: &DispatchTensor) -> Option<Strided<'_, f32>> {
     strided(tensor).filter(|view| view.strides.last() == Some(&1))
 }
 
+fn from_values(values: Vec<f32>, shape: Shape) -> DispatchTensor {
+    from_flex(host_tensor(values, shape, FloatDType::F32))
+}
+
 pub fn filled(shape: Shape, dtype: FloatDType, fill: impl FnOnce(&mut [f32])) -> DispatchTensor {
     let mut values = vec![0.0; shape.num_elements()];
     fill(&mut values);
@@ -182,9 +186,9 @@ pub fn matmul(lhs: DispatchTensor, rhs: DispatchTensor) -> DispatchTensor {
         Some((in_rows(&lhs)?.broadcast(&shape[..axes])?, strided(&rhs)?.broadcast(&shape[..axes])?))
     };
     match many_and_small.then(operands).flatten() {
-        Some((lhs, rhs)) => filled(shape, FloatDType::F32, |out| {
-            dense::batched_matmul(AnyIsa::selected(), &lhs, &rhs, out);
-        }),
+        Some((lhs, rhs)) => {
+            from_values(dense::batched_matmul(AnyIsa::selected(), &lhs, &rhs), shape)
+        }
         None => {
             // Two operands of one shape would count as one.
             let large =
@@ -229,17 +233,10 @@ pub fn packed_linear(
         );
     };
     let bias = bias.as_ref().and_then(flex).map(as_f32);
-    filled(product.output_dims(&input.shape(), layout).into(), input.dtype().into(), |out| {
-        cpu::linear(
-            AnyIsa::selected(),
-            layout,
-            bytes,
-            product,
-            &as_f32(values),
-            bias.as_deref(),
-            out,
-        );
-    })
+    let dims = product.output_dims(&input.shape(), layout);
+    let rows = (dims[..dims.len() - 1].iter().product(), &*as_f32(values));
+    let out = cpu::linear(AnyIsa::selected(), layout, bytes, product, rows, bias.as_deref());
+    from_flex(host_tensor(out, dims.into(), input.dtype().into()))
 }
 
 /// Some columns of a packed matrix, each as a row.
@@ -279,5 +276,5 @@ pub fn attention(
     let shape = Shape::new([batch, heads, tokens, value.dims[3]]);
     let scale = options.scale.unwrap_or((size as f64).powf(-0.5)) as f32;
     let operands = Attention { query, key, value, mask, bias, scale };
-    Some(filled(shape, FloatDType::F32, |out| dense::attention(AnyIsa::selected(), &operands, out)))
+    Some(from_values(dense::attention(AnyIsa::selected(), &operands), shape))
 }

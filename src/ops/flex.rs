@@ -119,19 +119,9 @@ impl PackedOps for Flex {
         layout: Layout,
         product: Product,
     ) -> FlexTensor {
-        float_tensor(
-            product.output_dims(&input.shape(), &layout).into(),
-            input.dtype().into(),
-            |out| {
-                cpu::matmul(
-                    AnyIsa::selected(),
-                    &layout,
-                    as_bytes(&words),
-                    product,
-                    &as_f32(&input),
-                    out,
-                );
-            },
-        )
+        let (dims, bytes) = (product.output_dims(&input.shape(), &layout), as_bytes(&words));
+        let rows = (dims[..dims.len() - 1].iter().product(), &*as_f32(&input));
+        let out = cpu::linear(AnyIsa::selected(), &layout, bytes, product, rows, None);
+        host_tensor(out, dims.into(), input.dtype().into())
     }
 }

@@ -213,8 +213,8 @@ fn to_host<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
 #[cfg_attr(not(feature = "autodiff"), allow(unused_variables))]
 fn with_autodiff_of(words: Tensor<1, Int>, device: &Device) -> Tensor<1, Int> {
     #[cfg(feature = "autodiff")]
-    if device.is_autodiff() && !words.device().is_autodiff() {
-        return Tensor::from_inner(words);
+    if let Some(strategy) = device.gradient_checkpointing_strategy() {
+        return words.autodiff().with_gradient_checkpointing_strategy(strategy);
     }
     words
 }

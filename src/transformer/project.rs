@@ -82,14 +82,7 @@ fn fused<const D: usize>(
         let gate = projections.pop_if(|_| gated).map(|gate: Projection<'_>| gate.weight);
         projections.push(Projection { weight, gate, bias: None });
     }
-    let mut outs: Vec<_> =
-        projections.iter().map(|one| vec![0.0; rows * one.weight.extent()[0]]).collect();
-    cpu::products(
-        isa,
-        &projections,
-        &as_f32(&values),
-        outs.iter_mut().map(Vec::as_mut_slice).collect(),
-    );
+    let outs = cpu::products(isa, &projections, &as_f32(&values));
     let tensor = |out: Vec<f32>| {
         let mut dims = dims;
         dims[D - 1] = out.len() / rows;

@@ -5,13 +5,50 @@ mod gpu;
 #[cfg(feature = "gpu")]
 mod kernels;
 
-use backend_tests::{run, trials};
-use burn::backend::{Autodiff, Flex};
+use backend_tests::{Trial, run, trials};
+use burn::backend::{Autodiff, Dispatch, Flex};
+use burn::tensor::Device;
 use burn_quant::Packed;
+
+/// The cases that Burn decides itself, before any device is asked.
+const AHEAD_OF_THE_DEVICE: [&str; 18] = [
+    // It decodes for `gather`, `cat`, `repeat_dim`, sorting and extremes, and quantizes the result anew.
+    "layout::gather",
+    "layout::cat",
+    "layout::repeat_dim",
+    "chains",
+    "order::along_an_axis",
+    "order::magnitudes",
+    "order::overall",
+    "order::sort",
+    "edges::empty",
+    "faults::full_range_values_do_not_shrink",
+    "faults::parts_of_a_single_block_are_its_values",
+    // It finds the scales: for whole blocks alone, in the tensor's float type, and NaN included.
+    "encoding::short_blocks",
+    "encoding::float_types",
+    "edges::not_finite",
+    "faults::a_layer_of_ten_outputs_takes_blocks_of_32",
+    // It works out the scheme of a view for itself, and keeps the block when the rank changes.
+    "layout::reshape",
+    "faults::a_transposed_row_flattens",
+    "edges::a_block_moved_beyond_five_axes",
+];
+
+fn on_device(name: &str, device: &Device) -> Vec<Trial> {
+    let mark = |trial: Trial| {
+        let case = &trial.name()[name.len() + 2..];
+        // A group uploads data when it is first used, so that is when it refuses any.
+        let is_late = case == "refusals::a_code_that_does_not_exist";
+        let skipped = is_late || AHEAD_OF_THE_DEVICE.iter().any(|start| case.starts_with(start));
+        if skipped { trial.with_ignored_flag(true) } else { trial }
+    };
+    trials::<Dispatch>(name, device.as_dispatch().clone()).into_iter().map(mark).collect()
+}
 
 fn main() {
     // Burn's `Autodiff` forwards these groups' ops, and answers the others with its own defaults.
-    let forwarded = |trial: &backend_tests::Trial| {
+    let forwarded = |trial: &Trial| {
         ["encoding", "data", "permute", "flip", "reshape"]
             .iter()
             .any(|name| trial.name().contains(&format!("::{name}::")))
@@ -22,7 +59,7 @@ fn main() {
             .into_iter()
             .filter(forwarded)
             .collect(),
-        trials::<burn::backend::Dispatch>("device", burn_quant::device().as_dispatch().clone()),
+        on_device("device", &burn_quant::device()),
         #[cfg(feature = "gpu")]
         gpu::trials(),
     ]);

@@ -11,11 +11,11 @@
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 
 use super::Strided;
-use super::batched::{BAND, Columns, band, store_band};
+use super::batched::{BAND, Columns, band, stack, store_band};
 use super::rows::{exp_all, largest, total};
 use crate::cpu::float::Vector;
+use crate::cpu::fresh::Blank;
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
-use crate::cpu::patches::{for_each_patch, threads_for};
 use crate::format::LANES;
 
 /// All are `[batch, heads, tokens, size]`, with no empty axis. The query has contiguous rows.
@@ -39,31 +39,21 @@ struct Scratch {
 }
 
 /// A query that sees no key gives zeros.
-pub fn attention(isa: AnyIsa, operands: &Attention<'_>, out: &mut [f32]) {
-    let per_head = operands.query.dims[2] * operands.value.dims[3];
-    let threads = threads_for(out.len().saturating_mul(2 * operands.key.dims[2]));
-    for_each_patch(
-        out,
-        per_head,
-        [1, per_head],
-        threads,
-        Scratch::default,
-        |scratch, mut patch| {
-            let head = patch.rows().start;
-            with_isa!(isa, isa => isa.run(#[inline(always)] || {
-                operands.head(isa, head, scratch, patch.row_mut(head));
-            }));
-        },
-    );
+pub fn attention(isa: AnyIsa, operands: &Attention<'_>) -> Vec<f32> {
+    let Attention { query, value, .. } = operands;
+    let dims = [query.matrices(), query.dims[2], value.dims[3], 2 * value.dims[2]];
+    stack(dims, Scratch::default, |scratch, head, out| {
+        with_isa!(isa, isa => isa.run(#[inline(always)] || operands.head(isa, head, scratch, out)));
+    })
 }
 
 impl Attention<'_> {
     #[inline(always)]
-    fn head<I: Isa>(&self, isa: I, head: usize, scratch: &mut Scratch, out: &mut [f32]) {
+    fn head<I: Isa>(&self, isa: I, head: usize, scratch: &mut Scratch, out: &mut Blank<'_>) {
         let Scratch { keys, values, scores, sums } = scratch;
         let shared = head / (self.query.dims[1] / self.key.dims[1]);
         let (query, value) = (self.query.matrix(head), self.value.matrix(shared));
-        let [seen, size] = value.dims;
+        let seen = value.dims[0];
         keys.fill(self.key.matrix(shared).transposed());
         values.fill(value);
         scores.resize(BAND * keys.width(), Vector::zeroed());
@@ -71,7 +61,7 @@ impl Attention<'_> {
         let mask = self.mask.as_ref().map(|mask| mask.matrix(head));
         let bias = self.bias.as_ref().map(|bias| bias.matrix(head));
 
-        for (first, out) in (0..).step_by(BAND).zip(out.chunks_mut(BAND * size)) {
+        for first in (0..query.dims[0]).step_by(BAND) {
             keys.multiply(isa, band(&query, first), scores);
             let rows = cast_slice_mut::<_, f32>(scores).chunks_exact_mut(keys.width() * LANES);
             let mut inverses = [0.0; BAND];
@@ -100,7 +90,7 @@ impl Attention<'_> {
             for (row, inverse) in sums.chunks_exact_mut(values.width()).zip(inverses) {
                 cast_slice_mut::<_, f32>(row).iter_mut().for_each(|sum| *sum *= inverse);
             }
-            store_band(sums, size, out);
+            store_band(sums, query.dims[0] - first, out);
         }
     }
 }

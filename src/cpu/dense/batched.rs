@@ -12,8 +12,9 @@ use bytemuck::{Zeroable, cast_slice};
 use super::Strided;
 use super::strided::Matrix;
 use crate::cpu::float::Vector;
+use crate::cpu::fresh::{self, Blank};
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
-use crate::cpu::patches::{for_each_patch, threads_for};
+use crate::cpu::patches::threads_for;
 use crate::format::LANES;
 
 /// The rows of a band. Their totals, a column's vector and a value fill AVX2's sixteen registers.
@@ -90,38 +91,38 @@ pub(super) fn band<'a>(matrix: &Matrix<'a, f32>, first: usize) -> [&'a [f32]; BA
     band
 }
 
-/// Copies the rows of a band's product to `out`, which may have fewer.
+/// Writes the first `rows` rows of a band's product, or all if it has fewer.
 #[inline(always)]
-pub(super) fn store_band(sums: &[Vector], cols: usize, out: &mut [f32]) {
-    for (out, sums) in out.chunks_exact_mut(cols).zip(sums.chunks_exact(cols.div_ceil(LANES))) {
-        let (whole, rest) = out.as_chunks_mut();
-        whole.iter_mut().zip(sums).for_each(|(out, sums)| *out = sums.0);
-        for (out, &sum) in rest.iter_mut().zip(&cast_slice(sums)[whole.len() * LANES..]) {
-            *out = sum;
-        }
+pub(super) fn store_band(sums: &[Vector], rows: usize, out: &mut Blank<'_>) {
+    for sums in sums.chunks_exact(sums.len() / BAND).take(rows) {
+        out.push(cast_slice(sums));
     }
 }
 
+/// Makes `count` matrices, each on one thread. A value sums `depth` products.
+pub(super) fn stack<S>(
+    [count, rows, cols, depth]: [usize; 4],
+    scratch: impl Fn() -> S + Sync,
+    fill: impl Fn(&mut S, usize, &mut Blank<'_>) + Sync,
+) -> Vec<f32> {
+    let threads = threads_for((count * rows * cols).saturating_mul(depth));
+    let fill =
+        |scratch: &mut S, _, out: &mut Blank<'_>| fill(scratch, out.rows().start / rows, out);
+    fresh::matrices((count * rows, &[cols]), [rows, cols], cols, threads, scratch, fill).remove(0)
+}
+
 /// The operands have the same leading axes and no empty one, and `lhs` has contiguous rows.
-pub fn batched_matmul(
-    isa: AnyIsa,
-    lhs: &Strided<'_, f32>,
-    rhs: &Strided<'_, f32>,
-    out: &mut [f32],
-) {
+pub fn batched_matmul(isa: AnyIsa, lhs: &Strided<'_, f32>, rhs: &Strided<'_, f32>) -> Vec<f32> {
     let ([rows, depth], [_, cols]) = (lhs.matrix(0).dims, rhs.matrix(0).dims);
     let scratch = || (Columns::default(), vec![Vector::zeroed(); BAND * cols.div_ceil(LANES)]);
-    let threads = threads_for(out.len().saturating_mul(depth));
-    for_each_patch(out, rows * cols, [1, rows * cols], threads, scratch, |scratch, mut patch| {
-        let (index, (columns, sums)) = (patch.rows().start, scratch);
+    stack([lhs.matrices(), rows, cols, depth], scratch, |(columns, sums), index, out| {
         let (left, right) = (lhs.matrix(index), rhs.matrix(index));
-        let bands = (0..).step_by(BAND).zip(patch.row_mut(index).chunks_mut(BAND * cols));
         with_isa!(isa, isa => isa.run(#[inline(always)] || {
             columns.fill(right);
-            for (first, out) in bands {
+            for first in (0..rows).step_by(BAND) {
                 columns.multiply(isa, band(&left, first), sums);
-                store_band(sums, cols, out);
+                store_band(sums, rows - first, out);
             }
         }));
-    });
+    })
 }

@@ -40,6 +40,10 @@ impl<'a, T> Strided<'a, T> {
         &self.values[start..]
     }
 
+    pub(super) fn matrices(&self) -> usize {
+        self.dims[..self.dims.len() - 2].iter().product()
+    }
+
     pub(super) fn matrix(&self, index: usize) -> Matrix<'a, T> {
         let axes = self.dims.len() - 2;
         Matrix {

@@ -33,16 +33,16 @@ pub enum Term {
 pub struct Rounding {
     pub group: usize,
     pub term: Term,
-    /// Whether the scale keeps the sum of each pair of neighbours within ±127 too. Their products
-    /// with two whole unsigned bytes then fit 16 bits, which spares AVX2 a quarter of its work.
-    pub bounds_pairs: bool,
+    /// Whether the scale leaves the room that [`Coarse`](crate::cpu::isa::coarse::Coarse) needs.
+    pub coarse: bool,
 }
 
 impl Step {
     #[inline(always)]
     fn new<I: Isa>(isa: I, values: &[f32; STEP], rounding: Rounding) -> Self {
-        let (peak, level) = match rounding.bounds_pairs {
-            true => (isa.half_pair_peak(values), 63.5),
+        let (peak, level) = match rounding.coarse {
+            // Four values that add up to 126 round to at most 128.
+            true => (isa.quartet_peak(values), 126.0 / 4.0),
             false => (isa.peak(values), 127.0),
         };
         let (scale, inverse) = match peak {

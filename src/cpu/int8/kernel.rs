@@ -1,14 +1,17 @@
 //! The integer kernel: takes weights two tiles at a time, and picks how they meet the rows.
 
+use bytemuck::Zeroable;
+
 use super::activations::{Rounding, Step};
 use super::stream::{Job, Turn};
 use super::sums::term;
-use super::{Multiplier, Pair, Scratch};
+use super::{Finish, Multiplier, Pair, Scratch};
 use crate::cpu::bands::Band;
 use crate::cpu::float::Vector;
+use crate::cpu::isa::coarse::Coarse;
 use crate::cpu::isa::{Dots, Isa};
 use crate::cpu::unpack::{Stored, narrow_offset};
-use crate::format::{Described, STEP, Tile, Tiles};
+use crate::format::{Compute, Described, STEP, Tile, Tiles};
 
 /// The bands from which a panel saves more unpacking than its stores and loads cost.
 const PANEL_BANDS: usize = 3;
@@ -57,7 +60,20 @@ impl<C: Described> Weights for Stored<'_, Tiles, C> {
 }
 
 /// Weights with the instruction set that multiplies them.
-pub struct Kernel<D, W>(pub D, pub W);
+struct Kernel<D, W>(D, W);
+
+pub fn kernel<'a, D: Dots, W: Weights + 'a>(
+    dots: D,
+    weights: W,
+    compute: Compute,
+) -> Box<dyn Multiplier + 'a> {
+    if const { D::NARROW_SUMS && narrow_offset(&W::Format::SPEC).is_none() }
+        && compute == Compute::FastInt8
+    {
+        return Box::new(Kernel(Coarse(dots), weights));
+    }
+    Box::new(Kernel(dots, weights))
+}
 
 impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
     fn extent(&self) -> [usize; 2] {
@@ -65,9 +81,8 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
     }
 
     fn rounding(&self) -> Rounding {
-        let spec = const { &W::Format::SPEC };
-        let bounds_pairs = D::NARROW_SUMS && narrow_offset(spec).is_none();
-        Rounding { group: spec.group, term: const { term::<D>(&W::Format::SPEC) }, bounds_pairs }
+        let term = const { term::<D>(&W::Format::SPEC) };
+        Rounding { group: W::Format::SPEC.group, term, coarse: D::COARSE }
     }
 
     fn multiply(
@@ -76,7 +91,7 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
         steps: &[Step],
         rows: core::ops::Range<usize>,
         scratch: &mut Scratch,
-        out: &mut [Pair],
+        finish: Finish<'_>,
     ) {
         let (tiles, steps_per_row) =
             (self.1.pair(tile, &mut scratch.tiles), self.extent()[1].div_ceil(STEP));
@@ -88,16 +103,21 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
         {
             first = rows.end - rows.len() % tallest;
             let (whole, panel) = (rows.start..first, &mut scratch.panel);
+            scratch.sums.resize(scratch.sums.len().max(whole.len()), Pair::zeroed());
+            let sums = &mut scratch.sums[..whole.len()];
             if const { D::Isa::VECTORS >= 8 } {
-                job.by_panel::<D, W::Format, 4>(self.0, whole, panel, out);
+                job.by_panel::<D, W::Format, 4>(self.0, whole, panel, sums);
             } else {
-                job.by_panel::<D, W::Format, 2>(self.0, whole, panel, out);
+                job.by_panel::<D, W::Format, 2>(self.0, whole, panel, sums);
             }
+            finish(sums);
         }
+        scratch.sums.resize(scratch.sums.len().max(tallest), Pair::zeroed());
         let bands = rows.len().div_ceil(tallest);
         for (index, band) in Band::over(first..rows.end, tallest).enumerate() {
             let turn = Turn { band: index, bands };
-            job.stream::<D, W::Format>(self.0, band, turn, &mut out[band.first - rows.start..]);
+            job.stream::<D, W::Format>(self.0, band, turn, &mut scratch.sums);
+            finish(&mut scratch.sums[..band.rows]);
         }
     }
 }

@@ -8,32 +8,39 @@ mod sums;
 
 use core::ops::Range;
 
-use bytemuck::{Zeroable, cast_ref};
+use bytemuck::cast_ref;
 
 use self::activations::{Rounding, Step};
 use super::AnyIsa;
-use super::bands::Band;
 use super::elementwise::gate;
 use super::float::Vector;
+use super::fresh::{self, Blank};
 use super::isa::{Isa, with_isa};
-use super::patches::{Patch, for_each_patch_of, threads_for};
+use super::patches::threads_for;
 use crate::format::LANES;
 
-pub use kernel::{Kernel, Weights};
+pub use kernel::{Weights, kernel};
 
 /// The activations that one pass over the weights serves, sized to stay in the level 2 cache.
 const PASS_BYTES: usize = 400 * 1024;
 /// The multiplications in a patch: enough to hide the cost of taking one.
 const PATCH_WORK: usize = 64 * 1024;
+/// How far ahead of the stores the output is prefetched: a band or two.
+const ROWS_AHEAD: usize = 8;
 
 /// One row's outputs for two tiles.
 type Pair = [Vector; 2];
+
+/// Takes rows' outputs, in order and as soon as they are whole. Writing them out then overlaps
+/// with the work on the next.
+pub type Finish<'a> = &'a mut dyn FnMut(&mut [Pair]);
 
 /// What a thread keeps from one pair of tiles to the next.
 #[derive(Default)]
 pub struct Scratch {
     tiles: Vec<Vector>,
     panel: Vec<Vector>,
+    sums: Vec<Pair>,
 }
 
 /// A weight in any format, ready for the integer kernel.
@@ -41,14 +48,14 @@ pub trait Multiplier: Sync {
     /// The outputs and inputs.
     fn extent(&self) -> [usize; 2];
     fn rounding(&self) -> Rounding;
-    /// Multiplies `rows` by the two tiles from `tile` on. `out` has room for whole bands.
+    /// Multiplies `rows` by the two tiles from `tile` on.
     fn multiply(
         &self,
         tile: usize,
         steps: &[Step],
         rows: Range<usize>,
         scratch: &mut Scratch,
-        out: &mut [Pair],
+        finish: Finish<'_>,
     );
 }
 
@@ -83,23 +90,18 @@ impl Multiplier for Outputs<'_> {
         steps: &[Step],
         rows: Range<usize>,
         scratch: &mut Scratch,
-        out: &mut [Pair],
+        finish: Finish<'_>,
     ) {
-        self.0.multiply(self.1.start / LANES + tile, steps, rows, scratch, out);
+        self.0.multiply(self.1.start / LANES + tile, steps, rows, scratch, finish);
     }
 }
 
-/// Writes several projections of one input, which is rounded once. No dimension is zero.
-pub fn products(isa: AnyIsa, projections: &[Projection<'_>], input: &[f32], outs: Vec<&mut [f32]>) {
-    with_isa!(isa, isa => products_with(isa, projections, input, outs));
+/// Several projections of one input, which is rounded once. No dimension is zero.
+pub fn products(isa: AnyIsa, projections: &[Projection<'_>], input: &[f32]) -> Vec<Vec<f32>> {
+    with_isa!(isa, isa => products_with(isa, projections, input))
 }
 
-fn products_with<I: Isa>(
-    isa: I,
-    projections: &[Projection<'_>],
-    input: &[f32],
-    outs: Vec<&mut [f32]>,
-) {
+fn products_with<I: Isa>(isa: I, projections: &[Projection<'_>], input: &[f32]) -> Vec<Vec<f32>> {
     let (inputs, tallest) = (projections[0].weight.extent()[1], kernel::tallest::<I>());
     let (rows, mut work) = (input.len() / inputs, 0usize);
     let mut rounded: Vec<(Rounding, Vec<Step>)> = Vec::new();
@@ -109,59 +111,59 @@ fn products_with<I: Isa>(
         if rounded.iter().any(|(other, _)| *other == rounding) {
             continue;
         }
-        let steps =
-            match rounded.iter().find(|(other, _)| other.bounds_pairs == rounding.bounds_pairs) {
-                None => activations::quantize(isa, input, inputs, tallest, rounding),
-                Some((_, steps)) => activations::with_other_terms(isa, steps, rounding),
-            };
+        let steps = match rounded.iter().find(|(other, _)| other.coarse == rounding.coarse) {
+            None => activations::quantize(isa, input, inputs, tallest, rounding),
+            Some((_, steps)) => activations::with_other_terms(isa, steps, rounding),
+        };
         rounded.push((rounding, steps));
     }
-    let multiply = |weight: &dyn Multiplier, tile, rows, scratch: &mut _, out: &mut [Pair]| {
+    let multiply = |weight: &dyn Multiplier, tile, rows, scratch: &mut _, finish: Finish<'_>| {
         let steps = rounded.iter().find(|(rounding, _)| *rounding == weight.rounding());
-        weight.multiply(tile, &steps.expect("every rounding was made").1, rows, scratch, out);
+        weight.multiply(tile, &steps.expect("every rounding was made").1, rows, scratch, finish);
+    };
+    let fill = |(scratch, gates): &mut (Scratch, Vec<Pair>), index: usize, out: &mut Blank<'_>| {
+        let Projection { weight, gate: gating, bias } = &projections[index];
+        for first in out.cols().step_by(2 * LANES) {
+            gates.clear();
+            if let Some(weight) = gating {
+                let mut keep = |sums: &mut [Pair]| gates.extend_from_slice(sums);
+                multiply(&**weight, first / LANES, out.rows(), scratch, &mut keep);
+            }
+            let (mut gates, bias) = (&gates[..], bias.map(|bias| pair_of(&bias[first..])));
+            multiply(&**weight, first / LANES, out.rows(), scratch, &mut |sums| {
+                if let Some(gates) = gates.split_off(..sums.len()) {
+                    gate(isa, gates.as_flattened(), sums.as_flattened_mut());
+                }
+                isa.run(
+                    #[inline(always)]
+                    || store(isa, sums, bias.as_ref(), out),
+                );
+            });
+        }
     };
 
     let passes = size_of_val(&rounded[0].1[..]).div_ceil(PASS_BYTES);
     let patch_rows = rows.div_ceil(passes).next_multiple_of(tallest);
     let patch_cols = (PATCH_WORK / input.len()).max(1).next_multiple_of(2 * LANES);
-    let height = Band::padded(rows.min(patch_rows), tallest);
-    let scratch = || (Scratch::default(), vec![Pair::zeroed(); 2 * height]);
-    for_each_patch_of(
-        outs,
-        rows,
-        [patch_rows, patch_cols],
-        threads_for(work),
-        scratch,
-        |(scratch, sums), index, mut patch| {
-            let (projection, (sums, gates)) = (&projections[index], sums.split_at_mut(height));
-            for (offset, first) in (0..).step_by(2 * LANES).zip(patch.cols().step_by(2 * LANES)) {
-                multiply(&*projection.weight, first / LANES, patch.rows(), scratch, sums);
-                if let Some(weight) = &projection.gate {
-                    multiply(&**weight, first / LANES, patch.rows(), scratch, gates);
-                    gate(isa, gates[..patch.rows().len()].as_flattened(), sums.as_flattened_mut());
-                }
-                let bias = projection.bias.map(|bias| &bias[first..]);
-                isa.run(
-                    #[inline(always)]
-                    || store(sums, bias, &mut patch, offset),
-                );
-            }
-        },
-    );
+    let widths: Vec<_> = projections.iter().map(|one| one.weight.extent()[0]).collect();
+    let (size, threads) = ([patch_rows, patch_cols], threads_for(work));
+    fresh::matrices((rows, &widths), size, 2 * LANES, threads, Default::default, fill)
 }
 
-/// Writes a pair of tiles' outputs, from column `offset` of the patch on.
+/// The first values, and zeros if there are too few.
+fn pair_of(values: &[f32]) -> [f32; 2 * LANES] {
+    let padded = || core::array::from_fn(|index| values.get(index).copied().unwrap_or(0.0));
+    values.first_chunk().copied().unwrap_or_else(padded)
+}
+
 #[inline(always)]
-fn store(sums: &[Pair], bias: Option<&[f32]>, patch: &mut Patch<'_, f32>, offset: usize) {
-    // Adding a negative zero changes no bits.
-    let mut added = [-0.0; 2 * LANES];
-    added.iter_mut().zip(bias.unwrap_or_default()).for_each(|(added, &bias)| *added = bias);
-    for (row, sums) in patch.rows().zip(sums) {
-        let (out, sums) =
-            (&mut patch.row_mut(row)[offset..], cast_ref::<_, [f32; 2 * LANES]>(sums));
-        match out.first_chunk_mut::<{ 2 * LANES }>() {
-            Some(whole) => (0..2 * LANES).for_each(|i| whole[i] = sums[i] + added[i]),
-            None => (0..out.len()).for_each(|i| out[i] = sums[i] + added[i]),
+fn store<I: Isa>(isa: I, sums: &[Pair], bias: Option<&[f32; 2 * LANES]>, out: &mut Blank<'_>) {
+    for sums in sums {
+        let mut sums = *cast_ref::<_, [f32; 2 * LANES]>(sums);
+        if let Some(bias) = bias {
+            (0..2 * LANES).for_each(|i| sums[i] += bias[i]);
         }
+        out.prefetch(isa, ROWS_AHEAD, 2 * LANES);
+        out.push(&sums);
     }
 }

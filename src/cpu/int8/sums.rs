@@ -107,8 +107,16 @@ pub fn multiply<
                         _ => dots.start_sum(zero),
                     }; WIDTH];
                 }
+                // Both quads of a 16-bit sum go in at once, so that it holds no register between.
+                if D::COARSE && quad.is_multiple_of(2) {
+                    continue;
+                }
                 let four = isa.splat_int(input[r].quads[quad]);
                 for t in 0..WIDTH {
+                    if D::COARSE {
+                        let earlier = isa.splat_int(input[r].quads[quad & !1]);
+                        sums[r][t] = dots.dot(sums[r][t], steps[t].levels(isa, quad & !1, bias), earlier);
+                    }
                     sums[r][t] = match narrow {
                         true => dots.dot(sums[r][t], weights[t], four),
                         false => dots.dot_wide(sums[r][t], weights[t], four),

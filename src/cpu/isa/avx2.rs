@@ -120,15 +120,15 @@ impl Isa for Avx2 {
             let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b01_00_11_10>(four));
             cast(_mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two))))
         }
-        fn half_pair_peak(values: &[f32; 2 * LANES]) -> f32 {
-            let (mut halves, mask): ([__m256; 4], _) = (cast(*values), _mm256_set1_epi32(i32::MAX));
-            for half in &mut halves {
-                let own = _mm256_mul_ps(*half, _mm256_set1_ps(0.5));
-                let sum = _mm256_add_ps(own, _mm256_permute_ps::<0b10_11_00_01>(own));
-                let (own, sum) = (_mm256_and_si256(cast(own), mask), _mm256_and_si256(cast(sum), mask));
-                *half = cast(_mm256_max_epi32(own, sum));
-            }
-            Self(()).peak(&cast(halves))
+        fn quartet_peak(values: &[f32; 2 * LANES]) -> f32 {
+            let ([a, b, c, d], sign): ([__m256; 4], _) = (cast(*values), _mm256_set1_ps(-0.0));
+            let ([even, odd], eighth) = ([[a, c], [b, d]], _mm256_set1_ps(0.125));
+            let low = both!(i => _mm256_mul_ps(_mm256_permute2f128_ps::<0x20>(even[i], odd[i]), eighth));
+            let high = both!(i => _mm256_mul_ps(_mm256_permute2f128_ps::<0x31>(even[i], odd[i]), eighth));
+            let sums = both!(i => _mm256_add_ps(low[i], high[i]));
+            let sizes = both!(i => _mm256_add_ps(_mm256_andnot_ps(sign, low[i]), _mm256_andnot_ps(sign, high[i])));
+            let sums = _mm256_andnot_ps(sign, _mm256_hadd_ps(sums[0], sums[1]));
+            Self(()).peak(&cast([_mm256_add_ps(_mm256_hadd_ps(sizes[0], sizes[1]), sums); 4]))
         }
         fn round_to_bytes(values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
             let ([first, second], factor): ([Float; 2], _) = (cast(*values), _mm256_set1_ps(factor));
@@ -166,7 +166,7 @@ impl Isa for Avx2 {
 
 impl Dots for Avx2 {
     const NAME: &'static str = "avx2";
-    const WIDE_BIAS: u8 = 128;
+    const WIDE_BIAS: u8 = 0;
     const NARROW_SUMS: bool = true;
     type Isa = Self;
     type Sum = Sum;
@@ -203,7 +203,9 @@ impl Dots for Avx2 {
             Sum { pairs: both!(i => pin(_mm256_add_epi16(sum.pairs[i], pairs[i]))), ..sum }
         }
         fn dot_wide(sum: Sum, levels: Int, inputs: Int) -> Sum {
-            let pairs = both!(i => _mm256_maddubs_epi16(levels[i], inputs[i]));
+            // The instruction wants one unsigned operand, so the signs move to the other.
+            let signed = both!(i => _mm256_sign_epi8(inputs[i], levels[i]));
+            let pairs = both!(i => _mm256_maddubs_epi16(_mm256_abs_epi8(levels[i]), signed[i]));
             Sum { total: Self(()).carry(Sum { pairs, ..sum }).total, ..sum }
         }
         fn carry(sum: Sum) -> Sum {

@@ -6,6 +6,7 @@ pub mod avx2;
 pub mod avx512;
 #[cfg(target_arch = "x86_64")]
 pub mod avx_vnni;
+pub mod coarse;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
 pub mod portable;
@@ -100,11 +101,15 @@ pub trait Isa: Copy + Send + Sync + 'static {
         f32::from_bits(peak)
     }
 
-    /// Half of the largest magnitude among the values and the sums of their pairs, or a NaN.
+    /// A quarter of the most that the values of one sign add up to in any quartet, or a NaN.
+    ///
+    /// A quartet is two neighbours and the two that lie four places on, which share a 16-bit sum.
     #[inline(always)]
-    fn half_pair_peak(self, values: &[f32; 2 * LANES]) -> f32 {
-        let sums = core::array::from_fn(|index| 0.5 * values[index] + 0.5 * values[index ^ 1]);
-        f32::from_bits(self.peak(&sums).to_bits().max((0.5 * self.peak(values)).to_bits()))
+    fn quartet_peak(self, values: &[f32; 2 * LANES]) -> f32 {
+        self.peak(&core::array::from_fn(|index| {
+            let [a, b, c, d] = [0, 4, 1, 5].map(|offset| 0.125 * values[index & !5 | offset]);
+            ((a.abs() + b.abs()) + (c.abs() + d.abs())) + ((a + b) + (c + d)).abs()
+        }))
     }
 
     /// Rounds each value times `factor`, which lies within ±127, with ties to even.
@@ -135,9 +140,9 @@ pub trait Dots: Copy + Send + Sync + 'static {
     /// What [`Dots::dot_wide`] wants added to a signed level.
     const WIDE_BIAS: u8;
     /// Whether [`Dots::dot`] adds pairs of products in 16 bits, and so needs [`Dots::carry`].
-    ///
-    /// [`Dots::dot_wide`] then needs neighbouring inputs to add up to at most 128 in size.
     const NARROW_SUMS: bool = false;
+    /// Whether this is a [`Coarse`](coarse::Coarse) set.
+    const COARSE: bool = false;
 
     type Isa: Isa;
     /// A dot product in progress.

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::oracle::{Matrix, activations, uneven};
-use super::{INT8, LAYER_SHAPES, assert_kernels, assert_product};
+use super::{FAST, INT8, LAYER_SHAPES, assert_kernels, assert_product};
 use crate::Format;
 
 #[test]
@@ -42,6 +42,8 @@ fn nf4_with_a_scale_for_each_step_takes_the_integer_kernel() {
             Matrix::random(name.parse().unwrap(), n, k, rng),
             if k < 1000 { &[19, 8, 4, 2, 1][..] } else { &[3, 1] },
         );
-        assert_product(&weight, INT8, &activations(counts[0], k, rng), counts);
+        for product in [INT8, FAST] {
+            assert_product(&weight, product, &activations(counts[0], k, rng), counts);
+        }
     }
 }

@@ -27,12 +27,16 @@ const LAYER_SHAPES: [(usize, usize); 9] = [
 ];
 
 const INT8: Product = Product { sums_rows: false, compute: Compute::Int8 };
+const FAST: Product = Product { sums_rows: false, compute: Compute::FastInt8 };
 const EXACT: Product = Product { sums_rows: false, compute: Compute::Exact };
 const TRANSPOSED: Product = Product { sums_rows: true, compute: Compute::Exact };
+
+const WIDE: [Format; 3] = [Format::Q8_0, Format::IQ4_NL, Format::IQ4_XS];
 
 fn kernels(weight: &Matrix) -> &'static [Product] {
     match weight.layout {
         Layout::Plain(_) | Layout::Coded(_) | Layout::Scaled(_) => &[EXACT, TRANSPOSED],
+        _ if WIDE.contains(&weight.layout.format()) => &[INT8, FAST, EXACT, TRANSPOSED],
         _ => &[INT8, EXACT, TRANSPOSED],
     }
 }
@@ -40,9 +44,9 @@ fn kernels(weight: &Matrix) -> &'static [Product] {
 fn assert_product(weight: &Matrix, product: Product, input: &[f32], row_counts: &[usize]) {
     let ((len, _), mut references) = (product.lengths(weight.layout.matrix()), [None, None]);
     for isa in AnyIsa::available() {
-        let pairs = weight.bounds_pairs(isa, product);
-        let expected = references[usize::from(pairs)]
-            .get_or_insert_with(|| Expected::new(weight, product, input, pairs));
+        let coarse = weight.is_coarse(isa, product);
+        let expected = references[usize::from(coarse)]
+            .get_or_insert_with(|| Expected::new(weight, product, input, coarse));
         for &rows in row_counts {
             if let Err(fault) = expected.check(&weight.multiply(isa, product, &input[..rows * len]))
             {
@@ -126,15 +130,8 @@ fn empty_sums_are_zero_and_empty_outputs_are_left_alone() {
         for (rows, k, n) in [(3, 0, 5), (0, 32, 5), (3, 32, 0), (0, 0, 0)] {
             let weight = Matrix::random(format, n, k, rng);
             for isa in AnyIsa::available() {
-                let mut out = vec![f32::NAN; rows * n];
-                super::matmul(
-                    isa,
-                    &weight.layout,
-                    weight.bytes(),
-                    INT8,
-                    &vec![1.0; rows * k],
-                    &mut out,
-                );
+                let input = (rows, &vec![1.0; rows * k][..]);
+                let out = super::linear(isa, &weight.layout, weight.bytes(), INT8, input, None);
                 assert_eq!(out, vec![0.0; rows * n]);
             }
         }
@@ -166,7 +163,7 @@ fn one_corrupted_block_of_one_row_is_caught() {
             let input = activations(1, k, rng);
             for isa in AnyIsa::available() {
                 let expected =
-                    Expected::new(&weight, product, &input, weight.bounds_pairs(isa, product));
+                    Expected::new(&weight, product, &input, weight.is_coarse(isa, product));
                 assert_eq!(expected.check(&weight.multiply(isa, product, &input)), Ok(()));
                 let fault = expected.check(&corrupted.multiply(isa, product, &input)).unwrap_err();
                 assert!(fault.starts_with(&format!("output {row} ")), "{format}: {fault}");
@@ -192,8 +189,8 @@ fn extreme_codes_against_extreme_activations_do_not_overflow() {
     for_each_format(10, |format, _| {
         for highest in [false, true] {
             let weight = Matrix::extreme(format, n, k, highest);
-            // Neighbours that nearly cancel keep the whole range, and the last two both round up.
-            for pair in [[3000.0, 3000.0], [-3000.0, -3000.0], [3000.0, -2900.0], [63.5, 63.5]] {
+            // Neighbours that nearly cancel keep more of the range, and the last all round up.
+            for pair in [[3000.0, 3000.0], [-3000.0, -3000.0], [3000.0, -2900.0], [31.5, 31.5]] {
                 for &product in kernels(&weight).iter().filter(|product| !product.sums_rows) {
                     assert_product(&weight, product, &pair.repeat(5 * k / 2), &[1, 5]);
                 }
@@ -212,6 +209,8 @@ fn int8_stays_within_its_error_of_the_float_product() {
         for isa in AnyIsa::available() {
             let error = exact.normalised_mse(&weight.multiply(isa, INT8, &input));
             assert!(error <= 5e-4, "{format} on {}: {error}", isa.name());
+            let error = exact.normalised_mse(&weight.multiply(isa, FAST, &input));
+            assert!(error <= 1e-3, "{format} on {}: {error}", isa.name());
         }
     });
 }

@@ -168,28 +168,32 @@ impl Matrix {
         Self { layout: Layout::Grid(grid.swapped(0, 1).unwrap()), words: self.words.clone() }
     }
 
-    /// Whether the activations' scale bounds the sums of neighbours too.
-    pub fn bounds_pairs(&self, isa: AnyIsa, product: Product) -> bool {
+    /// Whether the activations' scale leaves room for sums of four.
+    pub fn is_coarse(&self, isa: AnyIsa, product: Product) -> bool {
         let kernel = cpu::multiplier(isa, &self.layout, self.bytes(), product, usize::MAX);
-        kernel.is_some_and(|kernel| kernel.rounding().bounds_pairs)
+        kernel.is_some_and(|kernel| kernel.rounding().coarse)
     }
 
-    /// Runs a kernel on an output full of NaN, so that an output it skips shows.
     pub fn multiply(&self, isa: AnyIsa, product: Product, input: &[f32]) -> Vec<f32> {
-        let (inputs, outputs) = product.lengths(self.layout.matrix());
-        let mut out = vec![f32::NAN; input.len() / inputs * outputs];
-        cpu::matmul(isa, &self.layout, self.bytes(), product, input, &mut out);
-        out
+        let rows = input.len() / product.lengths(self.layout.matrix()).0;
+        cpu::linear(isa, &self.layout, self.bytes(), product, (rows, input), None)
     }
 }
 
 /// Activations as the integer kernel sees them.
-fn rounded_to_int8(row: &[f32], bounds_pairs: bool) -> impl Iterator<Item = f64> {
+fn rounded_to_int8(row: &[f32], coarse: bool) -> impl Iterator<Item = f64> {
     row.chunks(32).flat_map(move |step| {
-        let sums = step.chunks(2).filter(|_| bounds_pairs).map(|pair| pair.iter().sum());
-        let peak = step.iter().copied().chain(sums).map(f32::abs).fold(f32::MIN_POSITIVE, f32::max);
+        let quartet = |first: usize| {
+            let [a, b, c, d] = [0, 4, 1, 5].map(|at| step.get(first + at).copied().unwrap_or(0.0));
+            (((a.abs() + b.abs()) + (c.abs() + d.abs())) + ((a + b) + (c + d)).abs()) / 2.0
+        };
+        let (sizes, level) = match coarse {
+            true => ([0, 2, 8, 10, 16, 18, 24, 26].map(quartet).to_vec(), 126.0),
+            false => (step.iter().map(|value| value.abs()).collect(), 127.0),
+        };
+        let peak = sizes.into_iter().fold(f32::MIN_POSITIVE, f32::max);
         step.iter().map(move |value| {
-            f64::from((value * (127.0 / peak)).round_ties_even()) * f64::from(peak / 127.0)
+            f64::from((value * (level / peak)).round_ties_even()) * f64::from(peak / level)
         })
     })
 }
@@ -198,15 +202,15 @@ fn rounded_to_int8(row: &[f32], bounds_pairs: bool) -> impl Iterator<Item = f64>
 pub struct Expected(Vec<(f64, f64)>);
 
 impl Expected {
-    pub fn new(weight: &Matrix, product: Product, input: &[f32], bounds_pairs: bool) -> Self {
+    pub fn new(weight: &Matrix, product: Product, input: &[f32], coarse: bool) -> Self {
         let [rows, cols] = weight.layout.matrix();
         let (inputs, outputs) = product.lengths([rows, cols]);
         let input: Vec<f64> = match (product.compute, &weight.layout) {
             (Compute::Exact | Compute::Fp8, _) | (_, Layout::Plain(_) | Layout::Coded(_)) => {
                 input.iter().copied().map(f64::from).collect()
             }
-            (Compute::Int8, _) => {
-                input.chunks(inputs).flat_map(|row| rounded_to_int8(row, bounds_pairs)).collect()
+            (Compute::Int8 | Compute::FastInt8, _) => {
+                input.chunks(inputs).flat_map(|row| rounded_to_int8(row, coarse)).collect()
             }
         };
         let mut expected = vec![(0.0, 0.0); input.len() / inputs * outputs];
@@ -214,7 +218,9 @@ impl Expected {
         let add = |(sum, size): (f64, f64), term: f64| (sum + term, size + term.abs());
         for row in 0..rows {
             cpu::decode(&weight.layout, weight.bytes(), Some(&[row]), &mut decoded);
-            if let (Compute::Int8, Layout::Scaled(scaled)) = (product.compute, &weight.layout) {
+            if let (true, Layout::Scaled(scaled)) =
+                (product.compute.allows_integers(), &weight.layout)
+            {
                 // The integer kernel's levels are multiples of 1/127.
                 let scales = scaled.numbers(&weight.bytes()[scaled.scales_at()..]).0;
                 for (col, value) in decoded.iter_mut().enumerate() {

@@ -1,5 +1,6 @@
 //! The device's own float kernels, against Flex's.
 
+use burn::tensor::FloatDType;
 use burn::tensor::activation::{gelu, sigmoid, softmax};
 use burn::tensor::module::{attention, layer_norm};
 use burn::tensor::ops::AttentionModuleOptions;
@@ -42,9 +43,15 @@ fn curves_match_at_every_size_of_input() {
 #[test]
 fn softmax_and_layer_norm_match_for_any_row_length() {
     for dims in [[1, 1], [3, 7], [700, 35], [2, 16], [3, 5000]] {
-        assert_as_on_flex([4e-6, 1e-37], |device| softmax(on(device, dims, 1) * 20.0, 1));
-        assert_as_on_flex([4e-6, 1e-37], |device| softmax(on(device, dims, 1).transpose(), 1));
-        assert_as_on_flex([4e-6, 1e-37], |device| softmax(on(device, dims, 1), 0));
+        // Flex adds a row up value by value, so in f32 it is itself off by 1e-5 on a long one.
+        let input = |device: &Device, factor: f32| {
+            let input = on(device, dims, 1) * factor;
+            if *device == Device::flex() { input.cast(FloatDType::F64) } else { input }
+        };
+        let softmax = |input: Tensor<2>, axis| softmax(input, axis).cast(FloatDType::F32);
+        assert_as_on_flex([4e-6, 1e-37], |device| softmax(input(device, 20.0), 1));
+        assert_as_on_flex([4e-6, 1e-37], |device| softmax(input(device, 1.0).transpose(), 1));
+        assert_as_on_flex([4e-6, 1e-37], |device| softmax(input(device, 1.0), 0));
         for has_beta in [false, true] {
             assert_as_on_flex([1e-5, 4e-6], |device| {
                 let beta = has_beta.then(|| on(device, [dims[1]], 3));

@@ -85,11 +85,16 @@ fn a_file_from_qlinear_loads_into_the_stock_layer_and_back() {
 
 #[test]
 fn a_released_file_loads_into_stock_layers() {
-    let (mut own, mut twin) = (Model::new(), Twin::new(&device()));
-    own.load_quantized(&mut BurnpackStore::from_file(fixture("version-1-absmax.bpk"))).unwrap();
-    twin.load_quantized(&mut BurnpackStore::from_file(fixture("version-1-absmax.bpk"))).unwrap();
-    assert_eq!(formats_of(&twin), own.formats());
-    assert_close(twin.run(), own.run(), INT8, "the model");
+    for (file, count) in [("version-1.bpk", 9), ("version-1-absmax.bpk", 4)] {
+        // Each holds packed layers, and beside them the floats that they decode to.
+        let fresh = || vec![nn::LinearConfig::new(40, 3).init(&device()); count];
+        let mut both = (fresh(), fresh());
+        both.load_quantized(&mut BurnpackStore::from_file(fixture(file))).unwrap();
+        assert!(formats_of(&both.0).iter().all(Option::is_some));
+        for (packed, float) in both.0.iter().zip(&both.1) {
+            assert_eq!(values(packed.weight.val()), values(float.weight.val()));
+        }
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Burn's own layers on `burn_quant::device()`.
 
 mod float_ops;
+mod limits;
 mod loading;
 mod modules;
 mod own_layers;

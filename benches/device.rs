@@ -10,7 +10,7 @@ use burn::nn::conv::{Conv1dConfig, Conv2dConfig, ConvTranspose2dConfig};
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
 };
-use burn::nn::{LinearConfig, LstmConfig, PaddingConfig1d, PaddingConfig2d};
+use burn::nn::{LinearConfig, LinearLayout, LstmConfig, PaddingConfig1d, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::{Distribution, activation, module::attention};
 use burn_quant::transformer::project_gated;
@@ -119,9 +119,12 @@ fn float() {
         let model = LstmConfig::new(256, 256, true).init(device);
         on(random([8, 32, 256], device), move |x| model.forward(x, None))
     });
-    for rows in [1, 64] {
-        compare(&format!("MLP of 1024, {rows} rows"), |device, _| {
-            let [up, down] = [(); 2].map(|()| LinearConfig::new(1024, 1024).init(device));
+    let layouts = [LinearLayout::Row, LinearLayout::Col];
+    for (rows, layout) in [1, 2, 16, 64].into_iter().flat_map(|rows| layouts.map(|one| (rows, one)))
+    {
+        compare(&format!("MLP of 1024, {layout:?}, {rows} rows"), |device, _| {
+            let config = LinearConfig::new(1024, 1024).with_layout(layout);
+            let [up, down] = [(); 2].map(|()| config.init(device));
             on(random([rows, 1024], device), move |x| down.forward(activation::relu(up.forward(x))))
         });
     }

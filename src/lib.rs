@@ -1,11 +1,12 @@
 //! Quantization for [Burn](https://burn.dev) that saves memory and time.
 //!
-//! Put [`QLinear`] where `Linear` stood and [`QEmbedding`] where `Embedding` stood. The model
-//! trains and loads as before, and [`QuantizeModule::quantize`] packs its weights in a [`Format`].
-//! They stay packed: kernels multiply them as they are. [`QTensor`] is such a weight on its own.
+//! Build any Burn model on [`device()`] in place of `Device::flex()`, and
+//! [`QuantizeModule::quantize`] packs its weights in a [`Format`]. They stay packed: kernels multiply
+//! them as they are. [`device_on`] does the same for a GPU.
 //!
-//! Code that is generic over `B: Backend` uses [`Packed<B>`] instead, and the `remote` feature
-//! serves that backend to models that are not changed at all.
+//! [`QLinear`] and [`QEmbedding`] hold packed weights on Burn's own devices too, and [`QTensor`] is
+//! such a weight on its own. [`Packed<B>`] is for code that calls a backend's ops itself, and the
+//! `remote` feature serves that backend to other processes.
 //!
 //! ```
 #![doc = include_str!("../examples/quickstart.rs")]

@@ -15,12 +15,36 @@ use crate::cpu::{self, AnyIsa, Outputs, Projection};
 use crate::format::{Compute, Product};
 use crate::ops::{as_bytes, as_f32};
 
-/// With fewer outputs in a group, gathering a window costs more than the product saves.
-const FEW_OUTPUTS: usize = 16;
-/// With fewer inputs in a window, most of a step is padding.
-const FEW_INPUTS: usize = 24;
 /// A weight of at most this many values stays decoded once it has run in float.
 const KEPT_DECODED: usize = 128 * 1024;
+/// Up to this many positions, decoding a weight costs more than Flex's product saves over ours.
+const FEW_POSITIONS: usize = 64;
+/// The multiplications for each value gathered or written, from which integers make up for that.
+const WORK_PER_VALUE: usize = 48;
+/// The same where Flex gathers nothing: for a kernel of one value, and when transposed.
+const WORK_PER_VALUE_IN_PLACE: usize = 160;
+
+/// A convolution as the product of a row for each position with a matrix.
+struct Work {
+    positions: usize,
+    matrix: [usize; 2],
+    in_integers: bool,
+    in_place: bool,
+}
+
+impl Work {
+    fn is_faster_packed(&self, weight: &View) -> bool {
+        let [rows, cols] = self.matrix;
+        let enough = if self.in_place { WORK_PER_VALUE_IN_PLACE } else { WORK_PER_VALUE };
+        self.in_integers && rows * cols >= enough * (rows + cols)
+            || !stays_decoded(weight, 1) && self.positions <= FEW_POSITIONS
+    }
+}
+
+/// Filters in groups are few, and too little work to hide their decoding.
+fn stays_decoded(weight: &View, groups: usize) -> bool {
+    weight.shape.num_elements() / groups <= KEPT_DECODED
+}
 
 macro_rules! convolutions {
     ($($name:ident: $packed:ident($options:ty),)*) => {$(
@@ -29,7 +53,7 @@ macro_rules! convolutions {
             if let Some(output) = weight.view().and_then(|view| $packed(&input, view, &options)) {
                 return add_bias(output, bias).into();
             }
-            let weight = decoded(weight);
+            let weight = decoded(weight, options.groups);
             member!(always $name(input, weight, bias, options)).into()
         }
     )*};
@@ -44,8 +68,8 @@ convolutions! {
     conv_transpose3d: transposed(ConvTransposeOptions<3>),
 }
 
-fn decoded(weight: Float) -> DispatchTensor {
-    match weight.view().filter(|view| view.shape.num_elements() <= KEPT_DECODED) {
+fn decoded(weight: Float, groups: usize) -> DispatchTensor {
+    match weight.view().filter(|view| flex(&view.words).is_some() && stays_decoded(view, groups)) {
         Some(view) => view.decoded.get_or_init(|| tuned::contiguous(view.decode())).clone(),
         None => weight.dense(),
     }
@@ -78,11 +102,8 @@ fn forward<const N: usize>(
     let (outputs, product) = (filters / groups, Product::forward(weight.compute));
     let multiplier = || cpu::multiplier(isa, &weight.layout, bytes, product, usize::MAX);
     // Only the integer kernel can take a group's filters alone.
-    if weight.transposed
-        || outputs < FEW_OUTPUTS
-        || window < FEW_INPUTS
-        || groups > 1 && multiplier().is_none()
-    {
+    let in_integers = multiplier().is_some();
+    if weight.transposed || groups > 1 && !in_integers {
         return None;
     }
     let image: [_; N] = from_fn(|axis| padding[axis].0 + shape[2 + axis] + padding[axis].1);
@@ -90,6 +111,13 @@ fn forward<const N: usize>(
         Some(image[axis].checked_sub(dilation[axis] * (kernel[axis] - 1) + 1)? / stride[axis] + 1)
     };
     let counts: Vec<_> = (0..N).map(count).collect::<Option<_>>()?;
+    let positions = shape[0] * counts.iter().product::<usize>();
+    let in_place = kernel.iter().all(|&len| len == 1);
+    if !(Work { positions, matrix: [outputs, window], in_integers, in_place })
+        .is_faster_packed(weight)
+    {
+        return None;
+    }
 
     let multiply = |group: usize, rows: &[f32]| {
         let Some(all) = multiplier().filter(|_| groups > 1) else {
@@ -122,7 +150,7 @@ fn transposed<const N: usize>(
     weight: &View,
     options: &ConvTransposeOptions<N>,
 ) -> Option<DispatchTensor> {
-    let (bytes, [inputs, _]) = (bytes_of(weight, input)?, weight.matrix()?);
+    let (bytes, [inputs, width]) = (bytes_of(weight, input)?, weight.matrix()?);
     let (shape, outputs, kernel) = (input.shape(), weight.shape[1], &weight.shape[2..]);
     let ConvTransposeOptions { stride, padding, padding_out, dilation, groups } = *options;
     let image: [_; N] = from_fn(|axis| {
@@ -131,10 +159,17 @@ fn transposed<const N: usize>(
             + 1
             + padding_out[axis]
     });
-    if groups > 1 || inputs < FEW_INPUTS || (0..N).any(|axis| image[axis] <= 2 * padding[axis]) {
+    let product = Product { sums_rows: !weight.transposed, compute: weight.compute };
+    let positions = shape.num_elements() / shape[1];
+    let in_integers =
+        cpu::multiplier(AnyIsa::selected(), &weight.layout, bytes, product, positions).is_some();
+    let work = Work { positions, matrix: [inputs, width], in_integers, in_place: true };
+    if groups > 1
+        || !work.is_faster_packed(weight)
+        || (0..N).any(|axis| image[axis] <= 2 * padding[axis])
+    {
         return None;
     }
-    let product = Product { sums_rows: !weight.transposed, compute: weight.compute };
     let multiply = |_, rows: &[f32]| {
         let rows = (rows.len() / inputs, rows);
         cpu::linear(AnyIsa::selected(), &weight.layout, bytes, product, rows, None)

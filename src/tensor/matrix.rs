@@ -4,7 +4,7 @@ use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor, module::linear};
 
 use super::QTensor;
-use crate::device::from_member;
+use crate::device::{from_member, to_member};
 use crate::format::Product;
 use crate::ops::{PackedOps, Part, rounded_to_fp8};
 use crate::{Compute, Error, Result};
@@ -20,21 +20,19 @@ impl QTensor<2> {
     pub fn linear<const D: usize>(&self, input: Tensor<D>, compute: Compute) -> Result<Tensor<D>> {
         check_last_axis("input", &input.dims(), self.dims[1])?;
         self.check_same_device("input", input.device())?;
-        if self.group.is_some() {
+        // Gradients pass only through the device's own ops.
+        if self.group.is_some() && input.device().is_autodiff() {
             let input = input.dequantize();
             let weight =
                 self.as_float(true, [self.dims[1], self.dims[0]], input.dtype().into(), compute);
             return Ok(linear(input, weight, None));
         }
-        let input = if compute == Compute::Fp8 {
-            rounded_to_fp8(input.dequantize())?
-        } else {
-            input.dequantize()
-        };
+        let (device, input) = (input.device(), to_member(input));
+        let input = if compute == Compute::Fp8 { rounded_to_fp8(input)? } else { input };
         let (input, words) = (input.into_dispatch(), self.words.clone().into_dispatch());
         let output =
             Dispatch::packed_matmul(input, words, self.layout.clone(), Product::forward(compute));
-        Ok(Tensor::from_dispatch(output))
+        Ok(from_member(Tensor::from_dispatch(output), &device))
     }
 
     /// Decodes the given rows and no others, in the device's default float type.

@@ -38,6 +38,10 @@ pub fn trials() -> Vec<Trial> {
     eprintln!("The GPU cases run on {name:?}.");
 
     let mut trials = backend_tests::trials::<Packed<Cube>>("gpu", cube_device());
+    let device = burn_quant::device_on(&Device::new(cube_device())).unwrap();
+    // The device hands the other groups' ops to the backend above.
+    let suite = crate::on_device("gpu::device", &device).into_iter();
+    trials.extend(suite.filter(|trial| trial.name().contains("::faults::")));
     trials.extend(kernels::trials(&cube_device()));
     let mut add = |name: String, case: Box<dyn FnOnce(&Device) + Send>, ignored| {
         let run = move || {
@@ -58,6 +62,11 @@ pub fn trials() -> Vec<Trial> {
         add(format!("half_type::{dtype:?}"), Box::new(move |gpu| half_type(gpu, dtype)), missing);
     }
     add("checkpoints_and_gradients".into(), Box::new(checkpoints_and_gradients), false);
+    for name in ["Q4_K", "Q4S:block=8"] {
+        let case = move |gpu: &Device| crate::stock::layers(gpu, name.parse().unwrap());
+        add(format!("stock::{name}"), Box::new(case), false);
+    }
+    add("stock::quantizer".into(), Box::new(crate::stock::quantizer), false);
     add("bad_input".into(), Box::new(bad_input), false);
     add("modes".into(), Box::new(modes), false);
     add("transformer".into(), Box::new(transformer), false);
@@ -69,7 +78,7 @@ fn host<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     Tensor::from_data(tensor.into_data().convert::<f32>(), &Device::flex())
 }
 
-fn relative_error<const D: usize>(actual: Tensor<D>, expected: Tensor<D>) -> f32 {
+pub fn relative_error<const D: usize>(actual: Tensor<D>, expected: Tensor<D>) -> f32 {
     let (actual, expected) = (host(actual), host(expected));
     ((actual - expected.clone()).square().sum() / expected.square().sum()).into_scalar()
 }

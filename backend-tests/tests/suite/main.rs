@@ -4,6 +4,8 @@
 mod gpu;
 #[cfg(feature = "gpu")]
 mod kernels;
+#[cfg(feature = "gpu")]
+mod stock;
 
 use backend_tests::{Trial, run, trials};
 use burn::backend::{Autodiff, Dispatch, Flex};

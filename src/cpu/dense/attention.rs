@@ -90,7 +90,7 @@ impl Attention<'_> {
             for (row, inverse) in sums.chunks_exact_mut(values.width()).zip(inverses) {
                 cast_slice_mut::<_, f32>(row).iter_mut().for_each(|sum| *sum *= inverse);
             }
-            store_band(sums, query.dims[0] - first, out);
+            store_band(isa, sums, query.dims[0] - first, out);
         }
     }
 }

@@ -93,8 +93,9 @@ pub(super) fn band<'a>(matrix: &Matrix<'a, f32>, first: usize) -> [&'a [f32]; BA
 
 /// Writes the first `rows` rows of a band's product, or all if it has fewer.
 #[inline(always)]
-pub(super) fn store_band(sums: &[Vector], rows: usize, out: &mut Blank<'_>) {
+pub(super) fn store_band<I: Isa>(isa: I, sums: &[Vector], rows: usize, out: &mut Blank<'_>) {
     for sums in sums.chunks_exact(sums.len() / BAND).take(rows) {
+        out.prefetch(isa, BAND, sums.len() * LANES);
         out.push(cast_slice(sums));
     }
 }
@@ -121,7 +122,7 @@ pub fn batched_matmul(isa: AnyIsa, lhs: &Strided<'_, f32>, rhs: &Strided<'_, f32
             columns.fill(right);
             for first in (0..rows).step_by(BAND) {
                 columns.multiply(isa, band(&left, first), sums);
-                store_band(sums, rows - first, out);
+                store_band(isa, sums, rows - first, out);
             }
         }));
     })

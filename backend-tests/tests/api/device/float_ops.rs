@@ -94,6 +94,19 @@ fn arithmetic_is_the_same_under_any_broadcast_and_changes_no_operand() {
 }
 
 #[test]
+fn a_few_rows_by_a_large_matrix_match_in_either_layout() {
+    for rows in [2, 7, 16] {
+        let input = |device: &Device| on(device, [1, rows, 301], 1) / 16.0;
+        assert_as_on_flex([1e-5, 1e-5], |device| {
+            input(device).matmul(on(device, [1, 303, 250], 2).narrow(1, 2, 301))
+        });
+        assert_as_on_flex([1e-5, 1e-5], |device| {
+            input(device).matmul(on(device, [1, 250, 301], 2).transpose())
+        });
+    }
+}
+
+#[test]
 fn batches_of_small_products_match() {
     for [rows, depth, cols] in [[4, 1, 1], [7, 32, 7], [35, 35, 32], [13, 9, 50]] {
         let bound = [1e-5, 1e-5];

@@ -177,6 +177,48 @@ fn convolutions() {
     check(|device| config.init(device), [1, 40, 3, 3], Conv2d::forward);
 }
 
+/// The smaller layers above run in float. Only the packed product rounds activations.
+#[test]
+fn wide_convolutions_run_on_the_packed_product() {
+    #[track_caller]
+    fn check<M: Module, const D: usize>(
+        module: M,
+        dims: [usize; D],
+        forward: impl Fn(&M, Tensor<D>) -> Tensor<D>,
+    ) {
+        let mut module = packed(module, Format::Q8_0, Compute::Int8);
+        let expected = forward(&decoded(&module), on(&Device::flex(), dims, 1));
+        let error = relative_error(forward(&module, on(&device(), dims, 1)), expected.clone());
+        assert!((1e-7..INT8).contains(&error), "{error}");
+        module.set_compute(Compute::Exact);
+        assert_close(forward(&module, on(&device(), dims, 1)), expected, EXACT, "exact");
+    }
+    let device = &device();
+    let config =
+        Conv1dConfig::new(36, 96, 3).with_stride(2).with_padding(PaddingConfig1d::Explicit(2, 1));
+    check(config.init(device), [2, 36, 451], Conv1d::forward);
+    let config =
+        Conv3dConfig::new([9, 96], [2, 3, 2]).with_padding(PaddingConfig3d::Explicit(1, 0, 1));
+    check(config.init(device), [1, 9, 3, 5, 4], Conv3d::forward);
+    // The groups split a pair of tiles.
+    for groups in [1, 3] {
+        let config = Conv2dConfig::new([18 * groups, 104 * groups], [3, 2])
+            .with_groups(groups)
+            .with_stride([1, 2])
+            .with_dilation([2, 1]);
+        check(config.init(device), [2, 18 * groups, 7, 6], Conv2d::forward);
+    }
+    check(Conv2dConfig::new([384, 360], [1, 1]).init(device), [1, 384, 3, 3], Conv2d::forward);
+
+    let config = ConvTranspose1dConfig::new([320, 110], 3).with_stride(2).with_padding(1);
+    check(config.with_padding_out(1).init(device), [1, 320, 390], ConvTranspose1d::forward);
+    let config = ConvTranspose2dConfig::new([320, 70], [3, 2]).with_stride([2, 3]);
+    let layer = config.with_dilation([1, 2]).with_padding([1, 0]).init(device);
+    check(layer, [2, 320, 3, 4], ConvTranspose2d::forward);
+    let config = ConvTranspose3dConfig::new([320, 41], [2, 2, 2]).with_stride([2, 1, 2]);
+    check(config.init(device), [1, 320, 2, 3, 2], ConvTranspose3d::forward);
+}
+
 #[test]
 fn transposed_and_deformable_convolutions() {
     let config =

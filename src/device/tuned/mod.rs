@@ -4,7 +4,9 @@
 
 #![allow(clippy::result_large_err)]
 
-use burn::backend::ops::{AttentionModuleOptions, FloatTensorOps, ModuleOps};
+mod products;
+
+use burn::backend::ops::FloatTensorOps;
 use burn::backend::{
     BackendTensor, DType, Dispatch, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind,
     Element, FloatDType, Shape, TensorMetadata,
@@ -12,15 +14,14 @@ use burn::backend::{
 use burn_flex::FlexTensor;
 
 use super::shield::{is_exposed, may_be_large, member, shielded_if};
-use crate::cpu::dense::{self, Attention, Curve, Strided};
-use crate::cpu::{self, AnyIsa};
-use crate::format::{Layout, Product};
-use crate::ops::{PackedOps, as_bytes, as_f32, checked_indices, host_tensor};
+use crate::cpu::AnyIsa;
+use crate::cpu::dense::{self, Curve, Strided};
+use crate::ops::{as_f32, host_tensor};
 
-/// The most values in the right operand of a small product, which then stays in the level 2 cache.
-const SMALL_OPERAND: usize = 64 * 1024;
-/// With fewer rows, copying the right operand costs more than the product.
-const FEW_ROWS: usize = 4;
+pub use products::{attention, linear, matmul, packed_columns, packed_linear};
+
+/// With fewer values, setting a kernel up costs more than it saves.
+const FEW_VALUES: usize = 128;
 /// With shorter rows, Flex's arithmetic on whole tensors is faster.
 const SHORT_ROW: usize = 4;
 
@@ -128,6 +129,7 @@ pub fn combine<T: Element + bytemuck::Pod>(
 ) -> InPlace {
     let shape = tensor.shape();
     let suits = matches!(shape[..], [.., _, cols] if cols >= SHORT_ROW)
+        && shape.num_elements() >= FEW_VALUES
         && other.rank() == shape.num_dims()
         && flex(&tensor).is_some_and(FlexTensor::is_contiguous);
     match suits.then(|| strided(other)?.broadcast(&shape)).flatten() {
@@ -141,7 +143,7 @@ pub fn combine<T: Element + bytemuck::Pod>(
 pub fn add(lhs: DispatchTensor, rhs: DispatchTensor) -> DispatchTensor {
     // The sum goes where it needs no copy.
     let swapped =
-        floats(&lhs).is_some() && !lhs.can_mut() && rhs.can_mut() && lhs.shape() == rhs.shape();
+        !lhs.can_mut() && rhs.can_mut() && floats(&lhs).is_some() && lhs.shape() == rhs.shape();
     let (lhs, rhs) = if swapped { (rhs, lhs) } else { (lhs, rhs) };
     combine(lhs, &rhs, |a, b: f32| a + b).unwrap_or_else(|lhs| member!(float_add(lhs, rhs)))
 }
@@ -167,114 +169,4 @@ pub fn layer_norm(
         }),
         _ => Err(tensor),
     }
-}
-
-pub fn matmul(lhs: DispatchTensor, rhs: DispatchTensor) -> DispatchTensor {
-    let (left, right) = (lhs.shape(), rhs.shape());
-    let axes = left.num_dims() - 2;
-    let batch = |axis: usize| if left[axis] == 1 { right[axis] } else { left[axis] };
-    let shape =
-        Shape::from(Vec::from_iter((0..axes).map(batch).chain([left[axes], right[axes + 1]])));
-    // Flex's batched product reads past the end of an empty operand.
-    if left.contains(&0) || right.contains(&0) {
-        return Dispatch::float_zeros(shape, &lhs.device(), lhs.dtype().into());
-    }
-    let many_and_small = shape[..axes].iter().product::<usize>() > 1
-        && left[axes] >= FEW_ROWS
-        && right[axes] * right[axes + 1] <= SMALL_OPERAND;
-    let operands = || {
-        Some((in_rows(&lhs)?.broadcast(&shape[..axes])?, strided(&rhs)?.broadcast(&shape[..axes])?))
-    };
-    match many_and_small.then(operands).flatten() {
-        Some((lhs, rhs)) => {
-            from_values(dense::batched_matmul(AnyIsa::selected(), &lhs, &rhs), shape)
-        }
-        None => {
-            // Two operands of one shape would count as one.
-            let large =
-                is_exposed() && may_be_large(&[Some(shape), Some(Shape::new([right[axes]]))]);
-            member!(large, float_matmul(lhs, rhs))
-        }
-    }
-}
-
-fn add_bias(output: DispatchTensor, bias: Option<DispatchTensor>) -> DispatchTensor {
-    let Some(bias) = bias else { return output };
-    let mut shape = vec![1; output.rank() - 1];
-    shape.push(bias.shape().num_elements());
-    add(output, reshape(bias, shape.into()))
-}
-
-pub fn linear(
-    input: DispatchTensor,
-    weight: DispatchTensor,
-    bias: Option<DispatchTensor>,
-) -> DispatchTensor {
-    if flex(&input).is_none() {
-        return Dispatch::linear(input, weight, bias);
-    }
-    let mut shape = input.shape();
-    *shape.last_mut().expect("an input has an axis") = weight.shape()[1];
-    Dispatch::float_reshape(add_bias(matmul(as_rows(input), weight), bias), shape)
-}
-
-pub fn packed_linear(
-    input: DispatchTensor,
-    words: &DispatchTensor,
-    layout: &Layout,
-    product: Product,
-    bias: Option<DispatchTensor>,
-) -> DispatchTensor {
-    let (input, bias) = (contiguous(input), bias.map(contiguous));
-    let (Some(values), Some(bytes)) = (flex(&input), flex(words).map(as_bytes)) else {
-        return add_bias(
-            Dispatch::packed_matmul(input, words.clone(), layout.clone(), product),
-            bias,
-        );
-    };
-    let bias = bias.as_ref().and_then(flex).map(as_f32);
-    let dims = product.output_dims(&input.shape(), layout);
-    let rows = (dims[..dims.len() - 1].iter().product(), &*as_f32(values));
-    let out = cpu::linear(AnyIsa::selected(), layout, bytes, product, rows, bias.as_deref());
-    from_flex(host_tensor(out, dims.into(), input.dtype().into()))
-}
-
-/// Some columns of a packed matrix, each as a row.
-pub fn packed_columns(
-    words: &DispatchTensor,
-    layout: &Layout,
-    indices: &DispatchTensor,
-    dtype: FloatDType,
-) -> Option<DispatchTensor> {
-    let (bytes, [rows, cols]) = (as_bytes(flex(words)?), layout.matrix());
-    let picked = checked_indices(flex(indices)?.clone(), cols);
-    Some(filled(Shape::new([picked.len(), rows]), dtype, |out| {
-        cpu::columns(AnyIsa::selected(), layout, bytes, &picked, out);
-    }))
-}
-
-pub fn attention(
-    [query, key, value]: [&DispatchTensor; 3],
-    mask: Option<&DispatchTensor>,
-    bias: Option<&DispatchTensor>,
-    options: &AttentionModuleOptions,
-) -> Option<DispatchTensor> {
-    let (query, key, value) = (in_rows(query)?, strided(key)?, strided(value)?);
-    let [batch, heads, tokens, size] = query.dims[..] else { return None };
-    // Flex skips what a causal mask hides, and takes long sequences in tiles.
-    let fits = key.dims[2] * size.max(value.dims[3]) <= SMALL_OPERAND && tokens >= FEW_ROWS;
-    if !fits || options.is_causal || options.softcap.is_some() {
-        return None;
-    }
-    let scores = [batch, heads, tokens, key.dims[2]];
-    let (mask, bias) = (
-        mask.map(|mask| strided(mask)?.broadcast(&scores))
-            .map_or(Some(None), |mask| mask.map(Some))?,
-        bias.map(|bias| strided(bias)?.broadcast(&scores))
-            .map_or(Some(None), |bias| bias.map(Some))?,
-    );
-    let shape = Shape::new([batch, heads, tokens, value.dims[3]]);
-    let scale = options.scale.unwrap_or((size as f64).powf(-0.5)) as f32;
-    let operands = Attention { query, key, value, mask, bias, scale };
-    Some(from_values(dense::attention(AnyIsa::selected(), &operands), shape))
 }

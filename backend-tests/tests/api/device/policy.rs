@@ -97,7 +97,7 @@ fn the_report_lists_and_counts_what_stays_float_and_says_why() {
 #[test]
 fn a_weight_that_is_not_finite_is_named_and_nothing_changes() {
     let mut model = seeded(Stock::new(&device()));
-    model.conv.weight = model.conv.weight.map(|weight| weight.slice_fill([3..4], f32::NAN));
+    model.conv.weight = model.conv.weight.map(|weight| weight.slice_fill(3..4, f32::NAN));
     assert_refused(model.quantize(Format::Q4_0), &["\"conv\"", "NaN"]);
     assert_eq!(formats_of(&model), [None; 5]);
 }

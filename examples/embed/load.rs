@@ -2,8 +2,8 @@
 
 use anyhow::{Result, anyhow, ensure};
 use burn::tensor::{Device, FloatDType};
-use burn_quant::Policy;
 use burn_quant::checkpoint::Loader;
+use burn_quant::{Compute, Policy, QuantizeModule};
 use serde_json::{Value, json};
 use tokenizers::{Tokenizer, TruncationParams};
 
@@ -83,6 +83,8 @@ pub fn model(
     let loader = RENAMES.into_iter().fold(loader, |loader, (from, to)| loader.rename(from, to));
     let loader = policy.into_iter().fold(loader, Loader::policy);
     let (mut model, checkpoint) = (Bert::new(sizes, device), files.checkpoint()?);
+    // A mode that has a compute of its own replaces this.
+    model.set_compute(Compute::AdaptiveInt8);
     let bar = crate::progress::bar("loading", 0);
     loader.plan(checkpoint, &model)?.load_with(checkpoint, &mut model, |progress| {
         crate::progress::follow(&bar, progress);

@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
-use burn_quant::{Compute, Format, QuantizeModule};
+use burn_quant::Format;
 use clap::Parser;
 
 use crate::files::ModelFiles;
@@ -35,8 +35,7 @@ const BATCH: usize = 32;
 const TIMED_FOR: Duration = Duration::from_secs(2);
 const FEWEST_SAMPLES: usize = 9;
 
-/// Prints the cosine of each text's embedding with each other's. The default is Q8_0, under
-/// FastInt8 compute.
+/// Prints the cosine of each text's embedding with each other's. The default format is Q8_0.
 #[derive(Parser)]
 struct Command {
     /// A Hugging Face model id or a folder: a BERT that takes the mean of its tokens.
@@ -103,11 +102,7 @@ impl Command {
         let device = burn_quant::device();
         let usual =
             (!files.is_used_as_stored()?).then(|| with_eight_bit_tables(Format::Q8_0.into()));
-        let is_usual = policy.is_none();
-        let mut model = load::model(&files, &sizes, policy.or(usual), &device)?;
-        if is_usual {
-            model.set_compute(Compute::FastInt8);
-        }
+        let model = load::model(&files, &sizes, policy.or(usual), &device)?;
         if let Some(shape) = self.bench {
             return bench(&model, &sizes, shape, &device);
         }

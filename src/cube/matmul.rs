@@ -58,7 +58,7 @@ pub fn matmul(
                 && properties.hardware.plane_size_min >= 4,
         },
         Compute::Exact | Compute::Fp8 => Kernel::Staged,
-        Compute::Int8 | Compute::FastInt8 => Kernel::Panels { bytes: PANEL_BYTES },
+        Compute::Int8 | Compute::AdaptiveInt8 => Kernel::Panels { bytes: PANEL_BYTES },
     };
     let out = empty(words, shape, input.dtype);
     multiply(kernel, input, words, layout, product, out)

@@ -16,15 +16,16 @@ pub enum Compute {
     /// Activations are rounded to E4M3 floats, with a scale for each row, and then multiplied as
     /// under [`Compute::Exact`]. Gradients pass the rounding unchanged.
     Fp8,
-    /// As [`Compute::Int8`], with a larger scale where that makes the product faster: for weights
-    /// with 8-bit levels, on a processor that has AVX2 and no VNNI. The normalised mean squared error
-    /// is below 1e-3, and results differ between processors.
-    FastInt8,
+    /// As [`Compute::Int8`], but for weights with 8-bit levels on the CPU. There an activation that
+    /// stands far out of its row stays float, which halves a transformer's error. With AVX2 and no
+    /// VNNI the others take a larger scale, which is faster, so processors differ in their results.
+    /// The normalised mean squared error is below 1e-3.
+    AdaptiveInt8,
 }
 
 impl Compute {
     pub(crate) fn allows_integers(self) -> bool {
-        matches!(self, Self::Int8 | Self::FastInt8)
+        matches!(self, Self::Int8 | Self::AdaptiveInt8)
     }
 }
 

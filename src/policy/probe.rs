@@ -50,7 +50,7 @@ fn trial(device: &Device, mode: Mode) -> Result<()> {
     let bound = match compute {
         Compute::Exact => 1e-9,
         Compute::Int8 => 5e-4,
-        Compute::FastInt8 => 1e-3,
+        Compute::AdaptiveInt8 => 1e-3,
         Compute::Fp8 => 4e-3,
     };
     // Few rows and many take different kernels.

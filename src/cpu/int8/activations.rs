@@ -1,7 +1,10 @@
 //! Quantizes activations to eight bits for the integer kernel.
 
+use std::sync::Arc;
+
 use bytemuck::Zeroable;
 
+use super::outliers::Outlier;
 use crate::cpu::{bands, isa::Isa, patches::threads_for, unpack::QUADS};
 use crate::format::STEP;
 
@@ -35,6 +38,24 @@ pub struct Rounding {
     pub term: Term,
     /// Whether the scale leaves the room that [`Coarse`](crate::cpu::isa::coarse::Coarse) needs.
     pub coarse: bool,
+    /// Whether a row may keep an [`Outlier`].
+    pub outliers: bool,
+}
+
+impl Rounding {
+    /// Whether the two differ only in their terms.
+    pub fn has_codes_of(&self, other: &Self) -> bool {
+        (self.coarse, self.outliers) == (other.coarse, other.outliers)
+    }
+}
+
+/// An input as the kernel takes it.
+pub struct Rounded {
+    pub rounding: Rounding,
+    /// A matrix of bands.
+    pub steps: Vec<Step>,
+    /// One for each row, if the rounding has them.
+    pub outliers: Arc<[Outlier]>,
 }
 
 impl Step {
@@ -85,36 +106,55 @@ pub fn quantize<I: Isa>(
     cols: usize,
     tallest: usize,
     rounding: Rounding,
-) -> Vec<Step> {
+) -> Rounded {
     let (rows, steps) = (input.len() / cols, cols.div_ceil(STEP));
-    bands::build(rows, steps, tallest, threads_for(4 * input.len()), |band, out| {
+    let kept = if rounding.outliers { rows } else { 0 };
+    let outliers: Arc<[_]> = (0..kept).map(|_| Outlier::default()).collect();
+    let steps = bands::build(rows, steps, tallest, threads_for(4 * input.len()), |band, out| {
         let rows = input[band.first * cols..].chunks_exact(cols).take(band.rows);
         for (index, row) in rows.enumerate() {
+            let (out, outlier) = (&mut out[index..], outliers.get(band.first + index));
             isa.run(
                 #[inline(always)]
-                || quantize_row(isa, row, rounding, &mut out[index..], band.height),
+                || quantize_row(isa, row, rounding, out, band.height, outlier),
             );
         }
-    })
+    });
+    Rounded { rounding, steps, outliers }
 }
 
 /// The row's steps lie `stride` apart.
 #[inline(always)]
-fn quantize_row<I: Isa>(isa: I, row: &[f32], rounding: Rounding, out: &mut [Step], stride: usize) {
+fn quantize_row<I: Isa>(
+    isa: I,
+    row: &[f32],
+    rounding: Rounding,
+    out: &mut [Step],
+    stride: usize,
+    outlier: Option<&Outlier>,
+) {
     let (whole, rest) = row.as_chunks();
     for (index, values) in whole.iter().enumerate() {
         out[index * stride] = Step::new(isa, values, rounding);
     }
+    let mut last = [0.0; STEP];
     if !rest.is_empty() {
-        let mut values = [0.0; STEP];
-        values[..rest.len()].copy_from_slice(rest);
-        out[whole.len() * stride] = Step::new(isa, &values, rounding);
+        last[..rest.len()].copy_from_slice(rest);
+        out[whole.len() * stride] = Step::new(isa, &last, rounding);
+    }
+    if let Some(outlier) = outlier
+        && let Some(index) = Outlier::step_among(out.iter().step_by(stride).map(|step| step.scale))
+    {
+        let mut values = *whole.get(index).unwrap_or(&last);
+        let peak = isa.peak(&values);
+        outlier.take(index, &mut values, peak);
+        out[index * stride] = Step::new(isa, &values, rounding);
     }
 }
 
-/// The same activations, for a format that needs other terms and the same scales.
-pub fn with_other_terms<I: Isa>(isa: I, steps: &[Step], rounding: Rounding) -> Vec<Step> {
-    let mut steps = steps.to_vec();
+/// The same activations, for a format that needs other terms and the same codes.
+pub fn with_other_terms<I: Isa>(isa: I, rounded: &Rounded, rounding: Rounding) -> Rounded {
+    let mut steps = rounded.steps.clone();
     isa.run(
         #[inline(always)]
         || {
@@ -123,5 +163,5 @@ pub fn with_other_terms<I: Isa>(isa: I, steps: &[Step], rounding: Rounding) -> V
             }
         },
     );
-    steps
+    Rounded { rounding, steps, outliers: rounded.outliers.clone() }
 }

@@ -2,16 +2,16 @@
 
 use bytemuck::Zeroable;
 
-use super::activations::{Rounding, Step};
+use super::activations::{Rounded, Rounding};
 use super::stream::{Job, Turn};
 use super::sums::term;
-use super::{Finish, Multiplier, Pair, Scratch};
+use super::{Finish, Multiplier, Pair, Scratch, outliers};
 use crate::cpu::bands::Band;
 use crate::cpu::float::Vector;
 use crate::cpu::isa::coarse::Coarse;
 use crate::cpu::isa::{Dots, Isa};
 use crate::cpu::unpack::{Stored, narrow_offset};
-use crate::format::{Compute, Described, STEP, Tile, Tiles};
+use crate::format::{Compute, Described, STEP, Spec, Tile, Tiles};
 
 /// The bands from which a panel saves more unpacking than its stores and loads cost.
 const PANEL_BANDS: usize = 3;
@@ -60,42 +60,61 @@ impl<C: Described> Weights for Stored<'_, Tiles, C> {
 }
 
 /// Weights with the instruction set that multiplies them.
-struct Kernel<D, W>(D, W);
+struct Kernel<D, W> {
+    dots: D,
+    weights: W,
+    outliers: bool,
+}
+
+/// With fewer bits, the weights' own error hides that of any activation, and sums fit 16 bits.
+const fn is_wide(spec: &Spec) -> bool {
+    narrow_offset(spec).is_none()
+}
 
 pub fn kernel<'a, D: Dots, W: Weights + 'a>(
     dots: D,
     weights: W,
     compute: Compute,
 ) -> Box<dyn Multiplier + 'a> {
-    if const { D::NARROW_SUMS && narrow_offset(&W::Format::SPEC).is_none() }
-        && compute == Compute::FastInt8
-    {
-        return Box::new(Kernel(Coarse(dots), weights));
+    let outliers = const { is_wide(&W::Format::SPEC) } && compute == Compute::AdaptiveInt8;
+    if const { D::NARROW_SUMS && is_wide(&W::Format::SPEC) } && outliers {
+        return Box::new(Kernel { dots: Coarse(dots), weights, outliers });
     }
-    Box::new(Kernel(dots, weights))
+    Box::new(Kernel { dots, weights, outliers })
 }
 
 impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
     fn extent(&self) -> [usize; 2] {
-        self.1.extent()
+        self.weights.extent()
     }
 
     fn rounding(&self) -> Rounding {
         let term = const { term::<D>(&W::Format::SPEC) };
-        Rounding { group: W::Format::SPEC.group, term, coarse: D::COARSE }
+        Rounding { group: W::Format::SPEC.group, term, coarse: D::COARSE, outliers: self.outliers }
     }
 
     fn multiply(
         &self,
         tile: usize,
-        steps: &[Step],
+        input: &Rounded,
         rows: core::ops::Range<usize>,
         scratch: &mut Scratch,
         finish: Finish<'_>,
     ) {
         let (tiles, steps_per_row) =
-            (self.1.pair(tile, &mut scratch.tiles), self.extent()[1].div_ceil(STEP));
-        let job = Job { tiles, steps, steps_per_row, ahead: self.1.ahead() };
+            (self.weights.pair(tile, &mut scratch.tiles), self.extent()[1].div_ceil(STEP));
+        let job = Job { tiles, steps: &input.steps, steps_per_row, ahead: self.weights.ahead() };
+        let mut finish = |first: usize, sums: &mut [Pair]| {
+            if const { is_wide(&W::Format::SPEC) } && self.outliers {
+                outliers::add::<_, W::Format>(
+                    self.dots.isa(),
+                    &tiles,
+                    &input.outliers[first..],
+                    sums,
+                );
+            }
+            finish(sums);
+        };
         let (tallest, mut first) = (tallest::<D::Isa>(), rows.start);
         // Tall bands unpack seldom enough as it is, and bytes need no unpacking.
         if const { D::Isa::VECTORS < 32 && W::Format::SPEC.bits < 8 }
@@ -106,18 +125,18 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
             scratch.sums.resize(scratch.sums.len().max(whole.len()), Pair::zeroed());
             let sums = &mut scratch.sums[..whole.len()];
             if const { D::Isa::VECTORS >= 8 } {
-                job.by_panel::<D, W::Format, 4>(self.0, whole, panel, sums);
+                job.by_panel::<D, W::Format, 4>(self.dots, whole, panel, sums);
             } else {
-                job.by_panel::<D, W::Format, 2>(self.0, whole, panel, sums);
+                job.by_panel::<D, W::Format, 2>(self.dots, whole, panel, sums);
             }
-            finish(sums);
+            finish(rows.start, sums);
         }
         scratch.sums.resize(scratch.sums.len().max(tallest), Pair::zeroed());
         let bands = rows.len().div_ceil(tallest);
         for (index, band) in Band::over(first..rows.end, tallest).enumerate() {
             let turn = Turn { band: index, bands };
-            job.stream::<D, W::Format>(self.0, band, turn, &mut scratch.sums);
-            finish(&mut scratch.sums[..band.rows]);
+            job.stream::<D, W::Format>(self.dots, band, turn, &mut scratch.sums);
+            finish(band.first, &mut scratch.sums[..band.rows]);
         }
     }
 }

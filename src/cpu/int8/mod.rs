@@ -2,6 +2,7 @@
 
 mod activations;
 mod kernel;
+mod outliers;
 mod panel;
 mod stream;
 mod sums;
@@ -10,7 +11,7 @@ use core::ops::Range;
 
 use bytemuck::cast_ref;
 
-use self::activations::{Rounding, Step};
+use self::activations::{Rounded, Rounding};
 use super::AnyIsa;
 use super::elementwise::gate;
 use super::float::Vector;
@@ -52,7 +53,7 @@ pub trait Multiplier: Sync {
     fn multiply(
         &self,
         tile: usize,
-        steps: &[Step],
+        input: &Rounded,
         rows: Range<usize>,
         scratch: &mut Scratch,
         finish: Finish<'_>,
@@ -87,12 +88,12 @@ impl Multiplier for Outputs<'_> {
     fn multiply(
         &self,
         tile: usize,
-        steps: &[Step],
+        input: &Rounded,
         rows: Range<usize>,
         scratch: &mut Scratch,
         finish: Finish<'_>,
     ) {
-        self.0.multiply(self.1.start / LANES + tile, steps, rows, scratch, finish);
+        self.0.multiply(self.1.start / LANES + tile, input, rows, scratch, finish);
     }
 }
 
@@ -104,22 +105,21 @@ pub fn products(isa: AnyIsa, projections: &[Projection<'_>], input: &[f32]) -> V
 fn products_with<I: Isa>(isa: I, projections: &[Projection<'_>], input: &[f32]) -> Vec<Vec<f32>> {
     let (inputs, tallest) = (projections[0].weight.extent()[1], kernel::tallest::<I>());
     let (rows, mut work) = (input.len() / inputs, 0usize);
-    let mut rounded: Vec<(Rounding, Vec<Step>)> = Vec::new();
+    let mut rounded: Vec<Rounded> = Vec::new();
     for weight in projections.iter().flat_map(|one| one.gate.iter().chain([&one.weight])) {
         work = work.saturating_add(weight.extent()[0].saturating_mul(input.len()));
         let rounding = weight.rounding();
-        if rounded.iter().any(|(other, _)| *other == rounding) {
+        if rounded.iter().any(|other| other.rounding == rounding) {
             continue;
         }
-        let steps = match rounded.iter().find(|(other, _)| other.coarse == rounding.coarse) {
+        rounded.push(match rounded.iter().find(|other| other.rounding.has_codes_of(&rounding)) {
             None => activations::quantize(isa, input, inputs, tallest, rounding),
-            Some((_, steps)) => activations::with_other_terms(isa, steps, rounding),
-        };
-        rounded.push((rounding, steps));
+            Some(other) => activations::with_other_terms(isa, other, rounding),
+        });
     }
     let multiply = |weight: &dyn Multiplier, tile, rows, scratch: &mut _, finish: Finish<'_>| {
-        let steps = rounded.iter().find(|(rounding, _)| *rounding == weight.rounding());
-        weight.multiply(tile, &steps.expect("every rounding was made").1, rows, scratch, finish);
+        let input = rounded.iter().find(|one| one.rounding == weight.rounding());
+        weight.multiply(tile, input.expect("every rounding was made"), rows, scratch, finish);
     };
     let fill = |(scratch, gates): &mut (Scratch, Vec<Pair>), index: usize, out: &mut Blank<'_>| {
         let Projection { weight, gate: gating, bias } = &projections[index];
@@ -142,7 +142,7 @@ fn products_with<I: Isa>(isa: I, projections: &[Projection<'_>], input: &[f32]) 
         }
     };
 
-    let passes = size_of_val(&rounded[0].1[..]).div_ceil(PASS_BYTES);
+    let passes = size_of_val(&rounded[0].steps[..]).div_ceil(PASS_BYTES);
     let patch_rows = rows.div_ceil(passes).next_multiple_of(tallest);
     let patch_cols = (PATCH_WORK / input.len()).max(1).next_multiple_of(2 * LANES);
     let widths: Vec<_> = projections.iter().map(|one| one.weight.extent()[0]).collect();

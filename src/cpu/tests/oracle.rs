@@ -168,10 +168,10 @@ impl Matrix {
         Self { layout: Layout::Grid(grid.swapped(0, 1).unwrap()), words: self.words.clone() }
     }
 
-    /// Whether the activations' scale leaves room for sums of four.
-    pub fn is_coarse(&self, isa: AnyIsa, product: Product) -> bool {
+    /// Whether the kernel's scale leaves room for sums of four, and whether it keeps outliers.
+    pub fn adaptations(&self, isa: AnyIsa, product: Product) -> [bool; 2] {
         let kernel = cpu::multiplier(isa, &self.layout, self.bytes(), product, usize::MAX);
-        kernel.is_some_and(|kernel| kernel.rounding().coarse)
+        kernel.map_or([false; 2], |kernel| [kernel.rounding().coarse, kernel.rounding().outliers])
     }
 
     pub fn multiply(&self, isa: AnyIsa, product: Product, input: &[f32]) -> Vec<f32> {
@@ -181,36 +181,52 @@ impl Matrix {
 }
 
 /// Activations as the integer kernel sees them.
-fn rounded_to_int8(row: &[f32], coarse: bool) -> impl Iterator<Item = f64> {
-    row.chunks(32).flat_map(move |step| {
+fn rounded_to_int8(row: &[f32], [coarse, outliers]: [bool; 2]) -> Vec<f64> {
+    let level = if coarse { 126.0 } else { 127.0 };
+    let peak = |step: &[f32]| {
         let quartet = |first: usize| {
             let [a, b, c, d] = [0, 4, 1, 5].map(|at| step.get(first + at).copied().unwrap_or(0.0));
             (((a.abs() + b.abs()) + (c.abs() + d.abs())) + ((a + b) + (c + d)).abs()) / 2.0
         };
-        let (sizes, level) = match coarse {
-            true => ([0, 2, 8, 10, 16, 18, 24, 26].map(quartet).to_vec(), 126.0),
-            false => (step.iter().map(|value| value.abs()).collect(), 127.0),
+        let sizes = match coarse {
+            true => [0, 2, 8, 10, 16, 18, 24, 26].map(quartet).to_vec(),
+            false => step.iter().map(|value| value.abs()).collect(),
         };
-        let peak = sizes.into_iter().fold(f32::MIN_POSITIVE, f32::max);
+        sizes.into_iter().fold(f32::MIN_POSITIVE, f32::max)
+    };
+    let largest = |sizes: Vec<f32>| {
+        let top = sizes.iter().copied().fold(0.0, f32::max);
+        sizes.iter().position(|&size| size == top).unwrap_or(0)
+    };
+    let (mut rest, mut kept) = (row.to_vec(), vec![0.0; row.len()]);
+    let scales: Vec<_> = row.chunks(32).map(|step| peak(step) / level).collect();
+    let step = largest(scales.clone());
+    if outliers && scales[step] > 2.0 * scales.iter().sum::<f32>() / scales.len() as f32 {
+        let col = 32 * step + largest(row[32 * step..].iter().take(32).map(|x| x.abs()).collect());
+        core::mem::swap(&mut rest[col], &mut kept[col]);
+    }
+    let rounded = rest.chunks(32).flat_map(|step| {
+        let peak = peak(step);
         step.iter().map(move |value| {
             f64::from((value * (level / peak)).round_ties_even()) * f64::from(peak / level)
         })
-    })
+    });
+    rounded.zip(kept).map(|(rounded, kept)| rounded + f64::from(kept)).collect()
 }
 
 /// Each output with its Σ|w||x|.
 pub struct Expected(Vec<(f64, f64)>);
 
 impl Expected {
-    pub fn new(weight: &Matrix, product: Product, input: &[f32], coarse: bool) -> Self {
+    pub fn new(weight: &Matrix, product: Product, input: &[f32], adaptations: [bool; 2]) -> Self {
         let [rows, cols] = weight.layout.matrix();
         let (inputs, outputs) = product.lengths([rows, cols]);
         let input: Vec<f64> = match (product.compute, &weight.layout) {
             (Compute::Exact | Compute::Fp8, _) | (_, Layout::Plain(_) | Layout::Coded(_)) => {
                 input.iter().copied().map(f64::from).collect()
             }
-            (Compute::Int8 | Compute::FastInt8, _) => {
-                input.chunks(inputs).flat_map(|row| rounded_to_int8(row, coarse)).collect()
+            (Compute::Int8 | Compute::AdaptiveInt8, _) => {
+                input.chunks(inputs).flat_map(|row| rounded_to_int8(row, adaptations)).collect()
             }
         };
         let mut expected = vec![(0.0, 0.0); input.len() / inputs * outputs];

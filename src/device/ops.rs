@@ -192,6 +192,10 @@ pub fn float_div_scalar(tensor: Float, divisor: Scalar) -> Float {
 }
 
 pub fn float_mask_fill(tensor: Float, mask: DispatchTensor, value: Scalar) -> Float {
+    // Models pass their padding's mask whether or not a batch has any.
+    if tuned::hides_nothing(&mask, &tensor.shape()) {
+        return tensor;
+    }
     // LLVM turns a plain choice into masked stores, which take AMD's processors five times as long.
     let (filler, all) = (value.elem::<f32>().to_bits(), core::hint::black_box(u32::MAX));
     let fill = move |x: f32, hidden: u8| {

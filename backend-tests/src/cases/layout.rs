@@ -23,6 +23,9 @@ const OPS: [&str; 10] = [
     "repeat_dim",
 ];
 
+/// The ops that keep the rank, and that every way into a backend passes on.
+const VIEWS: [&str; 5] = ["swap_dims", "permute", "flip", "slice", "select"];
+
 /// Chains slice a tensor that has grown past this.
 const MOST_VALUES: usize = 400;
 
@@ -42,18 +45,26 @@ pub fn add<B: Backend>(cases: &mut Cases<B>) {
 pub fn add_chains<B: Backend>(cases: &mut Cases<B>) {
     for value in VALUES {
         for (index, scheme) in sample(value).enumerate() {
-            cases.add(format!("{}::seed_{index}", schemes::name(value)), move |on, rng| {
-                let mut tensor = on.load(&Dense::uneven(&WHOLE_BLOCKS, rng), &scheme).0;
-                for _ in 0..12 {
-                    let op = if tensor.shape().num_elements() > MOST_VALUES {
-                        "slice"
-                    } else {
-                        OPS[rng.usize(..OPS.len())]
-                    };
-                    tensor = apply(on, rng, op, tensor);
-                }
-            });
+            let name = format!("{}::seed_{index}", schemes::name(value));
+            cases.add(name, move |on, rng| chain(on, rng, &scheme, &OPS));
         }
+    }
+}
+
+pub fn add_views<B: Backend>(cases: &mut Cases<B>) {
+    for value in VALUES {
+        cases.add(schemes::name(value), move |on, rng| {
+            sample(value).for_each(|scheme| chain(on, rng, &scheme, &VIEWS));
+        });
+    }
+}
+
+fn chain<B: Backend>(on: &Subject<B>, rng: &mut Rng, scheme: &QuantScheme, ops: &[&str]) {
+    let mut tensor = on.load(&Dense::uneven(&WHOLE_BLOCKS, rng), scheme).0;
+    for _ in 0..12 {
+        let is_large = tensor.shape().num_elements() > MOST_VALUES;
+        let op = if is_large { "slice" } else { ops[rng.usize(..ops.len())] };
+        tensor = apply(on, rng, op, tensor);
     }
 }
 

@@ -66,6 +66,7 @@ pub fn all<B: Backend>(device: B::Device) -> Vec<Case> {
     group("data", encoding::add_data);
     group("layout", layout::add);
     group("chains", layout::add_chains);
+    group("views", layout::add_views);
     group("order", order::add);
     group("matmul", matmul::add);
     group("edges", edges::add);

@@ -192,7 +192,7 @@ fn rounded_to_int8(row: &[f32], [coarse, outliers]: [bool; 2]) -> Vec<f64> {
             true => [0, 2, 8, 10, 16, 18, 24, 26].map(quartet).to_vec(),
             false => step.iter().map(|value| value.abs()).collect(),
         };
-        sizes.into_iter().fold(f32::MIN_POSITIVE, f32::max)
+        sizes.into_iter().fold(1e-30, f32::max)
     };
     let largest = |sizes: Vec<f32>| {
         let top = sizes.iter().copied().fold(0.0, f32::max);

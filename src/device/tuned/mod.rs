@@ -148,6 +148,14 @@ pub fn add(lhs: DispatchTensor, rhs: DispatchTensor) -> DispatchTensor {
     combine(lhs, &rhs, |a, b: f32| a + b).unwrap_or_else(|lhs| member!(float_add(lhs, rhs)))
 }
 
+/// Whether a mask on the CPU that broadcasts to `shape` is known to be all false.
+pub fn hides_nothing(mask: &DispatchTensor, shape: &Shape) -> bool {
+    let fitting = strided::<u8>(mask).and_then(|mask| mask.broadcast(shape));
+    fitting.is_some_and(|mask| {
+        mask.dims.len() == shape.num_dims() && mask.values.iter().all(|&one| one == 0)
+    })
+}
+
 pub fn softmax(tensor: DispatchTensor, axis: usize) -> InPlace {
     match tensor.shape()[axis..] {
         [cols] => in_place(tensor, |values| dense::softmax(AnyIsa::selected(), values, cols)),

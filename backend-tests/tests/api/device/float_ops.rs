@@ -71,6 +71,7 @@ fn arithmetic_is_the_same_under_any_broadcast_and_changes_no_operand() {
         assert_as_on_flex(SAME, |device| {
             let (a, b) = (on(device, dims, 1), on(device, other, 2));
             let masked = a.clone().mask_fill(b.clone().greater_elem(0.0), -3.0);
+            let masked = masked.mask_fill(b.clone().greater_elem(1e9), 5.0);
             let results = [
                 a.clone() + b.clone(),
                 b.clone() + a.clone(),

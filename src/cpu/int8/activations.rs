@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 
 use super::outliers::Outlier;
 use crate::cpu::{bands, isa::Isa, patches::threads_for, unpack::QUADS};
-use crate::format::STEP;
+use crate::format::{LANES, STEP};
 
 /// Steps whose values are all below this become zero, since their inverse scale could overflow.
 const SMALLEST: f32 = 1e-35;
@@ -59,29 +59,40 @@ pub struct Rounded {
 }
 
 impl Step {
+    /// The magnitude that sets the scale of `values`.
     #[inline(always)]
-    fn new<I: Isa>(isa: I, values: &[f32; STEP], rounding: Rounding) -> Self {
-        let (peak, level) = match rounding.coarse {
-            // Four values that add up to 126 round to at most 128.
-            true => (isa.quartet_peak(values), 126.0 / 4.0),
-            false => (isa.peak(values), 127.0),
-        };
-        let (scale, inverse) = match peak {
-            ..SMALLEST => (0.0, 0.0),
-            ..=f32::MAX => (peak / level, level / peak),
-            _ => return Self { scale: f32::NAN, ..Self::zeroed() },
-        };
-        Self::with_terms(isa, isa.round_to_bytes(values, inverse), scale, rounding)
+    fn peak<I: Isa>(isa: I, values: &[f32; STEP], rounding: Rounding) -> f32 {
+        if rounding.coarse { isa.quartet_peak(values) } else { isa.peak(values) }
+    }
+
+    /// The scale for a peak, and its inverse.
+    #[inline(always)]
+    fn scales(peak: f32, rounding: Rounding) -> [f32; 2] {
+        // Four values that add up to 126 round to at most 128.
+        let level = if rounding.coarse { 126.0 / 4.0 } else { 127.0 };
+        match peak {
+            ..SMALLEST => [0.0; 2],
+            ..=f32::MAX => [peak / level, level / peak],
+            _ => [f32::NAN, 0.0],
+        }
+    }
+
+    /// Sets all but the terms.
+    #[inline(always)]
+    fn round<I: Isa>(&mut self, isa: I, values: &[f32; STEP], [scale, inverse]: [f32; 2]) {
+        let values = if scale.is_nan() { &[0.0; STEP] } else { values };
+        (self.quads, self.scale) = (bytemuck::cast(isa.round_to_bytes(values, inverse)), scale);
     }
 
     #[inline(always)]
-    fn with_terms<I: Isa>(isa: I, codes: [i8; STEP], scale: f32, rounding: Rounding) -> Self {
-        let [mut first, second] = isa.pair_sums(&codes);
+    fn set_terms<I: Isa>(&mut self, isa: I, rounding: Rounding) {
+        let [mut first, second] = isa.pair_sums(bytemuck::cast_ref(&self.quads));
         if rounding.group == STEP {
             first = [first[0] + second[0], first[1] + second[1]];
+        } else {
+            self.terms[1] = rounding.term.of(second, self.scale);
         }
-        let terms = [rounding.term.of(first, scale), rounding.term.of(second, scale)];
-        Self { quads: bytemuck::cast(codes), scale, terms }
+        self.terms[0] = rounding.term.of(first, self.scale);
     }
 }
 
@@ -112,20 +123,27 @@ pub fn quantize<I: Isa>(
     let outliers: Arc<[_]> = (0..kept).map(|_| Outlier::default()).collect();
     let steps = bands::build(rows, steps, tallest, threads_for(4 * input.len()), |band, out| {
         let rows = input[band.first * cols..].chunks_exact(cols).take(band.rows);
-        for (index, row) in rows.enumerate() {
-            let (out, outlier) = (&mut out[index..], outliers.get(band.first + index));
-            isa.run(
-                #[inline(always)]
-                || quantize_row(isa, row, rounding, out, band.height, outlier),
-            );
-        }
+        isa.run(
+            #[inline(always)]
+            || {
+                for (index, row) in rows.enumerate() {
+                    let outlier = outliers.get(band.first + index);
+                    round_row(isa, row, rounding, &mut out[index..], band.height, outlier);
+                }
+                for step in out {
+                    step.set_terms(isa, rounding);
+                }
+            },
+        );
     });
     Rounded { rounding, steps, outliers }
 }
 
 /// The row's steps lie `stride` apart.
+///
+/// From a step's values to its terms is one long chain. Taken a link at a time, many steps overlap.
 #[inline(always)]
-fn quantize_row<I: Isa>(
+fn round_row<I: Isa>(
     isa: I,
     row: &[f32],
     rounding: Rounding,
@@ -133,14 +151,20 @@ fn quantize_row<I: Isa>(
     stride: usize,
     outlier: Option<&Outlier>,
 ) {
-    let (whole, rest) = row.as_chunks();
-    for (index, values) in whole.iter().enumerate() {
-        out[index * stride] = Step::new(isa, values, rounding);
+    let ((whole, rest), mut last) = (row.as_chunks(), [0.0; STEP]);
+    for (run, steps) in whole.chunks(LANES).enumerate() {
+        let mut peaks = [0.0; LANES];
+        for (peak, values) in peaks.iter_mut().zip(steps) {
+            *peak = Step::peak(isa, values, rounding);
+        }
+        for (index, (values, peak)) in steps.iter().zip(peaks).enumerate() {
+            out[(run * LANES + index) * stride].round(isa, values, Step::scales(peak, rounding));
+        }
     }
-    let mut last = [0.0; STEP];
     if !rest.is_empty() {
         last[..rest.len()].copy_from_slice(rest);
-        out[whole.len() * stride] = Step::new(isa, &last, rounding);
+        let scales = Step::scales(Step::peak(isa, &last, rounding), rounding);
+        out[whole.len() * stride].round(isa, &last, scales);
     }
     if let Some(outlier) = outlier
         && let Some(index) = Outlier::step_among(out.iter().step_by(stride).map(|step| step.scale))
@@ -148,7 +172,8 @@ fn quantize_row<I: Isa>(
         let mut values = *whole.get(index).unwrap_or(&last);
         let peak = isa.peak(&values);
         outlier.take(index, &mut values, peak);
-        out[index * stride] = Step::new(isa, &values, rounding);
+        let scales = Step::scales(Step::peak(isa, &values, rounding), rounding);
+        out[index * stride].round(isa, &values, scales);
     }
 }
 
@@ -159,7 +184,7 @@ pub fn with_other_terms<I: Isa>(isa: I, rounded: &Rounded, rounding: Rounding) -
         #[inline(always)]
         || {
             for step in &mut steps {
-                *step = Step::with_terms(isa, bytemuck::cast(step.quads), step.scale, rounding);
+                step.set_terms(isa, rounding);
             }
         },
     );

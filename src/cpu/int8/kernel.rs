@@ -3,7 +3,7 @@
 use bytemuck::Zeroable;
 
 use super::activations::{Rounded, Rounding};
-use super::stream::{Job, Turn};
+use super::stream::{Job, Run};
 use super::sums::term;
 use super::{Finish, Multiplier, Pair, Scratch, outliers};
 use crate::cpu::bands::Band;
@@ -131,12 +131,16 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
             }
             finish(rows.start, sums);
         }
-        scratch.sums.resize(scratch.sums.len().max(tallest), Pair::zeroed());
-        let bands = rows.len().div_ceil(tallest);
-        for (index, band) in Band::over(first..rows.end, tallest).enumerate() {
-            let turn = Turn { band: index, bands };
-            job.stream::<D, W::Format>(self.dots, band, turn, &mut scratch.sums);
-            finish(band.first, &mut scratch.sums[..band.rows]);
+        let (all, whole) = (rows.len().div_ceil(tallest), (rows.end - first) / tallest);
+        for (before, count) in [(0, whole), (whole, usize::from(rows.end % tallest > 0))] {
+            if count > 0 {
+                let first = Band::at(first + before * tallest, rows.end, tallest);
+                job.stream::<D, W::Format>(
+                    self.dots,
+                    Run { first, count, before, all },
+                    &mut finish,
+                );
+            }
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Unpacks the weights in registers, once for each band. With few rows, memory sets the pace.
 
+use bytemuck::Zeroable;
+
 use super::Pair;
 use super::activations::Step;
 use super::sums::{SPAN, add_to, multiply};
@@ -17,32 +19,39 @@ pub struct Job<'a> {
     pub ahead: (usize, usize),
 }
 
-/// A band's part in prefetching the next pair, which keeps the memory evenly busy.
+/// Bands of one height that follow each other.
 #[derive(Clone, Copy)]
-pub struct Turn {
-    pub band: usize,
-    pub bands: usize,
+pub struct Run {
+    pub first: Band,
+    pub count: usize,
+    /// The bands before these, and all that meet the pair. Each prefetches its share of the next
+    /// pair, which keeps the memory evenly busy.
+    pub before: usize,
+    pub all: usize,
 }
 
+/// Takes the index of a band's first row, and its outputs.
+pub type FinishBand<'a> = &'a mut dyn FnMut(usize, &mut [Pair]);
+
 impl Job<'_> {
-    pub fn stream<D: Dots, C: Described>(&self, dots: D, band: Band, turn: Turn, out: &mut [Pair]) {
+    pub fn stream<D: Dots, C: Described>(&self, dots: D, run: Run, finish: FinishBand<'_>) {
         // The guards are constants, so that only the shapes of this set and format are compiled.
-        match band.height {
-            1 if const { D::Isa::VECTORS >= 8 } => self.pair::<D, C, 1, 2>(dots, band, turn, out),
-            2 if const { D::Isa::VECTORS >= 32 } => self.pair::<D, C, 2, 2>(dots, band, turn, out),
-            4 if const { D::Isa::VECTORS >= 32 } => self.pair::<D, C, 4, 2>(dots, band, turn, out),
+        match run.first.height {
+            1 if const { D::Isa::VECTORS >= 8 } => self.pair::<D, C, 1, 2>(dots, run, finish),
+            2 if const { D::Isa::VECTORS >= 32 } => self.pair::<D, C, 2, 2>(dots, run, finish),
+            4 if const { D::Isa::VECTORS >= 32 } => self.pair::<D, C, 4, 2>(dots, run, finish),
             // Two tiles halve the loads of activations. Their totals leave the registers, which
             // only pays if they are touched once a step.
             8 if const { D::Isa::VECTORS >= 32 && C::SPEC.group == STEP } => {
-                self.pair::<D, C, 8, 2>(dots, band, turn, out)
+                self.pair::<D, C, 8, 2>(dots, run, finish)
             }
             8 if const { D::Isa::VECTORS >= 32 && C::SPEC.group < STEP } => {
-                self.pair::<D, C, 8, 1>(dots, band, turn, out)
+                self.pair::<D, C, 8, 1>(dots, run, finish)
             }
-            1 if const { D::Isa::VECTORS < 8 } => self.pair::<D, C, 1, 1>(dots, band, turn, out),
-            2 if const { D::Isa::VECTORS < 32 } => self.pair::<D, C, 2, 1>(dots, band, turn, out),
+            1 if const { D::Isa::VECTORS < 8 } => self.pair::<D, C, 1, 1>(dots, run, finish),
+            2 if const { D::Isa::VECTORS < 32 } => self.pair::<D, C, 2, 1>(dots, run, finish),
             4 if const { D::Isa::VECTORS < 32 && D::Isa::VECTORS >= 8 } => {
-                self.pair::<D, C, 4, 1>(dots, band, turn, out)
+                self.pair::<D, C, 4, 1>(dots, run, finish)
             }
             height => unreachable!("no band has {height} rows"),
         }
@@ -51,41 +60,44 @@ impl Job<'_> {
     fn pair<D: Dots, C: Described, const ROWS: usize, const WIDTH: usize>(
         &self,
         dots: D,
-        band: Band,
-        turn: Turn,
-        out: &mut [Pair],
+        run: Run,
+        finish: FinishBand<'_>,
     ) {
-        let input = band.of::<_, ROWS>(self.steps, self.steps_per_row);
-        let out = out.first_chunk_mut::<ROWS>().expect("there is room for whole bands");
-        let (isa, ahead, done) = (dots.isa(), self.ahead, turn.band * self.steps_per_row);
-        for (index, &tiles) in self.tiles.as_chunks::<WIDTH>().0.iter().enumerate() {
-            dots.run_dots(
-                #[inline(always)]
-                || {
-                    let first = Prefetcher::<C>::new(&tiles[0], ahead, turn.bands).skip(done);
-                    let mut prefetchers = [first; WIDTH];
-                    for t in 1..WIDTH {
-                        prefetchers[t] = Prefetcher::new(&tiles[t], ahead, turn.bands).skip(done);
+        let (isa, len) = (dots.isa(), self.steps_per_row);
+        let inputs = self.steps[run.first.first * len..][..run.count * ROWS * len].as_chunks().0;
+        let starts = self.tiles.map(|tile| Prefetcher::<C>::new(&tile, self.ahead, run.all));
+        let mut out = [Pair::zeroed(); ROWS];
+        dots.run_dots(
+            #[inline(always)]
+            || {
+                for (band, input) in inputs.chunks_exact(len).enumerate() {
+                    for (index, &tiles) in self.tiles.as_chunks::<WIDTH>().0.iter().enumerate() {
+                        let mut prefetchers = [starts[0]; WIDTH];
+                        for t in 0..WIDTH {
+                            prefetchers[t] =
+                                starts[index * WIDTH + t].skip((run.before + band) * len);
+                        }
+                        for (span, input) in input.chunks(SPAN).enumerate() {
+                            let totals = multiply::<D, C, _, ROWS, WIDTH>(
+                                dots,
+                                input,
+                                #[inline(always)]
+                                |step| {
+                                    let step = span * SPAN + step;
+                                    let mut steps = [StepOf::<C>::new(&tiles[0], step); WIDTH];
+                                    for t in 0..WIDTH {
+                                        steps[t] = StepOf::new(&tiles[t], step);
+                                        prefetchers[t].request(isa);
+                                    }
+                                    steps
+                                },
+                            );
+                            add_to(isa, &mut out, index * WIDTH, span, totals);
+                        }
                     }
-                    for (span, input) in input.chunks(SPAN).enumerate() {
-                        let totals = multiply::<D, C, _, ROWS, WIDTH>(
-                            dots,
-                            input,
-                            #[inline(always)]
-                            |step| {
-                                let step = span * SPAN + step;
-                                let mut steps = [StepOf::<C>::new(&tiles[0], step); WIDTH];
-                                for t in 0..WIDTH {
-                                    steps[t] = StepOf::new(&tiles[t], step);
-                                    prefetchers[t].request(isa);
-                                }
-                                steps
-                            },
-                        );
-                        add_to(isa, out, index * WIDTH, span, totals);
-                    }
-                },
-            );
-        }
+                    finish(run.first.first + band * ROWS, &mut out[..run.first.rows]);
+                }
+            },
+        );
     }
 }

@@ -1,6 +1,5 @@
 //! Picks the kernel for a product.
 
-use super::dense::{Strided, combine};
 use super::float::{self, Source};
 use super::grid::{GridMatrix, Panels};
 use super::int8::{self, Multiplier, Projection, kernel};
@@ -12,19 +11,18 @@ use crate::format::{Layout, Product, with_plain_codec, with_tiled_codec};
 /// With fewer rows, turning a grid into tiles costs more than integers save.
 pub const PANEL_ROWS: usize = 8;
 
-/// Multiplies the rows of `input` by a packed matrix, and adds `bias` to each.
+/// Multiplies the rows of `input` by a packed matrix.
 pub fn linear(
     isa: AnyIsa,
     layout: &Layout,
     bytes: &[u8],
     product: Product,
     (rows, input): (usize, &[f32]),
-    bias: Option<&[f32]>,
 ) -> Vec<f32> {
     let outputs = product.lengths(layout.matrix()).1;
     let is_empty = input.is_empty() || outputs == 0;
     if !is_empty && let Some(weight) = multiplier(isa, layout, bytes, product, rows) {
-        return int8::products(isa, &[Projection { weight, gate: None, bias }], input).remove(0);
+        return int8::products(isa, &[Projection { weight, gate: None }], input).remove(0);
     }
     let mut out = vec![0.0; rows * outputs];
     if !is_empty {
@@ -34,10 +32,6 @@ pub fn linear(
                 false => float::sum_lanes(isa, source, input, &mut out),
             }
         }));
-    }
-    if let Some(bias) = bias.filter(|_| !out.is_empty()) {
-        let bias = Strided { values: bias, dims: vec![rows, outputs], strides: vec![0, 1] };
-        combine(isa, &mut out, &bias, |x, bias| x + bias);
     }
     out
 }

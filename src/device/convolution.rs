@@ -120,13 +120,13 @@ fn forward<const N: usize>(
     }
 
     let multiply = |group: usize, rows: &[f32]| {
-        let Some(all) = multiplier().filter(|_| groups > 1) else {
+        let Some(all) = (groups > 1).then(multiplier).flatten() else {
             let rows = (rows.len() / window, rows);
-            return cpu::linear(isa, &weight.layout, bytes, product, rows, None);
+            return cpu::linear(isa, &weight.layout, bytes, product, rows);
         };
         let (first, end) = (group * outputs, (group + 1) * outputs);
         let weight = Box::new(Outputs(all, first - first % Outputs::ALIGN..end));
-        cpu::products(isa, &[Projection { weight, gate: None, bias: None }], rows).remove(0)
+        cpu::products(isa, &[Projection { weight, gate: None }], rows).remove(0)
     };
     let padded = tuned::contiguous(padded(input.clone(), padding));
     let (values, channels) = (as_f32(flex(&padded)?), [groups, weight.shape[1], outputs]);
@@ -172,7 +172,7 @@ fn transposed<const N: usize>(
     }
     let multiply = |_, rows: &[f32]| {
         let rows = (rows.len() / inputs, rows);
-        cpu::linear(AnyIsa::selected(), &weight.layout, bytes, product, rows, None)
+        cpu::linear(AnyIsa::selected(), &weight.layout, bytes, product, rows)
     };
     let input = tuned::contiguous(input.clone());
     let values = as_f32(flex(&input)?);

@@ -133,10 +133,10 @@ fn over_batches(product: DispatchTensor, weight: &View) -> Float {
 
 pub fn float_matmul(lhs: Float, rhs: Float) -> Float {
     if let Some(weight) = operand(&rhs, &lhs) {
-        return over_batches(weight.product(false, lhs.dense(), None), weight);
+        return over_batches(weight.product(false, lhs.dense()), weight);
     }
     if let Some(weight) = operand(&lhs, &rhs) {
-        let turned = weight.product(true, Dispatch::float_transpose(rhs.dense()), None);
+        let turned = weight.product(true, Dispatch::float_transpose(rhs.dense()));
         return over_batches(Dispatch::float_transpose(turned), weight);
     }
     match (lhs.factors(), rhs.factors()) {
@@ -149,7 +149,7 @@ pub fn float_matmul(lhs: Float, rhs: Float) -> Float {
 pub fn linear(input: Float, weight: Float, bias: Option<Float>) -> Float {
     let bias = bias.map(Float::dense);
     match operand(&weight, &input) {
-        Some(weight) => weight.product(false, input.dense(), bias),
+        Some(weight) => tuned::add_bias(weight.product(false, input.dense()), bias),
         None => tuned::linear(input.dense(), weight.dense(), bias),
     }
     .into()

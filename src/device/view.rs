@@ -164,13 +164,8 @@ impl View {
         })
     }
 
-    /// `input · matrix + bias`, or with `turned` the same with the matrix's transpose.
-    pub(super) fn product(
-        &self,
-        turned: bool,
-        input: DispatchTensor,
-        bias: Option<DispatchTensor>,
-    ) -> DispatchTensor {
+    /// `input · matrix`, or with `turned` the same with the matrix's transpose.
+    pub(super) fn product(&self, turned: bool, input: DispatchTensor) -> DispatchTensor {
         let sums_rows = self.transposed == turned;
         let product =
             Product { sums_rows, compute: if sums_rows { Compute::Exact } else { self.compute } };
@@ -182,7 +177,8 @@ impl View {
             }),
             _ => input.clone(),
         };
-        let output = tuned::packed_linear(rounded, &self.words, &self.layout, product, bias);
+        let (words, layout) = (self.words.clone(), self.layout.clone());
+        let output = Dispatch::packed_matmul(tuned::contiguous(rounded), words, layout, product);
         match self.factors(!sums_rows) {
             Some([left, right]) => {
                 let change = tuned::matmul(tuned::matmul(tuned::as_rows(input), left), right);

@@ -29,7 +29,7 @@ pub fn as_f32(tensor: &FlexTensor) -> Cow<'_, [f32]> {
     }
 }
 
-fn float_tensor(shape: Shape, dtype: FloatDType, fill: impl FnOnce(&mut [f32])) -> FlexTensor {
+pub fn float_tensor(shape: Shape, dtype: FloatDType, fill: impl FnOnce(&mut [f32])) -> FlexTensor {
     let mut values = vec![0.0; shape.num_elements()];
     fill(&mut values);
     host_tensor(values, shape, dtype)
@@ -121,7 +121,7 @@ impl PackedOps for Flex {
     ) -> FlexTensor {
         let (dims, bytes) = (product.output_dims(&input.shape(), &layout), as_bytes(&words));
         let rows = (dims[..dims.len() - 1].iter().product(), &*as_f32(&input));
-        let out = cpu::linear(AnyIsa::selected(), &layout, bytes, product, rows, None);
+        let out = cpu::linear(AnyIsa::selected(), &layout, bytes, product, rows);
         host_tensor(out, dims.into(), input.dtype().into())
     }
 }

@@ -18,7 +18,7 @@ use crate::format::{Grid, Layout, Product};
 pub(crate) use buffer::{Buffer, as_bytes, filled_words, packed_words};
 #[cfg(feature = "cubecl")]
 pub(crate) use cube::check_buffer;
-pub(crate) use flex::{as_f32, checked_indices, host_tensor};
+pub(crate) use flex::{as_f32, checked_indices, float_tensor, host_tensor};
 pub(crate) use fp8::rounded_to_fp8;
 pub(crate) use range::largest_finite;
 

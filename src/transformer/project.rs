@@ -80,7 +80,7 @@ fn fused<const D: usize>(
             return None;
         }
         let gate = projections.pop_if(|_| gated).map(|gate: Projection<'_>| gate.weight);
-        projections.push(Projection { weight, gate, bias: None });
+        projections.push(Projection { weight, gate });
     }
     let outs = cpu::products(isa, &projections, &as_f32(&values));
     let tensor = |out: Vec<f32>| {

@@ -64,8 +64,6 @@ pub trait Multiplier: Sync {
 pub struct Projection<'a> {
     pub weight: Box<dyn Multiplier + 'a>,
     pub gate: Option<Box<dyn Multiplier + 'a>>,
-    /// Added last, with a value for each output.
-    pub bias: Option<&'a [f32]>,
 }
 
 /// Some of a weight's outputs, from the start of a pair of tiles on.
@@ -122,21 +120,21 @@ fn products_with<I: Isa>(isa: I, projections: &[Projection<'_>], input: &[f32]) 
         weight.multiply(tile, input.expect("every rounding was made"), rows, scratch, finish);
     };
     let fill = |(scratch, gates): &mut (Scratch, Vec<Pair>), index: usize, out: &mut Blank<'_>| {
-        let Projection { weight, gate: gating, bias } = &projections[index];
+        let Projection { weight, gate: gating } = &projections[index];
         for first in out.cols().step_by(2 * LANES) {
             gates.clear();
             if let Some(weight) = gating {
                 let mut keep = |sums: &mut [Pair]| gates.extend_from_slice(sums);
                 multiply(&**weight, first / LANES, out.rows(), scratch, &mut keep);
             }
-            let (mut gates, bias) = (&gates[..], bias.map(|bias| pair_of(&bias[first..])));
+            let mut gates = &gates[..];
             multiply(&**weight, first / LANES, out.rows(), scratch, &mut |sums| {
                 if let Some(gates) = gates.split_off(..sums.len()) {
                     gate(isa, gates.as_flattened(), sums.as_flattened_mut());
                 }
                 isa.run(
                     #[inline(always)]
-                    || store(isa, sums, bias.as_ref(), out),
+                    || store(isa, sums, out),
                 );
             });
         }
@@ -150,20 +148,10 @@ fn products_with<I: Isa>(isa: I, projections: &[Projection<'_>], input: &[f32]) 
     fresh::matrices((rows, &widths), size, 2 * LANES, threads, Default::default, fill)
 }
 
-/// The first values, and zeros if there are too few.
-fn pair_of(values: &[f32]) -> [f32; 2 * LANES] {
-    let padded = || core::array::from_fn(|index| values.get(index).copied().unwrap_or(0.0));
-    values.first_chunk().copied().unwrap_or_else(padded)
-}
-
 #[inline(always)]
-fn store<I: Isa>(isa: I, sums: &[Pair], bias: Option<&[f32; 2 * LANES]>, out: &mut Blank<'_>) {
+fn store<I: Isa>(isa: I, sums: &[Pair], out: &mut Blank<'_>) {
     for sums in sums {
-        let mut sums = *cast_ref::<_, [f32; 2 * LANES]>(sums);
-        if let Some(bias) = bias {
-            (0..2 * LANES).for_each(|i| sums[i] += bias[i]);
-        }
         out.prefetch(isa, ROWS_AHEAD, 2 * LANES);
-        out.push(&sums);
+        out.push(cast_ref::<_, [f32; 2 * LANES]>(sums));
     }
 }

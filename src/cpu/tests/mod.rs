@@ -131,7 +131,7 @@ fn empty_sums_are_zero_and_empty_outputs_are_left_alone() {
             let weight = Matrix::random(format, n, k, rng);
             for isa in AnyIsa::available() {
                 let input = (rows, &vec![1.0; rows * k][..]);
-                let out = super::linear(isa, &weight.layout, weight.bytes(), INT8, input, None);
+                let out = super::linear(isa, &weight.layout, weight.bytes(), INT8, input);
                 assert_eq!(out, vec![0.0; rows * n]);
             }
         }

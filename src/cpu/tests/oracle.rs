@@ -176,7 +176,7 @@ impl Matrix {
 
     pub fn multiply(&self, isa: AnyIsa, product: Product, input: &[f32]) -> Vec<f32> {
         let rows = input.len() / product.lengths(self.layout.matrix()).0;
-        cpu::linear(isa, &self.layout, self.bytes(), product, (rows, input), None)
+        cpu::linear(isa, &self.layout, self.bytes(), product, (rows, input))
     }
 }
 

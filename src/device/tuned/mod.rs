@@ -16,9 +16,9 @@ use burn_flex::FlexTensor;
 use super::shield::{is_exposed, may_be_large, member, shielded_if};
 use crate::cpu::AnyIsa;
 use crate::cpu::dense::{self, Curve, Strided};
-use crate::ops::{as_f32, host_tensor};
+use crate::ops::{as_f32, float_tensor, host_tensor};
 
-pub use products::{attention, linear, matmul, packed_columns, packed_linear};
+pub use products::{add_bias, attention, linear, matmul, packed_columns};
 
 /// With fewer values, setting a kernel up costs more than it saves.
 const FEW_VALUES: usize = 128;
@@ -69,9 +69,7 @@ fn from_values(values: Vec<f32>, shape: Shape) -> DispatchTensor {
 }
 
 pub fn filled(shape: Shape, dtype: FloatDType, fill: impl FnOnce(&mut [f32])) -> DispatchTensor {
-    let mut values = vec![0.0; shape.num_elements()];
-    fill(&mut values);
-    from_flex(host_tensor(values, shape, dtype))
+    from_flex(float_tensor(shape, dtype, fill))
 }
 
 /// The same tensor, with its values in row-major order if it is on Flex.
@@ -152,7 +150,9 @@ pub fn add(lhs: DispatchTensor, rhs: DispatchTensor) -> DispatchTensor {
 pub fn hides_nothing(mask: &DispatchTensor, shape: &Shape) -> bool {
     let fitting = strided::<u8>(mask).and_then(|mask| mask.broadcast(shape));
     fitting.is_some_and(|mask| {
-        mask.dims.len() == shape.num_dims() && mask.values.iter().all(|&one| one == 0)
+        let last: usize =
+            mask.dims.iter().zip(&mask.strides).map(|(len, by)| len.saturating_sub(1) * by).sum();
+        mask.dims.len() == shape.num_dims() && mask.values[..=last].iter().all(|&one| one == 0)
     })
 }
 

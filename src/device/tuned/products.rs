@@ -3,15 +3,12 @@
 use burn::backend::ops::{AttentionModuleOptions, FloatTensorOps, ModuleOps};
 use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, TensorMetadata};
 
-use super::{
-    add, as_rows, contiguous, filled, flex, floats, from_flex, from_values, in_rows, reshape,
-    strided,
-};
+use super::{add, as_rows, filled, flex, floats, from_values, in_rows, reshape, strided};
 use crate::cpu::dense::{self, Attention};
 use crate::cpu::{self, AnyIsa};
 use crate::device::shield::{is_exposed, may_be_large, member};
 use crate::format::{Compute, Layout, Plain, PlainFormat, Product};
-use crate::ops::{PackedOps, as_bytes, as_f32, checked_indices, host_tensor};
+use crate::ops::{as_bytes, checked_indices};
 
 /// The most values in the right operand of a small product, which then stays in the level 2 cache.
 const SMALL_OPERAND: usize = 64 * 1024;
@@ -36,7 +33,7 @@ fn streamed(lhs: &DispatchTensor, rhs: &DispatchTensor) -> Option<Vec<f32>> {
         let layout = Layout::Plain(Plain { format: PlainFormat::F32, rows: rows_stored, cols });
         let (bytes, compute) = (bytemuck::cast_slice(weight.values), Compute::Exact);
         let product = Product { sums_rows, compute };
-        cpu::linear(AnyIsa::selected(), &layout, bytes, product, (rows, input), None)
+        cpu::linear(AnyIsa::selected(), &layout, bytes, product, (rows, input))
     })
 }
 
@@ -72,7 +69,7 @@ pub fn matmul(lhs: DispatchTensor, rhs: DispatchTensor) -> DispatchTensor {
     }
 }
 
-fn add_bias(output: DispatchTensor, bias: Option<DispatchTensor>) -> DispatchTensor {
+pub fn add_bias(output: DispatchTensor, bias: Option<DispatchTensor>) -> DispatchTensor {
     let Some(bias) = bias else { return output };
     let mut shape = vec![1; output.rank() - 1];
     shape.push(bias.shape().num_elements());
@@ -90,27 +87,6 @@ pub fn linear(
     let mut shape = input.shape();
     *shape.last_mut().expect("an input has an axis") = weight.shape()[1];
     Dispatch::float_reshape(add_bias(matmul(as_rows(input), weight), bias), shape)
-}
-
-pub fn packed_linear(
-    input: DispatchTensor,
-    words: &DispatchTensor,
-    layout: &Layout,
-    product: Product,
-    bias: Option<DispatchTensor>,
-) -> DispatchTensor {
-    let (input, bias) = (contiguous(input), bias.map(contiguous));
-    let (Some(values), Some(bytes)) = (flex(&input), flex(words).map(as_bytes)) else {
-        return add_bias(
-            Dispatch::packed_matmul(input, words.clone(), layout.clone(), product),
-            bias,
-        );
-    };
-    let bias = bias.as_ref().and_then(flex).map(as_f32);
-    let dims = product.output_dims(&input.shape(), layout);
-    let rows = (dims[..dims.len() - 1].iter().product(), &*as_f32(values));
-    let out = cpu::linear(AnyIsa::selected(), layout, bytes, product, rows, bias.as_deref());
-    from_flex(host_tensor(out, dims.into(), input.dtype().into()))
 }
 
 /// Some columns of a packed matrix, each as a row.

@@ -16,7 +16,7 @@ use burn_quant::checkpoint::{Checkpoint, Entry};
 
 use crate::precision::Precision;
 
-/// Lists, decodes and quantizes GGUF and safetensors files. INPUT is a file, an index or a folder.
+/// Lists, decodes and quantizes GGUF, safetensors and burnpack files. INPUT is a file, an index or a folder.
 #[derive(clap::Parser)]
 enum Command {
     /// Lists each tensor's name, shape, format and bits a weight.
@@ -41,6 +41,11 @@ fn run(command: Command) -> Result<()> {
     let text = match command {
         Command::Inspect { input } => {
             let checkpoint = Checkpoint::open(input)?;
+            if let Err(error) = checkpoint.check_kinds() {
+                cli::note(format!(
+                    "warning: these are the raw tensors, and not the weights: {error}"
+                ));
+            }
             format!("{}\n{}", table(checkpoint.tensors()), totals(checkpoint.tensors()))
         }
         Command::Dequantize { input, output } => {
@@ -51,6 +56,7 @@ fn run(command: Command) -> Result<()> {
             let policy =
                 precision.policy()?.context("give one of --format, --bits and --policy")?;
             let report = Checkpoint::open(input)?.quantize_to(&output, &policy, follow)?;
+            report.warnings.iter().for_each(|warning| cli::note(format!("warning: {warning}")));
             if json {
                 report.to_json()
             } else {
@@ -59,10 +65,7 @@ fn run(command: Command) -> Result<()> {
         }
     };
     bar.finish_and_clear();
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
+    Ok(writeln!(io::stdout(), "{text}")?)
 }
 
 fn weights(entry: &Entry) -> usize {

@@ -1,4 +1,6 @@
+use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use burn_std::quantization::QuantScheme;
 
@@ -52,7 +54,9 @@ pub enum Error {
     Remote(String),
 
     /// A NaN or an infinity, which no packed format can hold.
-    #[error("the value at {position:?} is {value}, and only finite values can be quantized")]
+    #[error(
+        "the value at {position:?} is {value}, and only finite values can be quantized or saved"
+    )]
     #[non_exhaustive]
     NotFinite {
         /// Where the first such value stands.
@@ -163,6 +167,8 @@ pub enum Error {
         path: PathBuf,
         /// What is wrong with it.
         problem: String,
+        /// The system's error, unless the fault is in the file's contents. See [`Error::io_error`].
+        source: Option<IoError>,
     },
 
     /// An error in one tensor of a file.
@@ -172,6 +178,7 @@ pub enum Error {
         /// The tensor's name.
         name: String,
         /// What went wrong there.
+        #[source]
         cause: Box<Error>,
     },
 
@@ -255,6 +262,7 @@ pub enum Error {
         /// The layer's path in the module, such as `blocks.0.up`.
         path: String,
         /// What went wrong there.
+        #[source]
         cause: Box<Error>,
     },
 
@@ -263,9 +271,47 @@ pub enum Error {
     Save(String),
 }
 
+/// An [`io::Error`] that can be cloned, and that equals any other of its kind.
+#[derive(Clone, Debug)]
+pub struct IoError(Arc<io::Error>);
+
+// It is no `Error` itself, so that `source` gives the one inside.
+impl core::ops::Deref for IoError {
+    type Target = io::Error;
+
+    fn deref(&self) -> &io::Error {
+        &self.0
+    }
+}
+
+impl PartialEq for IoError {
+    fn eq(&self, other: &Self) -> bool {
+        self.kind() == other.kind()
+    }
+}
+
 impl Error {
+    /// The system's error behind this one. A file that is there but damaged has none.
+    ///
+    /// ```
+    /// let error = burn_quant::checkpoint::Checkpoint::open("absent.gguf").unwrap_err();
+    /// assert_eq!(error.io_error().unwrap().kind(), std::io::ErrorKind::NotFound);
+    /// ```
+    pub fn io_error(&self) -> Option<&io::Error> {
+        match self {
+            Self::File { source, .. } => source.as_deref(),
+            Self::Tensor { cause, .. } | Self::Layer { cause, .. } => cause.io_error(),
+            _ => None,
+        }
+    }
+
     pub(crate) fn file(path: &Path, problem: impl ToString) -> Self {
-        Self::File { path: path.to_owned(), problem: problem.to_string() }
+        Self::File { path: path.to_owned(), problem: problem.to_string(), source: None }
+    }
+
+    pub(crate) fn io(path: &Path, error: io::Error) -> Self {
+        let problem = error.to_string();
+        Self::File { path: path.to_owned(), problem, source: Some(IoError(error.into())) }
     }
 
     pub(crate) fn in_tensor(self, name: &str) -> Self {

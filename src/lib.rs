@@ -38,7 +38,7 @@ pub use adapters::{AdapterConfig, Adapters, Merge};
 pub use backend::remote;
 pub use backend::{Packed, PackedBackend, PackedTensor, compute};
 pub use device::{device, device_on, nth_device};
-pub use error::{Error, Result};
+pub use error::{Error, IoError, Result};
 pub use format::{Absmax, Compute, Format};
 pub use nn::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};
 pub use policy::{

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use burn_quant::Format;
-use burn_quant::checkpoint::{Checkpoint, Metadata, Stored};
+use burn_quant::checkpoint::{Checkpoint, Metadata, OutputFile, Stored};
 use serde::de::DeserializeOwned;
 
 use crate::hub::HubModel;
@@ -43,37 +43,42 @@ impl ModelFiles {
                 is_hub_id(name),
                 "there is no model folder {name}, and that is no hub id (owner/name)"
             );
-            Place::Hub(HubModel::new(name))
+            Place::Hub(HubModel::open(name)?)
         };
         Ok(Self { name: name.to_owned(), place, checkpoint })
     }
 
-    /// The file, if it is there without asking the network.
-    fn local(&self, file: &str) -> Option<PathBuf> {
+    /// The file, downloaded if need be, or `None` if the model does not have it.
+    pub fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
         match &self.place {
-            Place::Folder(folder) => Some(folder.join(file)).filter(|path| path.exists()),
-            Place::Hub(hub) => hub.cached(file),
-            Place::Gguf => None,
+            Place::Folder(folder) => {
+                Ok(Some(folder.join(file)).filter(|path| path.symlink_metadata().is_ok()))
+            }
+            Place::Hub(hub) => hub.get(file),
+            Place::Gguf => Ok(None),
         }
     }
 
-    /// The file, downloaded if need be, or `None` if the model does not have it.
-    pub fn optional(&self, file: &str) -> Result<Option<PathBuf>> {
-        match (self.local(file), &self.place) {
-            (None, Place::Hub(hub)) => hub.download(file),
-            (local, _) => Ok(local),
-        }
+    /// Null if the model does not have the file.
+    pub fn optional_json(&self, file: &str) -> Result<serde_json::Value> {
+        self.optional(file)?.map_or(Ok(serde_json::Value::Null), |path| read_json(&path))
     }
 
     pub fn required(&self, file: &str) -> Result<PathBuf> {
-        self.optional(file)?.with_context(|| match self.place {
-            Place::Folder(_) | Place::Gguf => {
-                format!("the model folder {} has no {file}", self.name)
-            }
-            Place::Hub(..) => {
-                format!("{} is no folder, and the hub has no {file} for it", self.name)
-            }
+        let name = &self.name;
+        self.optional(file)?.with_context(|| match &self.place {
+            Place::Folder(_) | Place::Gguf => format!("the model folder {name} has no {file}"),
+            Place::Hub(hub) => match hub.obstacle() {
+                Some(obstacle) => format!("{file} of {name} is not in the cache: {obstacle}"),
+                None => format!("{name} is no folder, and the hub has no {file} for it"),
+            },
         })
+    }
+
+    /// Starts a file, unless it would replace the weights.
+    pub fn output(&self, path: &Path) -> Result<OutputFile> {
+        self.checkpoint()?.check_output(path)?;
+        Ok(OutputFile::create(path)?)
     }
 
     /// The metadata, if the model is a GGUF file.
@@ -95,7 +100,7 @@ impl ModelFiles {
         if let Some(checkpoint) = self.checkpoint.get() {
             return Ok(checkpoint);
         }
-        let path = match (&self.place, self.local(WHOLE)) {
+        let path = match (&self.place, self.optional(WHOLE)?) {
             (Place::Folder(folder), _) => {
                 self.required("config.json")?;
                 folder.clone()
@@ -118,6 +123,7 @@ impl ModelFiles {
             },
         };
         let opened = Checkpoint::open(path)?;
+        opened.check_kinds()?;
         Ok(self.checkpoint.get_or_init(|| opened))
     }
 

@@ -26,10 +26,6 @@ const RENAMES: [(&str, &str); 12] = [
     (r"output\.LayerNorm", "norm_2"),
 ];
 
-fn optional_json(files: &ModelFiles, name: &str) -> Result<Value> {
-    files.optional(name)?.map_or(Ok(Value::Null), |path| read_json(&path))
-}
-
 pub fn sizes(files: &ModelFiles) -> Result<Sizes> {
     let path = files.required("config.json")?;
     let config: Value = read_json(&path)?;
@@ -43,13 +39,13 @@ pub fn sizes(files: &ModelFiles) -> Result<Sizes> {
         let found = config.get(key).unwrap_or(&known);
         ensure!(*found == known, "config.json has {key}: {found}, and this example runs {known}");
     }
-    for step in optional_json(files, "modules.json")?.as_array().into_iter().flatten() {
+    for step in files.optional_json("modules.json")?.as_array().into_iter().flatten() {
         let kind = step["type"].as_str().and_then(|kind| kind.rsplit('.').next());
         let known = matches!(kind, Some("Transformer" | "Pooling" | "Normalize"));
         ensure!(known, "modules.json has the step {}, which this example lacks", step["type"]);
     }
     for (key, value) in
-        optional_json(files, "1_Pooling/config.json")?.as_object().into_iter().flatten()
+        files.optional_json("1_Pooling/config.json")?.as_object().into_iter().flatten()
     {
         let known = match key.as_str() {
             "pooling_mode" => value == "mean",
@@ -95,7 +91,7 @@ pub fn model(
 
 /// It cuts a text where sentence-transformers would, and pads none.
 pub fn tokenizer(files: &ModelFiles, sizes: &Sizes) -> Result<Tokenizer> {
-    let trained = optional_json(files, "sentence_bert_config.json")?["max_seq_length"].as_u64();
+    let trained = files.optional_json("sentence_bert_config.json")?["max_seq_length"].as_u64();
     let max_length =
         sizes.max_position_embeddings.min(trained.map_or(usize::MAX, |len| len as usize));
     let failed = |cause| anyhow!("cannot read tokenizer.json: {cause}");

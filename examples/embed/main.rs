@@ -99,6 +99,8 @@ impl Command {
             (self.bench.map_or(0, |[_, tokens]| tokens), sizes.max_position_embeddings);
         ensure!(tokens <= limit, "{tokens} tokens are more than the model's {limit} positions");
 
+        let out = self.vectors.map(|path| files.output(&path)).transpose()?;
+
         let device = burn_quant::device();
         let usual =
             (!files.is_used_as_stored()?).then(|| with_eight_bit_tables(Format::Q8_0.into()));
@@ -111,7 +113,7 @@ impl Command {
         for (number, text) in (1..).zip(&self.texts) {
             let encoding = tokenizer.encode(text.as_str(), true).map_err(|cause| anyhow!(cause))?;
             if !encoding.get_overflowing().is_empty() {
-                eprintln!("text {number} is cut to the model's {} tokens", encoding.len());
+                cli::note(format!("text {number} is cut to the model's {} tokens", encoding.len()));
             }
             ensure!(
                 encoding.get_ids().iter().all(|&id| (id as usize) < sizes.vocab_size),
@@ -124,9 +126,9 @@ impl Command {
             ids.chunks(BATCH).flat_map(|ids| embed(&model, ids, &device)).collect();
         ensure!(values.iter().all(|value| value.is_finite()), "the model's output is not finite");
         let vectors: Vec<_> = values.chunks(sizes.hidden_size).collect();
-        if let Some(path) = &self.vectors {
-            std::fs::write(path, serde_json::to_string(&vectors)?)
-                .with_context(|| format!("cannot write {}", path.display()))?;
+        if let Some(mut file) = out {
+            file.append(&serde_json::to_vec(&vectors)?)?;
+            file.finish()?;
         }
         for (own, text) in vectors.iter().zip(&self.texts) {
             let cosine = |other: &&[f32]| own.iter().zip(*other).map(|(a, b)| a * b).sum::<f32>();

@@ -1,5 +1,6 @@
 //! Times the model as llama-bench does: on arbitrary tokens, without sampling.
 
+use std::io::{Write, stdout};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -51,13 +52,17 @@ impl Bench {
             depth <= limit.saturating_sub(DECODE_TOKENS),
             "a depth of {depth} leaves no room in the model's context of {limit}"
         );
+        model.config.check_fits("the prefill", PREFILL_TOKENS)?;
         let prefill = speed(&tokens(PREFILL_TOKENS), PREFILL_TOKENS, &deep)?;
         if depth > 0 {
             model.next_logits(&tokens(depth), &mut deep)?;
         }
         let decode = speed(&tokens(DECODE_TOKENS), 1, &deep)?;
         bar.finish_and_clear();
-        println!("prefill_tok_s={prefill:.1} decode_tok_s={decode:.1} peak_mib={:.1}", peak_mib());
-        Ok(())
+        Ok(writeln!(
+            stdout(),
+            "prefill_tok_s={prefill:.1} decode_tok_s={decode:.1} peak_mib={:.1}",
+            peak_mib()
+        )?)
     }
 }

@@ -1,61 +1,98 @@
-//! Wraps a prompt in the model's chat template.
+//! Wraps a prompt in the model's chat template, as the runtime that its files are made for does.
 
-use anyhow::{Context, Result};
-use minijinja::{Environment, ErrorKind, context};
+use std::collections::BTreeMap;
+use std::io::{Write, stdout};
+
+use anyhow::{Context, Error, Result};
+use burn_quant::checkpoint::Metadata;
 use serde_json::Value;
+use tokenizers::Tokenizer;
 
-use crate::files::{ModelFiles, read_json, read_text};
+use crate::files::{ModelFiles, read_text};
+use crate::{USUAL_MODEL, jinja, tokenizer};
 
-/// The text that asks the model to answer `prompt`, or `None` for a model with no template.
-pub fn ask(files: &ModelFiles, prompt: &str) -> Result<Option<String>> {
-    let settings: Value = match (files.gguf(), files.optional("tokenizer_config.json")?) {
-        (Some(metadata), _) => {
-            let token =
-                |name| crate::tokenizer::special_token(metadata, name).map(|(_, text)| text);
-            let template = metadata.get("tokenizer.chat_template").and_then(|value| value.as_str());
-            serde_json::json!({ "chat_template": template, "bos_token": token("bos"), "eos_token": token("eos") })
-        }
-        (_, Some(path)) => read_json(&path)?,
-        _ => Value::Null,
-    };
-    let inline = match &settings["chat_template"] {
-        Value::Array(named) => {
-            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
-        }
-        single => Some(single),
-    };
-    let template = match inline.and_then(Value::as_str) {
-        Some(template) => template.to_owned(),
-        None => match files.optional("chat_template.jinja")? {
-            Some(path) => read_text(&path)?,
-            None => return Ok(None),
-        },
-    };
-
-    let token = |name: &str| {
-        settings[name].as_str().or(settings[name]["content"].as_str()).unwrap_or("").to_owned()
-    };
-    let variables = context! {
-        messages => vec![context! { role => "user", content => prompt }],
-        add_generation_prompt => true,
-        bos_token => token("bos_token"),
-        eos_token => token("eos_token"),
-    };
-    environment()?
-        .render_str(&template, variables)
-        .map(Some)
-        .context("cannot apply the model's chat template")
+#[derive(clap::Args)]
+pub struct Show {
+    /// As for `generate`. Its weights are not read.
+    #[arg(long, default_value = USUAL_MODEL)]
+    model: String,
+    prompt: String,
 }
 
-/// Jinja as the transformers library sets it up.
-fn environment() -> Result<Environment<'static>> {
-    let mut jinja = Environment::new();
-    jinja.set_syntax(
-        minijinja::syntax::SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?,
-    );
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.add_function("raise_exception", |message: String| {
-        Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+impl Show {
+    pub fn run(self) -> Result<()> {
+        let files = ModelFiles::find(&self.model)?;
+        let prompt = ask(&files, &tokenizer::load(&files)?, &self.prompt)?;
+        Ok(writeln!(stdout(), "{}", serde_json::to_string(&prompt)?)?)
+    }
+}
+
+#[derive(serde::Serialize)]
+pub struct Prompt {
+    text: String,
+    pub tokens: Vec<u32>,
+}
+
+/// A template, and the texts of special tokens by names such as `bos_token`.
+type Template = (String, BTreeMap<String, String>);
+
+/// What asks the model to answer `prompt`. For a model with no template that is the prompt itself.
+pub fn ask(files: &ModelFiles, tokenizer: &Tokenizer, prompt: &str) -> Result<Prompt> {
+    let encode = |text: &str, add_special| {
+        anyhow::Ok(tokenizer.encode(text, add_special).map_err(Error::msg)?.get_ids().to_vec())
+    };
+    let template =
+        files.gguf().map_or_else(|| of_folder(files), |metadata| Ok(of_gguf(metadata)))?;
+    let Some((template, names)) = template else {
+        return Ok(Prompt { text: prompt.to_owned(), tokens: encode(prompt, true)? });
+    };
+    let text = jinja::render(&template, prompt, &names)
+        .context("cannot apply the model's chat template")?;
+    // transformers leaves special tokens to the template. llama.cpp adds those that it lacks.
+    let mut tokens = encode(&text, false)?;
+    if let Some([first, last]) = files.gguf().map(tokenizer::added_around) {
+        tokens.splice(..0, first.filter(|first| tokens.first() != Some(first)));
+        tokens.extend(last.filter(|last| tokens.last() != Some(last)));
+    }
+    Ok(Prompt { text, tokens })
+}
+
+fn of_gguf(metadata: &Metadata) -> Option<Template> {
+    let template =
+        metadata.get("tokenizer.chat_template")?.as_str().filter(|text| !text.is_empty())?;
+    let text =
+        |name| tokenizer::special_token(metadata, name).map_or("", |(_, text)| text).to_owned();
+    Some((
+        template.to_owned(),
+        ["bos", "eos"].map(|name| (format!("{name}_token"), text(name))).into(),
+    ))
+}
+
+fn of_folder(files: &ModelFiles) -> Result<Option<Template>> {
+    let settings = files.optional_json("tokenizer_config.json")?;
+    let template = match (files.optional("chat_template.jinja")?, &settings["chat_template"]) {
+        (Some(path), _) => read_text(&path)?.trim_start_matches('\u{feff}').to_owned(),
+        (None, Value::Null) => return Ok(None),
+        (None, inline) => {
+            let usual = inline
+                .as_array()
+                .and_then(|named| named.iter().find(|one| one["name"] == "default"));
+            let text = usual
+                .map_or(inline, |one| &one["template"])
+                .as_str()
+                .or(inline["default"].as_str());
+            text.context("the chat_template of tokenizer_config.json has no default")?.to_owned()
+        }
+    };
+    // Older tokenizers name their tokens in a file of its own.
+    let older = match settings.get("added_tokens_decoder") {
+        None => files.optional_json("special_tokens_map.json")?,
+        Some(_) => Value::Null,
+    };
+    let places = [&settings, &settings["extra_special_tokens"], &older];
+    let all = places.into_iter().filter_map(Value::as_object).flatten();
+    let names = all.filter(|(name, _)| name.ends_with("_token")).filter_map(|(name, token)| {
+        Some((name.clone(), token.as_str().or(token["content"].as_str())?.to_owned()))
     });
-    Ok(jinja)
+    Ok(Some((template, names.collect())))
 }

@@ -1,12 +1,14 @@
 //! Trains LoRA adapters over weights that stay packed.
 
+use std::io::{Write, stdout};
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use burn::optim::{AdamConfig, GradientsParams};
 use burn::prelude::*;
 use burn::tensor::activation::log_softmax;
+use burn_quant::checkpoint::OutputFile;
 use burn_quant::{AdapterConfig, Adapters, Format};
 
 use crate::files::read_text;
@@ -40,23 +42,23 @@ pub struct Finetune {
 impl Finetune {
     pub fn run(self) -> Result<()> {
         let text = read_text(&self.text_file)?;
-        ensure!(
-            !self.out.is_file(),
-            "{} is a file, and adapters are saved in a folder",
-            self.out.display()
-        );
+        check_folder(&self.out)
+            .with_context(|| format!("cannot save adapters in {}", self.out.display()))?;
         let files = self.options.files()?;
-        let (tokens, _) = read_tokens(&text, &self.text_file, &files, 2 * WINDOW)?;
+        let (tokens, _) = read_tokens(&text, &self.text_file, &files, 2 * WINDOW, usize::MAX)?;
         let mut windows: Vec<_> = tokens.chunks_exact(WINDOW).collect();
         let held_out =
             windows.split_off(windows.len() - (windows.len() / 10).clamp(1, MAX_HELD_OUT));
         let held_out_loss = |model: &Llama| {
             let losses =
                 held_out.iter().map(|window| Ok(mean_loss(model, window)?.into_scalar::<f64>()));
-            anyhow::Ok(losses.sum::<Result<f64>>()? / held_out.len() as f64)
+            let loss = losses.sum::<Result<f64>>()? / held_out.len() as f64;
+            ensure!(loss.is_finite(), "the loss on the held-out text is {loss}");
+            Ok(loss)
         };
 
         let model = self.options.load(&files, Format::NF4)?;
+        model.config.check_fits("a window", WINDOW - 1)?;
         let before = held_out_loss(&model)?;
         let mut model = model.train();
         model.devices().iter().for_each(|device| device.seed(1));
@@ -85,14 +87,28 @@ impl Finetune {
         }
 
         let model = model.valid();
+        let after =
+            held_out_loss(&model).context("training has diverged; try a lower --learning-rate")?;
         model.save_adapters(&self.out)?;
-        println!(
-            "loss_before={before:.4} loss_after={:.4} peak_mib={:.1}",
-            held_out_loss(&model)?,
+        Ok(writeln!(
+            stdout(),
+            "loss_before={before:.4} loss_after={after:.4} peak_mib={:.1}",
             peak_mib()
-        );
-        Ok(())
+        )?)
     }
+}
+
+/// Finds out before training whether the result can be saved, and leaves nothing behind.
+fn check_folder(folder: &Path) -> Result<()> {
+    let folder = std::path::absolute(folder)?;
+    let there = folder.ancestors().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&folder);
+    ensure!(there.is_dir(), "{} is a file, and not a folder", there.display());
+    let names = if there == folder {
+        ["adapter_config.json", "adapter_model.safetensors"]
+    } else {
+        ["trial"; 2]
+    };
+    Ok(names.iter().try_for_each(|name| OutputFile::create(there.join(name)).map(drop))?)
 }
 
 fn mean_loss(model: &Llama, window: &[u32]) -> Result<Tensor<1>> {

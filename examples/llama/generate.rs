@@ -4,9 +4,12 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Result, ensure};
 
-use crate::{Options, USUAL_FORMAT, chat, tokenizer};
+use crate::answer::Answer;
+use crate::config::Config;
+use crate::stops::Stops;
+use crate::{Options, USUAL_FORMAT, chat, cli, tokenizer};
 
 #[derive(clap::Args)]
 pub struct Generate {
@@ -24,43 +27,44 @@ pub struct Generate {
 impl Generate {
     pub fn run(self) -> Result<()> {
         let files = self.options.files()?;
+        let (config, tokenizer) = (Config::read(&files)?, tokenizer::load(&files)?);
+        let (prompt, stops) =
+            (chat::ask(&files, &tokenizer, &self.prompt)?.tokens, Stops::read(&files)?);
+        config.check_fits("the prompt", prompt.len())?;
+        let mut logits_file = self.logits.map(|path| files.output(&path)).transpose()?;
         let model = self.options.load(&files, USUAL_FORMAT)?;
-        let tokenizer = tokenizer::load(&files)?;
-        // A template writes its own special tokens.
-        let encoding = match chat::ask(&files, &self.prompt)? {
-            Some(text) => tokenizer.encode(text, false),
-            None => tokenizer.encode(self.prompt, true),
-        };
-        let prompt = encoding.map_err(Error::msg)?.get_ids().to_vec();
 
-        let (mut cache, mut all_logits) = (model.empty_cache(), Vec::new());
+        let mut cache = model.empty_cache();
         let mut most_likely_after = |tokens: &[u32]| {
-            let logits = model.next_logits(tokens, &mut cache)?;
-            if self.logits.is_some() {
-                all_logits.extend(logits.to_data().iter::<f32>().flat_map(f32::to_le_bytes));
+            let logits: Vec<f32> =
+                model.next_logits(tokens, &mut cache)?.into_data().iter().collect();
+            ensure!(
+                logits.iter().all(|logit| logit.is_finite()),
+                "the logits hold a NaN or an infinity"
+            );
+            if let Some(file) = &mut logits_file {
+                file.append(bytemuck::cast_slice(&logits))?;
             }
-            anyhow::Ok(logits.argmax(1).into_scalar::<u32>())
+            let allowed = (0..).zip(logits).filter(|(token, _)| !stops.suppressed.contains(token));
+            let best = allowed.reduce(|best, next| if next.1 > best.1 { next } else { best });
+            best.map(|(token, _)| token).context("every token is suppressed")
         };
         let mut token = most_likely_after(&prompt)?;
-        let room = model.config.max_position_embeddings.saturating_sub(prompt.len());
-        let (mut text, mut out, start) =
-            (tokenizer.decode_stream(true), io::stdout().lock(), Instant::now());
+        let most = self.tokens.min(config.max_position_embeddings - prompt.len());
+        let (mut answer, mut out, start) =
+            (Answer::new(&tokenizer), io::stdout().lock(), Instant::now());
         let mut count = 0;
-        while count < self.tokens.min(room) && !model.config.ends_text(token) {
-            if let Some(piece) = text.step(token).map_err(Error::msg)? {
-                match write!(out, "{piece}").and_then(|()| out.flush()) {
-                    Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
-                    written => written?,
-                }
-            }
+        while count < most && !stops.end(&answer.text, token) {
+            write!(out, "{}", answer.push(token)?)?;
+            out.flush()?;
             token = most_likely_after(&[token])?;
             count += 1;
         }
-        writeln!(out)?;
-        eprintln!("[{count} tokens, {:.1} a second]", count as f64 / start.elapsed().as_secs_f64());
-        self.logits.map_or(Ok(()), |path| {
-            std::fs::write(&path, all_logits)
-                .with_context(|| format!("cannot write {}", path.display()))
-        })
+        writeln!(out, "{}", answer.finish()?)?;
+        cli::note(format!(
+            "[{count} tokens, {:.1} a second]",
+            count as f64 / start.elapsed().as_secs_f64()
+        ));
+        Ok(logits_file.map_or(Ok(()), |file| file.finish())?)
     }
 }

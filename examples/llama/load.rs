@@ -24,6 +24,8 @@ const GGUF_NAMES: [(&str, &str); 9] = [
     (r"\.attn_([qkv])\.", ".self_attn.${1}_proj."),
     (r"\.ffn_(gate|up|down)\.", ".mlp.${1}_proj."),
 ];
+const HEAD: &str = "lm_head.weight";
+const TABLE: &str = "model.embed_tokens.weight";
 const ROPE_FACTORS: &str = "rope_freqs.weight";
 
 /// Without a policy, the weights are used as stored.
@@ -37,7 +39,9 @@ pub fn load(files: &ModelFiles, policy: Option<Policy>, device: &Device) -> Resu
     );
     let mut loader = Loader::new()
         .float_dtype(FloatDType::F32)
-        .skip(r"^rope_freqs\.|\.inv_freq$", "it belongs to the rotary encoding");
+        .skip(r"^rope_freqs\.|\.inv_freq$", "it belongs to the rotary encoding")
+        .skip(r"\.input_scale$", "it is for activations in four bits")
+        .tie(HEAD, TABLE);
     if let Some(metadata) = files.gguf() {
         loader = GGUF_NAMES.into_iter().fold(loader, |loader, (from, to)| loader.rename(from, to));
         if metadata["general.architecture"].as_str() == Some("llama") {
@@ -47,8 +51,18 @@ pub fn load(files: &ModelFiles, policy: Option<Policy>, device: &Device) -> Resu
                 .transform(r"\.k_proj\.", Transform::Rope { heads: config.kv_heads(), to });
         }
     }
-    if config.tie_word_embeddings {
-        loader = loader.skip(r"^lm_head\.", "the head is the embedding");
+    match (config.tie_word_embeddings, checkpoint.tensor(HEAD), checkpoint.tensor(TABLE)) {
+        (Some(false), None, _) => {
+            bail!("the model has no {HEAD}, and its tie_word_embeddings is false")
+        }
+        // A head that differs is used, as in transformers.
+        (Some(true), Some(head), Some(table))
+            if head.stored == table.stored
+                && checkpoint.digest(HEAD)? == checkpoint.digest(TABLE)? =>
+        {
+            loader = loader.skip(r"^lm_head\.weight$", "the head is the embedding");
+        }
+        _ => {}
     }
     loader = match policy {
         Some(policy) if policy.mode == Mode::None && policy.bits.is_none() => {
@@ -62,14 +76,20 @@ pub fn load(files: &ModelFiles, policy: Option<Policy>, device: &Device) -> Resu
         checkpoint.tensors().iter().any(|entry| names.iter().any(|name| entry.name.ends_with(name)))
     };
     let parts = Parts {
-        head: !config.tie_word_embeddings
-            && ["lm_head.weight", "output.weight"]
-                .iter()
-                .any(|name| checkpoint.tensor(name).is_some()),
         input_biases: has(["q_proj.bias", "attn_q.bias"]),
         output_bias: has(["o_proj.bias", "attn_output.bias"]),
         mlp_biases: has(["up_proj.bias", "ffn_up.bias"]),
     };
+    for (key, stated, found) in [
+        ("attention_bias", config.attention_bias, parts.input_biases),
+        ("mlp_bias", config.mlp_bias, parts.mlp_biases),
+    ] {
+        ensure!(
+            stated != Some(!found),
+            "the model's {key} is {}, which its tensors contradict",
+            !found
+        );
+    }
     let mut model = Llama::new(&config, parts, device);
     let plan = loader.plan(checkpoint, &model)?;
     ensure!(
@@ -88,9 +108,14 @@ pub fn load(files: &ModelFiles, policy: Option<Policy>, device: &Device) -> Resu
         bail!("tensor {name} holds a NaN or an infinity");
     }
 
-    model.frequencies = config.rotary_frequencies()?;
+    model.frequencies = config.rope.frequencies(config.head_size() / 2);
     if checkpoint.tensor(ROPE_FACTORS).is_some() {
         let factors = checkpoint.read_floats(ROPE_FACTORS)?;
+        ensure!(
+            factors.shape()[..] == [model.frequencies.len()]
+                && factors.iter::<f32>().all(|factor| factor > 0.0),
+            "{ROPE_FACTORS} is not a positive number for each pair of a head"
+        );
         model
             .frequencies
             .iter_mut()

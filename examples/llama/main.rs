@@ -1,5 +1,6 @@
 //! Runs a Llama-family model on packed weights.
 
+mod answer;
 mod bench;
 mod chat;
 #[path = "../common/cli.rs"]
@@ -13,6 +14,7 @@ mod finetune;
 mod generate;
 #[path = "../common/hub.rs"]
 mod hub;
+mod jinja;
 mod load;
 #[path = "../common/memory.rs"]
 mod memory;
@@ -22,6 +24,8 @@ mod perplexity;
 mod precision;
 #[path = "../common/progress.rs"]
 mod progress;
+mod rope;
+mod stops;
 mod tokenizer;
 
 use std::num::NonZero;
@@ -43,6 +47,8 @@ use crate::precision::{Precision, with_eight_bit_tables};
 enum Command {
     /// Streams the model's answer to a prompt.
     Generate(generate::Generate),
+    /// Prints, as JSON, the text and the tokens that `generate` gives the model for a prompt.
+    Prompt(chat::Show),
     /// Scores the second half of each 512-token window of a text, as llama-perplexity does.
     Perplexity(perplexity::Perplexity),
     /// Times reading 256 tokens and, apart from that, generating 64.
@@ -54,7 +60,7 @@ enum Command {
 #[derive(Args)]
 struct Options {
     /// A Hugging Face model id, a folder of safetensors, or a .gguf file.
-    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    #[arg(long, default_value = USUAL_MODEL)]
     model: String,
     #[command(flatten)]
     precision: Precision,
@@ -80,6 +86,8 @@ enum CacheName {
     #[value(name = "q8_0")]
     Q8,
 }
+
+const USUAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// For float weights, since small models lose much at four bits.
 const USUAL_FORMAT: Format = Format::Q6_K;
@@ -116,6 +124,7 @@ impl Options {
 fn main() -> ExitCode {
     cli::run(|command| match command {
         Command::Generate(command) => command.run(),
+        Command::Prompt(command) => command.run(),
         Command::Perplexity(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Finetune(command) => command.run(),

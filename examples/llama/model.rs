@@ -18,8 +18,8 @@ const PASS: usize = 256;
 #[derive(Module, Debug)]
 pub struct Llama {
     model: Body,
-    /// Without one, the embedding is the head.
-    lm_head: Option<QLinear>,
+    /// It may share the embedding's memory.
+    lm_head: QLinear,
     #[module(skip)]
     pub config: Config,
     #[module(skip)]
@@ -61,7 +61,6 @@ struct Mlp {
 /// What some models of the family have and others lack.
 #[derive(Clone, Copy)]
 pub struct Parts {
-    pub head: bool,
     pub input_biases: bool,
     pub output_bias: bool,
     pub mlp_biases: bool,
@@ -104,7 +103,7 @@ impl Llama {
                 layers: (0..config.num_hidden_layers).map(block).collect(),
                 norm: norm(),
             },
-            lm_head: parts.head.then(|| linear(hidden, vocab_size, false)),
+            lm_head: linear(hidden, vocab_size, false),
             config: config.clone(),
             frequencies: Vec::new(),
             cache_format: KvFormat::default(),
@@ -149,11 +148,7 @@ impl Llama {
 
     /// `[tokens, vocab_size]`.
     pub fn logits(&self, hidden: Tensor<2>) -> Result<Tensor<2>> {
-        let hidden = rms_norm(&self.model.norm, hidden)?;
-        Ok(match &self.lm_head {
-            Some(head) => head.forward(hidden),
-            None => self.model.embed_tokens.project(hidden),
-        })
+        Ok(self.lm_head.forward(rms_norm(&self.model.norm, hidden)?))
     }
 }
 

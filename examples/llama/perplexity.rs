@@ -1,5 +1,6 @@
 //! Perplexity, and the distance from the float model, by the method of llama-perplexity.
 
+use std::io::{Write, stdout};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
@@ -31,18 +32,31 @@ pub struct Perplexity {
     text_file: PathBuf,
 }
 
-/// A text's tokens, and the token that the model wants every window to start with.
+/// A text's tokens, at least as far as they are `wanted`, and the token that the model wants every
+/// window to start with.
 pub fn read_tokens(
     text: &str,
     path: &Path,
     files: &ModelFiles,
     least: usize,
+    wanted: usize,
 ) -> Result<(Vec<u32>, Option<u32>)> {
     let mut tokenizer = tokenizer::load(files)?;
     // llama.cpp drops a file's last newline, and reads the names of special tokens as plain text.
     tokenizer.set_encode_special_tokens(true);
-    let encoding =
-        tokenizer.encode_fast(text.strip_suffix('\n').unwrap_or(text), true).map_err(Error::msg)?;
+    let text = text.strip_suffix('\n').unwrap_or(text);
+    // Encoding takes some 150 times a text's size. The last tokens of a part may not be the whole's.
+    let enough = wanted.saturating_add(WINDOW);
+    let mut len = enough.saturating_mul(6);
+    let encoding = loop {
+        let encoding = tokenizer
+            .encode_fast(&text[..text.floor_char_boundary(len)], true)
+            .map_err(Error::msg)?;
+        if len >= text.len() || encoding.len() >= enough {
+            break encoding;
+        }
+        len *= 2;
+    };
     let tokens = encoding.get_ids();
     ensure!(
         tokens.len() >= least,
@@ -66,8 +80,11 @@ impl Perplexity {
     pub fn run(self) -> Result<()> {
         let text = read_text(&self.text_file)?;
         let files = self.options.files()?;
-        let (tokens, start_token) = read_tokens(&text, &self.text_file, &files, WINDOW)?;
+        let chunks = self.chunks.map_or(usize::MAX, NonZero::get);
+        let (tokens, start_token) =
+            read_tokens(&text, &self.text_file, &files, WINDOW, chunks.saturating_mul(WINDOW))?;
         let model = self.options.load(&files, USUAL_FORMAT)?;
+        model.config.check_fits("a window", WINDOW)?;
         let float = |files: &ModelFiles| {
             load::load(files, Some(Policy::default()), &self.options.device.open()?)
         };
@@ -80,13 +97,16 @@ impl Perplexity {
             "the reference has another vocabulary"
         );
 
-        let windows =
-            tokens.chunks_exact(WINDOW).take(self.chunks.map_or(usize::MAX, NonZero::get));
+        let windows = tokens.chunks_exact(WINDOW).take(chunks);
         let (bar, mut scores) = (progress::bar("scoring", windows.len() as u64), Scores::default());
         for window in bar.wrap_iter(windows) {
             let mut window = window.to_vec();
             window[0] = start_token.unwrap_or(window[0]);
             scores.add(&model, reference.as_ref(), &window)?;
+            ensure!(
+                (scores.loss + scores.divergence).is_finite(),
+                "the logits hold a NaN or an infinity"
+            );
             bar.set_message(format!("{:.3}", scores.perplexity()));
         }
         let comparison = reference.map(|_| {
@@ -96,8 +116,12 @@ impl Perplexity {
                 scores.agreements / scores.tokens
             )
         });
-        println!("perplexity={:.4}{}", scores.perplexity(), comparison.unwrap_or_default());
-        Ok(())
+        Ok(writeln!(
+            stdout(),
+            "perplexity={:.4}{}",
+            scores.perplexity(),
+            comparison.unwrap_or_default()
+        )?)
     }
 }
 

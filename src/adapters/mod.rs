@@ -1,11 +1,13 @@
 //! LoRA on the linear layers of a module.
 
+mod options;
 mod peft;
 
 use std::path::Path;
 
 use burn::module::{Initializer, Module};
 
+use crate::checkpoint::host_available;
 use crate::nn::walk::{Weights, edit_weights};
 use crate::nn::{Adapter, Weight};
 use crate::policy::Pattern;
@@ -62,7 +64,8 @@ pub trait Adapters: Module {
     ///
     /// # Errors
     ///
-    /// If the rank is zero, the pattern matches no linear layer, or one has an adapter already.
+    /// If the rank is zero or too large for the memory, the pattern matches no linear layer, or one
+    /// has an adapter already.
     fn attach_adapters(&mut self, config: &AdapterConfig) -> Result<Vec<String>>;
 
     /// Writes the adapters alone to a folder, as PEFT's `adapter_model.safetensors` and
@@ -70,7 +73,7 @@ pub trait Adapters: Module {
     ///
     /// # Errors
     ///
-    /// If there are none, or the files cannot be written.
+    /// If there are none, one is not finite, or the files cannot be written.
     fn save_adapters(&self, folder: impl AsRef<Path>) -> Result<()>;
 
     /// Attaches the adapters of a PEFT folder, in place of any that their layers have, and freezes
@@ -78,7 +81,8 @@ pub trait Adapters: Module {
     ///
     /// # Errors
     ///
-    /// If the files cannot be read, use more than plain LoRA, or hold a tensor that fits no layer.
+    /// If the files cannot be read, use more than plain LoRA, contradict each other, or hold a
+    /// tensor that fits no layer.
     fn load_adapters(&mut self, folder: impl AsRef<Path>) -> Result<()>;
 
     /// Adds each adapter to its weight, and removes it.
@@ -93,10 +97,21 @@ fn takes_adapter(weight: &Weight) -> bool {
     weight.role.is_linear() && weight.obstacle().is_none()
 }
 
+/// `sides` is the sum of the layers' inputs and outputs.
+fn check_memory(rank: usize, sides: usize) -> Result<()> {
+    let needed = (rank as u64).saturating_mul((sides * size_of::<f32>()) as u64);
+    match host_available().unwrap_or(isize::MAX as u64) {
+        available if needed > available => Err(Error::InvalidData(format!(
+            "adapters of rank {rank} need {needed} bytes, and there is room for {available}"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 /// Freezes a module, except its adapters. `new` may give a layer one.
 fn attach<M: Module>(
     module: &M,
-    mut new: impl FnMut(&str, &Weight) -> Result<Option<Adapter>>,
+    mut new: impl FnMut(&str, &mut Weight) -> Result<Option<Adapter>>,
 ) -> Result<M> {
     edit_weights(&module.clone().no_grad(), |path, weight| {
         let adapter = new(path, weight)?.or(weight.adapter.take());
@@ -125,6 +140,9 @@ impl<M: Module> Adapters for M {
             .filter(|(_, weight)| takes_adapter(weight))
             .map(|(path, _)| path.as_str());
         let (pattern, mut paths) = (Pattern::matching(&config.pattern, linear)?, Vec::new());
+        let chosen =
+            weights.iter().filter(|(path, weight)| takes_adapter(weight) && pattern.matches(path));
+        check_memory(rank, chosen.map(|(_, weight)| weight.dims().iter().sum::<usize>()).sum())?;
         *self = attach(self, |path, weight| {
             if !takes_adapter(weight) || !pattern.matches(path) {
                 return Ok(None);

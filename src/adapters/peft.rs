@@ -1,91 +1,80 @@
 //! Adapters as the PEFT library saves them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use burn::module::Param;
-use burn::tensor::{DType, Tensor};
-use serde_json::{Value, json};
+use burn::tensor::{DType, Tensor, TensorData};
 
-use crate::checkpoint::{Checkpoint, Entry, Writer, write_whole};
+use super::options::Options;
+use crate::checkpoint::{Checkpoint, Entry, OutputFile, Writer};
 use crate::nn::walk::join;
 use crate::nn::{Adapter, FACTORS, Weight};
 use crate::{Error, Format, Result};
 
 const CONFIG: &str = "adapter_config.json";
 const TENSORS: &str = "adapter_model.safetensors";
+const NOT_FINITE: &str = "its adapter holds a NaN or an infinity";
+
+fn name(path: &str, part: &str) -> String {
+    format!("{}.{part}.weight", join("base_model.model", path))
+}
 
 fn names(path: &str) -> [String; 2] {
-    FACTORS.map(|factor| format!("{}.{factor}.weight", join("base_model.model", path)))
+    FACTORS.map(|factor| name(path, factor))
+}
+
+fn is_finite(data: &TensorData) -> bool {
+    data.iter::<f32>().all(f32::is_finite)
 }
 
 pub fn save(weights: &[(String, Weight)], folder: &Path) -> Result<()> {
     let adapters: Vec<_> = weights
         .iter()
-        .filter_map(|(path, weight)| Some((path, weight.adapter.as_ref()?)))
+        .filter_map(|(path, weight)| Some((path.as_str(), weight.adapter.as_ref()?)))
         .collect();
-    let Some(&(_, first)) = adapters.first() else {
+    if adapters.is_empty() {
         return Err(Error::InvalidData("the module has no adapters to save".to_owned()));
-    };
-    let exceptions = |of: fn(&Adapter) -> Value| -> BTreeMap<_, _> {
-        adapters
-            .iter()
-            .map(|(path, adapter)| (path, of(adapter)))
-            .filter(|(_, value)| *value != of(first))
-            .collect()
-    };
-    let config = json!({
-        "peft_type": "LORA",
-        "r": first.rank(),
-        "lora_alpha": first.alpha,
-        "rank_pattern": exceptions(|adapter| adapter.rank().into()),
-        "alpha_pattern": exceptions(|adapter| adapter.alpha.into()),
-        "target_modules": Vec::from_iter(adapters.iter().map(|(path, _)| path)),
-    });
-
-    let factors = || {
-        adapters.iter().flat_map(|(path, adapter)| names(path).into_iter().zip(&adapter.factors))
-    };
-    let entries =
-        factors().map(|(name, factor)| Entry::new(name, factor.lazy_shape().to_vec(), Format::F32));
-    fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
-    let mut writer = Writer::safetensors(folder.join(TENSORS), entries.collect())?;
-    for (_, factor) in factors() {
-        writer.write(factor.val().cast(DType::F32).into_data().as_bytes())?;
     }
+    let (mut entries, mut factors) = (Vec::new(), Vec::new());
+    for (path, adapter) in &adapters {
+        for (name, factor) in names(path).into_iter().zip(&adapter.factors) {
+            let data = factor.val().cast(DType::F32).into_data();
+            if !is_finite(&data) || !adapter.alpha.is_finite() {
+                return Err(Error::Save(NOT_FINITE.to_owned()).in_layer(path));
+            }
+            entries.push(Entry::new(name, data.shape().to_vec(), Format::F32));
+            factors.push(data);
+        }
+    }
+
+    // Neither file is replaced until both are written.
+    fs::create_dir_all(folder).map_err(|error| Error::io(folder, error))?;
+    let mut options = OutputFile::create(folder.join(CONFIG))?;
+    options.append(Options::text_for(&adapters).as_bytes())?;
+    let mut writer = Writer::safetensors(folder.join(TENSORS), entries)?;
+    factors.iter().try_for_each(|factor| writer.write(factor.as_bytes()))?;
     writer.finish()?;
-    write_whole(&folder.join(CONFIG), format!("{config:#}\n").as_bytes())
+    options.finish()
 }
 
 pub struct Saved {
-    config: Value,
+    options: Options,
     tensors: Checkpoint,
     left: BTreeSet<String>,
 }
 
 impl Saved {
     pub fn open(folder: &Path) -> Result<Self> {
-        let path = folder.join(CONFIG);
-        let text = fs::read_to_string(&path).map_err(|error| Error::file(&path, error))?;
-        let config: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| Error::file(&path, error))?;
-        if config["peft_type"] != "LORA"
-            || config["use_dora"] == true
-            || !config["lora_alpha"].is_number()
-        {
-            return Err(Error::file(&path, "it does not describe plain LoRA with a lora_alpha"));
-        }
+        let options = Options::read(&folder.join(CONFIG))?;
         let tensors = Checkpoint::open(folder.join(TENSORS))?;
-        Ok(Self {
-            config,
-            left: tensors.tensors().iter().map(|info| info.name.clone()).collect(),
-            tensors,
-        })
+        let left = tensors.tensors().iter().map(|entry| entry.name.clone()).collect();
+        Ok(Self { options, tensors, left })
     }
 
     /// The layer's adapter, if there is one.
-    pub fn take(&mut self, path: &str, weight: &Weight) -> Result<Option<Adapter>> {
+    pub fn take(&mut self, path: &str, weight: &mut Weight) -> Result<Option<Adapter>> {
         let names = names(path);
         if !super::takes_adapter(weight) || !names.iter().any(|name| self.left.contains(name)) {
             return Ok(None);
@@ -100,28 +89,39 @@ impl Saved {
                 weight.dims()
             )));
         }
-        if ![&a, &b].iter().all(|factor| factor.iter::<f32>().all(f32::is_finite)) {
-            return Err(Error::Checkpoint("its adapter holds a NaN or an infinity".to_owned()));
+        if !is_finite(&a) || !is_finite(&b) {
+            return Err(Error::Checkpoint(NOT_FINITE.to_owned()));
         }
-        self.left.retain(|name| !names.contains(name));
+        let alpha = self.options.alpha(path, rank)?;
+        names.iter().for_each(|name| _ = self.left.remove(name));
+        if let Some(name) = self.left.take(&name(path, "base_layer")) {
+            self.replace_base(&name, weight)?;
+        }
+        let factors =
+            [a, b].map(|data| Param::from_tensor(Tensor::from_data(data, &weight.device())));
+        Ok(Some(Adapter { factors, alpha }))
+    }
 
-        // PEFT matches each key as a pattern against the end of a path.
-        let matches = |key: &str| {
-            crate::policy::Pattern::new(&format!(r"(^|\.)({key})$"))
-                .is_ok_and(|pattern| pattern.matches(path))
-        };
-        let exception = self.config["alpha_pattern"]
-            .as_object()
-            .and_then(|all| all.iter().find(|(key, _)| matches(key)));
-        let alpha = exception.map_or(&self.config["lora_alpha"], |(_, alpha)| alpha);
-        let alpha =
-            alpha.as_f64().ok_or_else(|| Error::Checkpoint(format!("its alpha is {alpha}")))?;
-        let stabilized = if self.config["use_rslora"] == true { (rank as f64).sqrt() } else { 1.0 };
-        Ok(Some(Adapter {
-            factors: [a, b]
-                .map(|data| Param::from_tensor(Tensor::from_data(data, &weight.device()))),
-            alpha: alpha * stabilized,
-        }))
+    /// With an adapter on a model's head PEFT saves the head too, and loads it over the model's.
+    fn replace_base(&self, name: &str, weight: &mut Weight) -> Result<()> {
+        let data = self.tensors.read_floats(name)?;
+        if data.shape()[..] != weight.dims() || !is_finite(&data) {
+            let problem =
+                format!("{name:?} is not finite, or not of the shape {:?}", weight.dims());
+            return Err(Error::Checkpoint(problem));
+        }
+        let values = Tensor::from_data(data, &weight.device());
+        match weight.format().filter(|format| format.can_encode()) {
+            Some(format) => {
+                let packed = weight.role.quantize(values, format)?;
+                // Most often it has not changed, and may go on sharing a table's memory.
+                if !weight.packed().is_some_and(|own| own.is_same_as(&packed)) {
+                    weight.set_packed(packed);
+                }
+            }
+            None => weight.set_float(values),
+        }
+        Ok(())
     }
 
     pub fn finish(self) -> Result<()> {

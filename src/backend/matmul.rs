@@ -33,7 +33,7 @@ fn matmul_under<B: PackedBackend, M: ComputeType>(
     let shape = output_shape(&lhs.shape(), &rhs.shape());
     let zeros = |dtype| B::float_zeros(shape.clone(), &lhs.device(), dtype);
     let (output, scheme) = match (lhs.clone(), rhs) {
-        (Float(lhs), Float(rhs)) => return Float(B::float_matmul(lhs, rhs)),
+        (Float(lhs), Float(rhs)) => return Float(float_matmul::<B>(lhs, rhs)),
         (Float(float), QFloat(packed)) | (QFloat(packed), Float(float)) if shape.contains(&0) => {
             (zeros(float.dtype().into()), packed.scheme())
         }
@@ -56,6 +56,15 @@ fn matmul_under<B: PackedBackend, M: ComputeType>(
         QuantPropagation::Propagate => {
             QFloat(or_panic(PackedTensor::encode(output, &scheme, false), "q_matmul"))
         }
+    }
+}
+
+/// Flex's batched product reads past the end of an empty operand.
+pub fn float_matmul<B: PackedBackend>(lhs: FloatTensor<B>, rhs: FloatTensor<B>) -> FloatTensor<B> {
+    let (left, right) = (lhs.shape(), rhs.shape());
+    match left.contains(&0) || right.contains(&0) {
+        true => B::float_zeros(output_shape(&left, &right), &lhs.device(), lhs.dtype().into()),
+        false => B::float_matmul(lhs, rhs),
     }
 }
 

@@ -68,7 +68,13 @@ impl<B: PackedBackend, M: ComputeType> QTensorOps<Self> for Packed<B, M> {
     }
 
     fn q_expand(tensor: PackedTensor<B>, shape: Shape) -> PackedTensor<B> {
-        match tensor.shape().num_elements() == shape.num_elements() && shape.num_elements() > 0 {
+        let own = tensor.shape();
+        let grows = |(&from, &to): (&usize, &usize)| from == to || from == 1;
+        assert!(
+            own.len() <= shape.len() && own.iter().rev().zip(shape.iter().rev()).all(grows),
+            "q_expand: the shape {own} cannot be expanded to {shape}"
+        );
+        match own.num_elements() == shape.num_elements() && shape.num_elements() > 0 {
             true => tensor.reshape(shape),
             false => tensor.moved(|floats| B::float_expand(floats, shape.clone())),
         }

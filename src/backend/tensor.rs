@@ -114,7 +114,7 @@ fn check_reach<B: PackedBackend>(
     limit: f32,
     grid: &Grid,
 ) -> Result<()> {
-    match (limit < 1e38).then(|| largest_finite::<B>(numbers.clone())) {
+    match (limit < f32::MAX / 4.0).then(|| largest_finite::<B>(numbers.clone())) {
         Some(largest) if largest > limit => Err(Error::InvalidData(format!(
             "a {what} of {largest:e} is too large for {}",
             grid.coding().limit().1

@@ -69,7 +69,7 @@ pub(super) fn join_companions(checkpoint: &mut Checkpoint) -> Result<()> {
     let Checkpoint { entries, extents, files, .. } = checkpoint;
     let by_name: HashMap<_, _> =
         entries.iter().enumerate().map(|(index, entry)| (entry.name.clone(), index)).collect();
-    let mut companions = vec![false; entries.len()];
+    let mut companions = Vec::new();
     for index in 0..entries.len() {
         let Some((name, _)) = entries[index].name.rsplit_once(STATE) else { continue };
         let Extent { file, offset, len } = extents[index][0];
@@ -103,12 +103,9 @@ pub(super) fn join_companions(checkpoint: &mut Checkpoint) -> Result<()> {
         let (found, entry) = join().map_err(|error: Error| error.in_tensor(name))?;
         extents[found[0]] = found.iter().map(|&part| extents[part][0]).collect();
         entries[found[0]] = entry;
-        found[1..].iter().for_each(|&part| companions[part] = true);
+        companions.extend(&found[1..]);
     }
-    let mut kept = companions.iter().map(|companion| !companion);
-    entries.retain(|_| kept.next() == Some(true));
-    let mut kept = companions.iter().map(|companion| !companion);
-    extents.retain(|_| kept.next() == Some(true));
+    checkpoint.forget(&companions);
 
     let stateless = |entry: &Entry| {
         Some(
@@ -119,7 +116,7 @@ pub(super) fn join_companions(checkpoint: &mut Checkpoint) -> Result<()> {
                 .to_owned(),
         )
     };
-    match entries.iter().find_map(stateless) {
+    match checkpoint.entries.iter().find_map(stateless) {
         Some(name) => Err(invalid(format!(
             "its companion {:?}, or that for fp4, is missing",
             format!("{name}{STATE}nf4")

@@ -101,12 +101,38 @@ pub struct Entry {
     pub shape: Vec<usize>,
     /// How it is stored.
     pub stored: Stored,
+    /// The bits of [`Entry::scales`], which unlike floats can be `Eq`.
+    scales: Vec<u32>,
 }
 
 impl Entry {
     /// An entry for a [`Writer`](super::Writer).
     pub fn new(name: impl Into<String>, shape: Vec<usize>, stored: impl Into<Stored>) -> Self {
-        Self { name: name.into(), shape, stored: stored.into() }
+        Self { name: name.into(), shape, stored: stored.into(), scales: Vec::new() }
+    }
+
+    /// What its stored values are multiplied by: nothing, one scale, or one for each position of
+    /// its first axis. GGUF has them as `NAME.scale` beside `NAME.weight`.
+    pub fn scales(&self) -> &[f32] {
+        bytemuck::cast_slice(&self.scales)
+    }
+
+    pub(super) fn set_scales(&mut self, scales: &[f32]) {
+        self.scales = bytemuck::cast_slice(scales).to_vec();
+    }
+
+    /// The type of each value, if the file has them one by one and as they are.
+    pub(super) fn dtype(&self) -> Option<DType> {
+        self.stored.dtype().filter(|_| self.scales.is_empty())
+    }
+
+    pub(super) fn without_scales(&self) -> Self {
+        Self::new(&self.name, self.shape.clone(), self.stored.clone())
+    }
+
+    /// Whether some of its rows can be read without the others.
+    pub(super) fn has_separate_rows(&self) -> bool {
+        self.stored.format().is_none_or(|format| format.row_block().is_some())
     }
 
     /// The bytes of its values and scales, unless its type is unknown.

@@ -1,12 +1,11 @@
-//! Files that are read from the handle that was opened, and written whole or not at all.
+//! Files that are read from the handle that was opened.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use sha2::{Digest, Sha256};
-use tempfile::NamedTempFile;
 
 use crate::{Error, Result};
 
@@ -29,7 +28,7 @@ pub struct Handle {
 impl Handle {
     pub fn open(path: &Path) -> Result<Self> {
         let open = || File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
-        let (len, file) = open().map_err(|error| Error::file(path, error))?;
+        let (len, file) = open().map_err(|error| Error::io(path, error))?;
         Ok(Self { path: path.to_owned(), len, file: file.into(), header: Default::default() })
     }
 
@@ -37,11 +36,17 @@ impl Handle {
         Error::file(&self.path, problem)
     }
 
+    /// Whether `other` is this file, under whatever name.
+    pub fn is(&self, other: &same_file::Handle) -> bool {
+        let own = self.file.lock().unwrap_or_else(PoisonError::into_inner).try_clone();
+        own.and_then(same_file::Handle::from_file).is_ok_and(|own| own == *other)
+    }
+
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         file.seek(SeekFrom::Start(offset))
             .and_then(|_| file.read_exact(out))
-            .map_err(|error| self.refuse(error))
+            .map_err(|error| Error::io(&self.path, error))
     }
 
     /// Up to `len` bytes from `offset` on.
@@ -74,53 +79,10 @@ impl Handle {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .metadata()
-            .map_err(|error| self.refuse(error))?
+            .map_err(|error| Error::io(&self.path, error))?
             .len();
         (len == self.len && self.digest_of_start(self.header.0)? == self.header.1)
             .then_some(())
             .ok_or_else(|| self.refuse("it has changed since it was opened"))
     }
-}
-
-/// A file that only gets its name once it is whole. Dropped before that, it is removed.
-#[derive(Debug)]
-pub struct Pending {
-    path: PathBuf,
-    file: NamedTempFile,
-}
-
-impl Pending {
-    pub fn create(path: &Path) -> Result<Self> {
-        let folder =
-            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        if path.is_dir() {
-            return Err(Error::file(path, "it is a folder"));
-        }
-        // Made as any file is, since a temporary file's own permissions would shut others out.
-        let file = tempfile::Builder::new()
-            .make_in(folder, |path| File::create_new(path))
-            .map_err(|error| Error::file(path, error))?;
-        Ok(Self { path: path.to_owned(), file })
-    }
-
-    pub fn write_at(&mut self, offset: u64, bytes: &[u8]) -> Result<()> {
-        let file = self.file.as_file_mut();
-        file.seek(SeekFrom::Start(offset))
-            .and_then(|_| file.write_all(bytes))
-            .map_err(|error| Error::file(&self.path, error))
-    }
-
-    pub fn commit(self, len: u64) -> Result<()> {
-        let Self { path, file } = self;
-        let synced = file.as_file().set_len(len).and_then(|()| file.as_file().sync_all());
-        synced
-            .and_then(|()| file.persist(&path).map(drop).map_err(|failed| failed.error))
-            .map_err(|error| Error::file(&path, error))
-    }
-}
-
-pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
-    let mut file = Pending::create(path)?;
-    file.write_at(0, bytes)?;
-    file.commit(bytes.len() as u64)
 }

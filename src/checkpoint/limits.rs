@@ -1,9 +1,8 @@
 //! Holds a plan against limits and against the memory that there is.
 
 use burn::tensor::Device;
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use super::Plan;
+use super::{Plan, host_available};
 use crate::device::member_of;
 use crate::{Error, Result};
 
@@ -21,18 +20,6 @@ pub struct Limits {
     pub host_reserve: u64,
     /// The bytes of each GPU's memory to leave free, where it states its size.
     pub device_reserve: u64,
-}
-
-/// The memory that this process can still take, where the system says.
-fn host_available() -> Option<u64> {
-    let system = System::new_with_specifics(
-        RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
-    );
-    // A container's page cache counts as used, but gives way, so only its resident memory is taken off.
-    let container =
-        system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    let available = Some(system.available_memory()).filter(|&bytes| bytes > 0)?;
-    Some(available.min(container.unwrap_or(u64::MAX)))
 }
 
 impl Limits {

@@ -144,6 +144,11 @@ impl Plan {
             });
             let other = weights[other].1.clone();
             weights[own].1.share(&other);
+            // Only a policy's mode replaces the way that a layer was set to multiply.
+            let mut outputs = self.sources.iter().flat_map(|source| &source.outputs);
+            if let Some(compute) = outputs.find(|one| one.name == *to).and_then(|one| one.compute) {
+                weights[own].1.compute = compute;
+            }
         }
         module.set_weights(&mut weights.into_iter().map(|(_, weight)| weight));
     }

@@ -26,22 +26,29 @@
 //! ```
 
 mod bitsandbytes;
+mod burnpack;
 mod convert;
 mod entry;
 mod file;
+mod foreign;
 mod gguf;
 mod limits;
 mod load;
 mod loader;
+mod memory;
 mod open;
+mod output;
 mod plan;
 mod planner;
 mod read;
 mod receipt;
 mod route;
+mod runtimes;
 mod safetensors;
+mod saved_layers;
 mod sink;
 mod slots;
+mod tensor_scales;
 mod transform;
 mod value;
 mod writer;
@@ -51,10 +58,11 @@ pub use limits::Limits;
 pub use load::{Loaded, Progress};
 pub use loader::Loader;
 pub use open::Checkpoint;
+pub use output::OutputFile;
 pub use plan::{LeftOut, Output, Plan, Source};
 pub use receipt::Receipt;
 pub use transform::{Along, Transform};
 pub use value::{Array, Metadata, Value};
 pub use writer::Writer;
 
-pub(crate) use file::write_whole;
+pub(crate) use memory::host_available;

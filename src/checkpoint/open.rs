@@ -1,11 +1,12 @@
 //! Opens a checkpoint: finds its files, reads their headers and checks them against each other.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::entry::Extent;
 use super::file::Handle;
-use super::{Entry, Metadata, Value, bitsandbytes, gguf, safetensors};
+use super::{Entry, Metadata, Value, bitsandbytes, burnpack, gguf, safetensors};
 use crate::{Error, Result};
 
 pub(super) const MAX_TENSORS: usize = 1 << 20;
@@ -18,7 +19,7 @@ pub(super) struct Header {
     pub tensors: Vec<(Entry, u64)>,
 }
 
-/// An open GGUF or safetensors checkpoint, in one file or several.
+/// An open GGUF, safetensors or burnpack checkpoint, in one file or several.
 ///
 /// It keeps its files open and reads from those, whatever happens to their paths.
 #[derive(Debug)]
@@ -27,16 +28,23 @@ pub struct Checkpoint {
     pub(super) entries: Vec<Entry>,
     /// Each entry's bytes: one run, or those of a bitsandbytes weight and its companions.
     pub(super) extents: Vec<Vec<Extent>>,
+    /// The entries that burn-store saved packed.
+    pub(super) saved_layers: HashSet<String>,
+    /// The kinds of the entries that are another tool's codes.
+    pub(super) foreign: HashMap<String, &'static str>,
+    /// The index of shards, which is only kept to be told from an output.
+    shard_index: Option<Handle>,
     metadata: Metadata,
     by_name: HashMap<String, usize>,
     is_gguf: bool,
 }
 
 impl Checkpoint {
-    /// Reads the headers of a GGUF file or any part of a split one, a safetensors file, an index of
+    /// Reads the headers of a GGUF file or any part of a split one, a safetensors or burnpack file, an index of
     /// shards, or a folder that holds one of these.
     ///
-    /// A bitsandbytes weight and its companion tensors are listed as one tensor.
+    /// A weight and its companions are listed as one tensor: those of bitsandbytes, GGUF's scale, and
+    /// the header of a layer that burn-store saved packed.
     ///
     /// # Errors
     ///
@@ -47,6 +55,9 @@ impl Checkpoint {
             files: Vec::new(),
             entries: Vec::new(),
             extents: Vec::new(),
+            saved_layers: HashSet::new(),
+            foreign: HashMap::new(),
+            shard_index: None,
             metadata: Metadata::new(),
             by_name: HashMap::new(),
             is_gguf: false,
@@ -55,18 +66,49 @@ impl Checkpoint {
         match kind_of(&file)? {
             Kind::Gguf => this.open_gguf(file)?,
             Kind::Safetensors => this.add(safetensors::read_header(&file)?, file)?,
-            Kind::Index => this.open_shards(&file)?,
+            Kind::Burnpack => this.add(burnpack::read_header(&file)?, file)?,
+            Kind::Index => {
+                this.open_shards(&file)?;
+                this.shard_index = Some(file);
+            }
         }
-        if !this.is_gguf {
+        if this.is_gguf {
+            this.join_tensor_scales()?;
+        } else {
             bitsandbytes::join_companions(&mut this)?;
+            this.join_saved_layers()?;
         }
-        this.by_name = this
-            .entries
-            .iter()
-            .enumerate()
-            .map(|(index, entry)| (entry.name.clone(), index))
-            .collect();
+        this.foreign = this.find_foreign();
         Ok(this)
+    }
+
+    /// Takes entries off the list that have become a part of others.
+    pub(super) fn forget(&mut self, indices: &[usize]) {
+        let gone: HashSet<_> = indices.iter().collect();
+        let all = self.entries.drain(..).zip(self.extents.drain(..)).enumerate();
+        (self.entries, self.extents) =
+            all.filter(|(index, _)| !gone.contains(index)).map(|(_, both)| both).unzip();
+        self.by_name = self.entries.iter().map(|entry| entry.name.clone()).zip(0..).collect();
+    }
+
+    /// Refuses a path to write to that leads to one of its own files, however it is spelt.
+    ///
+    /// # Errors
+    ///
+    /// If it does.
+    pub fn check_output(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        // Opening a pipe would wait for its writer.
+        let Some(Ok(output)) = path.is_file().then(|| same_file::Handle::from_path(path)) else {
+            return Ok(());
+        };
+        match self.files.iter().chain(&self.shard_index).find(|file| file.is(&output)) {
+            Some(file) => Err(Error::file(
+                path,
+                format!("it is the input {:?}, which would be lost", file.path),
+            )),
+            None => Ok(()),
+        }
     }
 
     /// The tensors, in the order of the files.
@@ -198,6 +240,7 @@ impl Checkpoint {
 enum Kind {
     Gguf,
     Safetensors,
+    Burnpack,
     Index,
 }
 
@@ -210,6 +253,7 @@ fn kind_of(file: &Handle) -> Result<Kind> {
         .to_ascii_lowercase();
     let problem = match &start[..] {
         _ if start.starts_with(gguf::MAGIC) => return Ok(Kind::Gguf),
+        _ if start.starts_with(&burnpack::MAGIC) => return Ok(Kind::Burnpack),
         [_, _, _, _, _, _, _, 0, b'{' | b' ' | b'\n', ..] => return Ok(Kind::Safetensors),
         [] => "it is empty",
         _ if text.starts_with("version https://git-lfs") => {
@@ -235,7 +279,7 @@ fn model_in(folder: &Path) -> Result<PathBuf> {
     }
     let files: Vec<_> = folder
         .read_dir()
-        .map_err(|error| Error::file(folder, error))?
+        .map_err(|error| Error::io(folder, error))?
         .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
         .collect();
     let ending = |suffixes: &[&str]| {
@@ -252,7 +296,10 @@ fn model_in(folder: &Path) -> Result<PathBuf> {
     }
     match models[..] {
         [only] => Ok(folder.join(only)),
-        [] => Err(Error::file(folder, "it holds no GGUF or safetensors file")),
+        [] => Err(Error::io(
+            folder,
+            io::Error::new(io::ErrorKind::NotFound, "it holds no GGUF or safetensors file"),
+        )),
         _ => Err(Error::file(
             folder,
             format!("it holds {} models, so name one of its files", models.len()),

@@ -1,6 +1,6 @@
 //! Matches a checkpoint's tensors with a module's parameters.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use burn::module::Module;
 use burn::tensor::{DType, Device};
@@ -28,6 +28,13 @@ impl Candidate {
     fn then(&mut self, transform: &Transform, gate: bool) -> Result<()> {
         self.transforms.push(transform.clone());
         self.route.then(transform, gate).map_err(|error| error.in_tensor(&self.name))
+    }
+}
+
+impl Checkpoint {
+    fn refuse_unloadable(&self, Entry { name, .. }: &Entry) -> Result<()> {
+        self.refuse_saved_layer(name)?;
+        self.refuse_foreign(name).map_err(|error| error.in_tensor(name))
     }
 }
 
@@ -60,6 +67,9 @@ impl Loader {
             match by_name.remove(&slot.name).or_else(|| by_name.remove(slot.alias.as_ref()?)) {
                 Some(candidate) => {
                     let entry = &checkpoint.entries[candidate.source];
+                    if slot.kind != Kind::Int {
+                        checkpoint.refuse_unloadable(entry)?;
+                    }
                     matched.push((
                         slot,
                         self.fit(candidate, entry, slot)
@@ -68,6 +78,16 @@ impl Loader {
                 }
                 None => missing.push(slot.name.clone()),
             }
+        }
+        // The codes of a missing weight may be there under another name.
+        let layer = |name: &str| name.rsplit_once('.').map_or("", |(layer, _)| layer).to_owned();
+        let lacking: HashSet<_> = missing.iter().map(|name| layer(name)).collect();
+        let is_wanted = |one: &&Candidate| {
+            lacking.contains(&layer(&one.name)) || !(lacking.is_empty() || self.allow_partial)
+        };
+        for source in BTreeSet::from_iter(by_name.values().filter(is_wanted).map(|one| one.source))
+        {
+            checkpoint.refuse_unloadable(&checkpoint.entries[source])?;
         }
         let mut unused: Vec<_> = by_name.into_keys().collect();
         unused.sort();
@@ -96,7 +116,7 @@ impl Loader {
                 outputs: group.iter().map(|(_, output)| output.clone()).collect(),
             };
             self.check_source(&source).map_err(|error| error.in_tensor(&source.entry.name))?;
-            scratch_bytes = scratch_bytes.max(scratch(&source, checkpoint.chunk_rows(group[0].0)));
+            scratch_bytes = scratch_bytes.max(scratch(&source));
             sources.push(source);
         }
         let headers = checkpoint.files.iter().map(|file| file.header_digest().to_owned()).collect();
@@ -239,9 +259,11 @@ impl Loader {
         slot: &Slot,
     ) -> Result<Output> {
         let (entry, route) = (&checkpoint.entries[candidate.source], &candidate.route);
-        let own = entry.stored.dtype();
+        let own = entry.dtype();
         let stays_packed = |format: &Format| {
             !self.unpack
+                && entry.scales().len() <= 1
+                && !matches!(format, Format::Scheme(_))
                 && Method::can_keep(*format, route)
                 && own.is_none_or(|dtype| checkpoint.is_gguf() && dtype != DType::F32)
         };
@@ -324,7 +346,7 @@ impl Loader {
                 outputs[index].1.aim_at(Target::Packed(format, layer.role))?;
             }
         }
-        Ok(Report { layers: choices })
+        Ok(Report::of(choices))
     }
 
     fn check_source(&self, source: &Source) -> Result<()> {
@@ -355,8 +377,8 @@ impl Output {
     }
 }
 
-fn scratch(source: &Source, chunk_rows: usize) -> u64 {
-    let entry = &source.entry;
+fn scratch(source: &Source) -> u64 {
+    let (entry, chunk_rows) = (&source.entry, source.entry.chunk_rows());
     let chunk_bytes = entry.bytes().unwrap_or_default() / entry.matrix()[0].max(1) * chunk_rows;
     let of = |output: &Output| {
         // A chunk may be decoded, changed, encoded and decoded again.

@@ -7,16 +7,42 @@ use super::entry::Extent;
 use super::file::{CHUNK, hex};
 use super::route::Route;
 use super::sink::{Chunk, Made, Sink, Target};
-use super::{Checkpoint, Stored, bitsandbytes};
+use super::{Checkpoint, Entry, Stored, bitsandbytes};
 use crate::format::LANES;
 use crate::nn::Role;
-use crate::{Error, QTensor, Result};
+use crate::{Error, Format, QTensor, Result};
 
 /// The values of a chunk, unless sixteen rows are more.
 const CHUNK_VALUES: usize = 1 << 19;
 
+impl Entry {
+    /// The rows of a chunk.
+    pub(super) fn chunk_rows(&self) -> usize {
+        let [rows, cols] = self.matrix();
+        match self.has_separate_rows() {
+            true => rows.min((CHUNK_VALUES / cols.max(1)).max(1).next_multiple_of(LANES)),
+            false => rows,
+        }
+    }
+
+    /// The same bytes in rows so short that a chunk is bounded, each a multiple of `block` values.
+    pub(super) fn in_short_rows(&self, block: usize) -> Self {
+        let (cols, longest) = (self.matrix()[1], CHUNK_VALUES / LANES);
+        let mut lengths = (1..=longest / block).rev().map(|blocks| blocks * block);
+        let mut entry = self.clone();
+        if cols > longest
+            && self.has_separate_rows()
+            && let Some(len) = lengths.find(|&len| cols.is_multiple_of(len))
+        {
+            entry.shape = vec![self.values() / len, len];
+        }
+        entry
+    }
+}
+
 impl Checkpoint {
-    /// A tensor's bytes, as [`QTensor::from_bytes`] or `TensorData` takes them.
+    /// A tensor's bytes, as [`QTensor::from_bytes`] or `TensorData` takes them, without its
+    /// [scales](Entry::scales).
     ///
     /// # Errors
     ///
@@ -34,7 +60,7 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// As [`Checkpoint::read_bytes`], or if it is in no [`Format`](crate::Format) or is not finite.
+    /// As [`Checkpoint::read_bytes`], or if it is in no [`Format`] or is not finite.
     pub fn read_packed(&self, name: &str, device: &Device) -> Result<QTensor> {
         let entry = &self.entries[self.index(name)?];
         let read = || {
@@ -42,6 +68,13 @@ impl Checkpoint {
             let format = entry.stored.format().ok_or_else(|| {
                 Error::InvalidData(format!("it is {}, which cannot be held packed", entry.stored))
             })?;
+            if entry.scales().len() > 1
+                || matches!(format, Format::Scheme(_)) && entry.shape.len() != 2
+            {
+                let (shape, problem) =
+                    (entry.shape.clone(), "has scales that one matrix cannot hold");
+                return Err(Error::InvalidShape { shape, problem });
+            }
             self.read_as(self.index(name)?, Target::Packed(format, Role::Embedding), device)
         };
         let Made::Packed(packed, _) = read().map_err(|error| error.in_tensor(name))? else {
@@ -65,7 +98,7 @@ impl Checkpoint {
 
     /// The SHA-256 digest of a tensor's bytes in hexadecimal, for [`Loader::verify`](super::Loader::verify).
     ///
-    /// That of a bitsandbytes weight covers its companions too.
+    /// It covers a bitsandbytes weight's companions too, and any [scales](Entry::scales).
     ///
     /// # Errors
     ///
@@ -79,29 +112,35 @@ impl Checkpoint {
 
     pub(super) fn read_as(&self, index: usize, target: Target, device: &Device) -> Result<Made> {
         let (entry, route) = (&self.entries[index], Route::new(&self.entries[index]));
+        self.refuse_foreign(&entry.name)?;
         entry.stored.bytes(&entry.shape)?;
         let mut sink = Sink::new(entry, &route, target, device)?;
         self.for_each_chunk(index, None, |chunk| sink.take(chunk))?;
         sink.finish()
     }
 
-    /// The rows of a chunk. A bitsandbytes weight is one chunk, since its blocks cross rows.
-    pub(super) fn chunk_rows(&self, index: usize) -> usize {
-        let [rows, cols] = self.entries[index].matrix();
-        if self.extents[index].len() > 1 {
-            rows
-        } else {
-            rows.min((CHUNK_VALUES / cols.max(1)).max(1).next_multiple_of(LANES))
-        }
-    }
-
     pub(super) fn for_each_chunk(
         &self,
         index: usize,
         mut digest: Option<&mut Sha256>,
-        mut visit: impl FnMut(&mut Chunk<'_>) -> Result<()>,
+        visit: impl FnMut(&mut Chunk<'_>) -> Result<()>,
     ) -> Result<()> {
         let entry = &self.entries[index];
+        self.for_each_chunk_as(index, entry, digest.as_deref_mut(), visit)?;
+        digest
+            .into_iter()
+            .for_each(|digest| digest.update(bytemuck::cast_slice::<_, u8>(entry.scales())));
+        Ok(())
+    }
+
+    /// Reads a tensor's bytes as those of `entry`, which has as many.
+    pub(super) fn for_each_chunk_as(
+        &self,
+        index: usize,
+        entry: &Entry,
+        mut digest: Option<&mut Sha256>,
+        mut visit: impl FnMut(&mut Chunk<'_>) -> Result<()>,
+    ) -> Result<()> {
         let (len, [rows, _]) = (entry.stored.bytes(&entry.shape)?, entry.matrix());
         let mut read = |Extent { file, offset, len }, bytes: &mut Vec<u8>| {
             bytes
@@ -117,14 +156,13 @@ impl Checkpoint {
         match self.extents[index][..] {
             _ if entry.values() == 0 => Ok(()),
             [extent] => {
-                let (row_bytes, at_once, mut bytes) =
-                    (len / rows, self.chunk_rows(index), Vec::new());
+                let (row_bytes, at_once, mut bytes) = (len / rows, entry.chunk_rows(), Vec::new());
                 (0..rows).step_by(at_once).try_for_each(|first| {
                     let count = at_once.min(rows - first);
                     read(
                         Extent {
                             offset: extent.offset + (first * row_bytes) as u64,
-                            len: count * row_bytes,
+                            len: if count == rows { len } else { count * row_bytes },
                             ..extent
                         },
                         &mut bytes,
@@ -160,7 +198,7 @@ impl Checkpoint {
         let (entry, mut values) = (&self.entries[index], Vec::<f32>::new());
         let ([rows, cols], extent) = (entry.matrix(), self.extents[index][0]);
         let picked: Vec<_> = crate::policy::sample_rows(rows).filter(|_| cols > 0).collect();
-        if self.extents[index].len() > 1 {
+        if !entry.has_separate_rows() {
             self.for_each_chunk(index, None, |chunk| {
                 let all = chunk.floats()?;
                 picked.iter().for_each(|row| values.extend(&all[row * cols..][..cols]));

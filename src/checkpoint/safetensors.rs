@@ -13,17 +13,20 @@ use serde::{Deserialize, Serialize};
 
 use super::file::Handle;
 use super::open::{Header, MAX_TENSORS};
-use super::{Entry, Stored, Value};
-use crate::Result;
+use super::{Entry, Metadata, Stored, Value};
+use crate::{Format, Result};
 
 const MAX_HEADER: u64 = 100 << 20;
 const MAX_RANK: usize = 8;
 const METADATA: &str = "__metadata__";
 
-fn types() -> [Stored; 13] {
+fn types() -> impl Iterator<Item = Stored> {
     use DType::*;
+    let float8 = [Format::F8_E4M3].iter().chain(Format::OUTSIDE_GGUF).map(|&format| format.into());
     [F32, F16, BF16, F64, I8, I16, I32, I64, U8, U16, U32, U64, Bool(BoolStore::Native)]
+        .into_iter()
         .map(Stored::from)
+        .chain(float8)
 }
 
 #[derive(Deserialize, Serialize)]
@@ -81,12 +84,10 @@ pub fn read_header(file: &Handle) -> Result<Header> {
     let mut json = serde_json::Deserializer::from_slice(&text);
     let items = json.deserialize_map(Items::default()).and_then(|items| json.end().map(|()| items));
     let items = items.map_err(|error| file.refuse(format!("its header is damaged: {error}")))?;
-    let tensor = |(name, Item { dtype, shape, data_offsets: [start, end] })| {
-        let stored = types()
-            .into_iter()
-            .find(|known| known.to_string() == dtype)
-            .unwrap_or(Stored::Unknown(dtype));
-        let entry = Entry { name, shape, stored };
+    let tensor = |(name, Item { dtype, shape, data_offsets: [start, end] }): (String, Item)| {
+        let stored =
+            types().find(|known| known.to_string() == dtype).unwrap_or(Stored::Unknown(dtype));
+        let entry = Entry::new(name, shape, stored);
         entry.check_shape().map_err(|error| file.refuse(error))?;
         let problem = match entry.bytes() {
             _ if entry.shape.len() > MAX_RANK => {
@@ -148,19 +149,25 @@ pub fn read_index(file: &Handle) -> Result<BTreeMap<String, String>> {
 }
 
 /// The header, where each tensor starts, and the file's length.
-pub fn header(entries: &[Entry]) -> Result<(Vec<u8>, Vec<u64>, u64), String> {
+pub fn header(metadata: &Metadata, entries: &[Entry]) -> Result<(Vec<u8>, Vec<u64>, u64), String> {
     // The format allows no gaps, so wider types go first to stay aligned.
     let mut order: Vec<_> = (0..entries.len()).collect();
     order.sort_by_key(|&index| {
         core::cmp::Reverse(entries[index].stored.dtype().map(|dtype| dtype.size()))
     });
     let mut json = serde_json::json!({ METADATA: { "format": "pt" } });
+    for (key, value) in metadata {
+        let text = value
+            .as_str()
+            .ok_or_else(|| format!("safetensors cannot hold the key {key:?}, which is no text"))?;
+        json[METADATA][key] = text.into();
+    }
     let (mut offsets, mut end) = (vec![0; entries.len()], 0);
     for index in order {
-        let entry @ Entry { name, shape, stored } = &entries[index];
-        let bytes = entry
-            .bytes()
-            .filter(|_| types().contains(stored) && name != METADATA && shape.len() <= MAX_RANK);
+        let entry @ Entry { name, shape, stored, .. } = &entries[index];
+        let bytes = entry.bytes().filter(|_| {
+            types().any(|known| known == *stored) && name != METADATA && shape.len() <= MAX_RANK
+        });
         let bytes = bytes.ok_or_else(|| {
             format!("safetensors cannot hold tensor {name:?}, which is {stored} of shape {shape:?}")
         })?;

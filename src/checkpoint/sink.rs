@@ -19,7 +19,7 @@ use crate::{Error, Format, QTensor, Result};
 /// Some rows of a source.
 pub struct Chunk<'a> {
     entry: &'a Entry,
-    rows: Range<usize>,
+    pub rows: Range<usize>,
     pub bytes: &'a [u8],
     decoded: Option<Vec<f32>>,
 }
@@ -31,7 +31,14 @@ impl<'a> Chunk<'a> {
 
     pub fn floats(&mut self) -> Result<&[f32]> {
         if self.decoded.is_none() {
-            self.decoded = Some(self.decode()?);
+            let (mut values, [rows, cols]) = (self.decode()?, self.entry.matrix());
+            let scales = self.entry.scales();
+            for (row, values) in self.rows.clone().zip(values.chunks_mut(cols.max(1))) {
+                if let Some(scale) = scales.get(row / (rows / scales.len().max(1))) {
+                    values.iter_mut().for_each(|value| *value *= scale);
+                }
+            }
+            self.decoded = Some(values);
         }
         Ok(self.decoded.get_or_insert_default())
     }
@@ -45,7 +52,8 @@ impl<'a> Chunk<'a> {
                 _ => TensorData::from_bytes_vec(self.bytes.to_vec(), dims, dtype).iter().collect(),
             });
         };
-        let layout = Layout::new(format, &dims)?;
+        let is_scheme = matches!(format, Format::Scheme(_));
+        let layout = Layout::new(format, if is_scheme { &self.entry.shape } else { &dims })?;
         let (mut buffer, mut values) = (buffer_for(&layout)?, zeroed(dims[0] * dims[1])?);
         match layout {
             // A float may be anything, and only a packed output refuses what is not finite.
@@ -106,6 +114,7 @@ impl Method {
             Target::Dense(dtype) => Self::Gather(dtype),
             Target::Packed(format, role)
                 if entry.stored == format.into()
+                    && entry.scales().len() <= 1
                     && Self::can_keep(format, route)
                     && role != Role::Columns =>
             {
@@ -119,7 +128,7 @@ impl Method {
                 Self::Encode
             }
             Target::Packed(..) => {
-                Self::Gather(route.dtype().or(entry.stored.dtype()).unwrap_or(DType::F32))
+                Self::Gather(route.dtype().or(entry.dtype()).unwrap_or(DType::F32))
             }
         }
     }
@@ -194,7 +203,7 @@ impl<'a> Sink<'a> {
         let bytes = match (&self.store, self.method) {
             (_, Method::Keep) => chunk.bytes,
             (Store::Dense(_, dtype), _)
-                if self.route.dtype().is_none() && self.entry.stored.dtype() == Some(*dtype) =>
+                if self.route.dtype().is_none() && self.entry.dtype() == Some(*dtype) =>
             {
                 chunk.bytes
             }
@@ -206,19 +215,23 @@ impl<'a> Sink<'a> {
                         .convert_dtype(*dtype)
                         .as_bytes()
                         .to_vec(),
-                    Store::Packed(_, layout) => {
-                        encode(layout.format(), &values, rows.clone(), self.entry, &mut self.error)?
-                    }
+                    Store::Packed(_, layout) => encode(
+                        layout.format(),
+                        &values,
+                        rows.clone(),
+                        &self.entry.shape,
+                        &mut self.error,
+                    )?,
                 };
                 &changed
             }
         };
         let placed = rows
             .clone()
-            .zip(bytes.chunks(bytes.len() / rows.len()))
+            .zip(bytes.chunks((bytes.len() / rows.len()).max(1)))
             .filter_map(|(row, bytes)| Some((places.row(row)?, bytes)));
         match &mut self.store {
-            Store::Packed(buffer, layout @ Layout::Scaled(_)) => {
+            Store::Packed(buffer, layout @ (Layout::Scaled(_) | Layout::Grid(_))) => {
                 cpu::from_file(layout, bytes, buffer.bytes_mut())
             }
             Store::Packed(buffer, layout) => cpu::place_rows(
@@ -259,7 +272,10 @@ impl<'a> Sink<'a> {
                     }
                     _ => QTensor::from_words(buffer.into_tensor(), layout, dims, self.device),
                 };
-                Made::Packed(packed, error)
+                match (self.method, self.entry.scales()) {
+                    (Method::Keep, &[scale]) => Made::Packed(packed.with_scale(scale)?, error),
+                    _ => Made::Packed(packed, error),
+                }
             }
             (Store::Dense(bytes, dtype), Target::Packed(format, role)) => {
                 let stored = if role == Role::Columns { Role::Rows } else { role };
@@ -293,16 +309,16 @@ fn has_own_rows(role: Role, shape: &[usize]) -> bool {
     role != Role::Columns && shape.last() == Some(&matrix(role, shape)[1])
 }
 
-/// Some rows as a file has them in `format`.
-fn encode(
+/// Some rows of a tensor of this `shape`, as a file has them in `format`.
+pub fn encode(
     format: Format,
     values: &[f32],
     rows: Range<usize>,
-    entry: &Entry,
+    shape: &[usize],
     error: &mut ErrorSum,
 ) -> Result<Vec<u8>> {
     let cols = values.len() / rows.len();
-    format.check_values(values, rows.start * cols, &entry.shape)?;
+    format.check_values(values, rows.start * cols, shape)?;
     let layout = Layout::new(format, &[rows.len(), cols])?;
     let (mut words, mut decoded) = (zeroed::<u32>(layout.words())?, zeroed(values.len())?);
     let part =

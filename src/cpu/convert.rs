@@ -122,9 +122,8 @@ pub fn place_rows(
             copy();
             let spec = coded.format.spec();
             buffer[coded.codebook_at()..][..spec.codebook().len()].copy_from_slice(spec.codebook());
-            let finite = |bytes: &[u8]| {
-                bytes.chunks_exact(spec.bytes).all(|block| spec.scale(block).is_finite())
-            };
+            let finite =
+                |bytes: &[u8]| bytes.chunks_exact(spec.bytes).all(|block| spec.is_finite(block));
             rows.iter().find(|(_, bytes)| !finite(bytes)).map(|&(row, _)| row)
         }
         Layout::Scaled(_) | Layout::Grid(_) => unreachable!("their rows share scales"),

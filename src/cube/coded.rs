@@ -1,10 +1,10 @@
-//! Reads one value of a matrix in a codebook or ternary format.
+//! Reads one value of a matrix in a format that is only read.
 
 use cubecl::prelude::*;
 
 use super::numbers::{Minifloat, signed_field, unsigned_level, widen};
 use super::read::{Regions, bytes_at};
-use crate::format::coded::{BLOCK, Codebook, CodedSpec, Codes, Field};
+use crate::format::coded::{Codebook, CodedSpec, Codes, Field};
 
 #[cube]
 fn byte_at(words: &[u32], byte: usize) -> u32 {
@@ -86,6 +86,13 @@ fn book_of(spec: CodedSpec) -> Option<Codebook> {
     }
 }
 
+fn even_of(spec: CodedSpec) -> Option<(Field, u32)> {
+    match spec.codes {
+        Codes::Even { code, step } => Some((code, step.into())),
+        _ => None,
+    }
+}
+
 #[cube]
 pub fn coded_value(
     words: &[u32],
@@ -94,8 +101,23 @@ pub fn coded_value(
     col: usize,
     #[comptime] spec: CodedSpec,
 ) -> f32 {
-    let block = (row * regions.blocks + col / BLOCK) * comptime!(spec.bytes);
-    let value = col % BLOCK;
+    let block = (row * regions.blocks + col / comptime!(spec.block)) * comptime!(spec.bytes);
+    if comptime!(matches!(spec.codes, Codes::Float(_))) {
+        let entry = 2 * usize::cast_from(byte_at(words, block));
+        f32::reinterpret(bytes_at(words, regions.global, entry) << 16)
+    } else {
+        scaled_value(words, regions, block, col % comptime!(spec.block), spec)
+    }
+}
+
+#[cube]
+fn scaled_value(
+    words: &[u32],
+    regions: &Regions,
+    block: usize,
+    value: usize,
+    #[comptime] spec: CodedSpec,
+) -> f32 {
     let mut bits = 0u32;
     if comptime!(spec.scale.strides.0 == 4) {
         bits = bytes_at(words, 0usize, block + comptime!(spec.scale.at / 8));
@@ -114,6 +136,9 @@ pub fn coded_value(
             scale,
             comptime!(book_of(spec).unwrap()),
         )
+    } else if comptime!(even_of(spec).is_some()) {
+        let code = read(words, block, value, comptime!(even_of(spec).unwrap().0));
+        unsigned_level(code * comptime!(even_of(spec).unwrap().1), 1u32) * scale
     } else if comptime!(spec.codes == Codes::Trits) {
         unsigned_level(trit(words, block, value), 1u32) * scale
     } else {

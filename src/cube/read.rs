@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::coded::coded_value;
 use super::numbers::{Minifloat, signed_field, widen, widen_scale};
 use super::tiles::{scaled_value, tile_value};
-use crate::format::coded::{self, CodedSpec};
+use crate::format::coded::CodedSpec;
 use crate::format::scheme::{Coding, ScaleDtype};
 use crate::format::{Absmax, Coded, LANES, Layout, PlainFormat, STEP, Scaled, Spec, Tiles, grid};
 
@@ -108,7 +108,7 @@ impl View {
                 )
             }
             Layout::Coded(matrix @ Coded { format, .. }) => {
-                let blocks = cols.div_ceil(coded::BLOCK);
+                let blocks = cols.div_ceil(format.spec().block);
                 by_row_and_column(
                     Kind::Coded(format.spec()),
                     [0, matrix.codebook_at() / 4, steps, blocks, 0, 0, 0],

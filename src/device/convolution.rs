@@ -85,6 +85,7 @@ fn add_bias(output: DispatchTensor, bias: Option<DispatchTensor>) -> DispatchTen
 /// The bytes of a weight on the CPU whose first axis is the first of its matrix.
 fn bytes_of<'a>(weight: &'a View, input: &DispatchTensor) -> Option<&'a [u8]> {
     let suits = weight.is_bare()
+        && weight.scale == 1.0
         && weight.matrix()?[0] == weight.shape[0]
         && weight.compute != Compute::Fp8
         && floats(input).is_some();

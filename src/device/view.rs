@@ -11,7 +11,7 @@ use super::tuned;
 use crate::PackedTensor;
 use crate::error::or_panic;
 use crate::format::{Compute, Layout, Product};
-use crate::ops::{PackedOps, Part, rounded_to_fp8};
+use crate::ops::{PackedOps, Part, rounded_to_fp8, scaled, scaled_product};
 
 /// The columns that a GPU looks up at a time.
 const PICKED_AT_ONCE: usize = 64;
@@ -23,6 +23,8 @@ pub struct View {
     pub words: DispatchTensor,
     /// A scheme's may have more axes than a matrix. Such a view can only be decoded.
     pub layout: Layout,
+    /// As [`QTensor::scale`](crate::QTensor::scale).
+    pub scale: f32,
     pub transposed: bool,
     pub shape: Shape,
     pub dtype: FloatDType,
@@ -42,7 +44,17 @@ impl View {
     /// The matrix as it is.
     pub fn new(words: DispatchTensor, layout: Layout, dtype: FloatDType, compute: Compute) -> Self {
         let (shape, decoded) = (layout.dims().into(), OnceLock::new());
-        Self { words, layout, transposed: false, shape, dtype, compute, update: None, decoded }
+        Self {
+            words,
+            layout,
+            scale: 1.0,
+            transposed: false,
+            shape,
+            dtype,
+            compute,
+            update: None,
+            decoded,
+        }
     }
 
     /// Burn's own quantized tensors keep their activations in float.
@@ -150,7 +162,9 @@ impl View {
     pub(super) fn decode(&self) -> DispatchTensor {
         shielded_if(is_exposed() && may_be_large(&[Some(self.shape.clone())]), || {
             let (words, layout) = (self.words.clone(), self.layout.clone());
-            let mut values = Dispatch::packed_decode(words, layout, Part::Values(self.dtype));
+            let mut values = scaled(self.scale, self.dtype, |dtype| {
+                Dispatch::packed_decode(words, layout, Part::Values(dtype))
+            });
             if let Some([left, right]) = self.update.clone() {
                 values = Dispatch::float_add(values, tuned::matmul(left, right));
             }
@@ -162,6 +176,11 @@ impl View {
                 false => Dispatch::float_reshape(values, self.shape.clone()),
             }
         })
+    }
+
+    /// A scale is applied by the member's own ops.
+    fn shielded_if_scaled(&self, op: impl FnOnce() -> DispatchTensor + Send) -> DispatchTensor {
+        shielded_if(self.scale != 1.0 && is_exposed(), op)
     }
 
     /// `input · matrix`, or with `turned` the same with the matrix's transpose.
@@ -178,7 +197,9 @@ impl View {
             _ => input.clone(),
         };
         let (words, layout) = (self.words.clone(), self.layout.clone());
-        let output = Dispatch::packed_matmul(tuned::contiguous(rounded), words, layout, product);
+        let output = self.shielded_if_scaled(|| {
+            scaled_product(self.scale, tuned::contiguous(rounded), words, layout, product)
+        });
         match self.factors(!sums_rows) {
             Some([left, right]) => {
                 let change = tuned::matmul(tuned::matmul(tuned::as_rows(input), left), right);
@@ -191,18 +212,9 @@ impl View {
 
     /// The matrix's rows or, along axis 1, its columns, each as a row.
     pub(super) fn select(&self, axis: usize, indices: DispatchTensor) -> DispatchTensor {
-        let (columns, part) = ((axis == 1) != self.transposed, Part::Values(self.dtype));
-        let rows =
-            |layout| Dispatch::packed_rows(self.words.clone(), layout, indices.clone(), part);
-        let values = match &self.layout {
-            Layout::Grid(grid) => {
-                let grid = if columns { grid.swapped(0, 1) } else { Some(grid.clone()) };
-                shielded(|| rows(Layout::Grid(grid.expect("a block can have two axes"))))
-            }
-            layout if !columns => rows(layout.clone()),
-            layout => tuned::packed_columns(&self.words, layout, &indices, self.dtype)
-                .unwrap_or_else(|| self.picked_columns(indices.clone())),
-        };
+        let columns = (axis == 1) != self.transposed;
+        let lines = |dtype| self.lines(columns, &indices, dtype);
+        let values = self.shielded_if_scaled(|| scaled(self.scale, self.dtype, lines));
         match self.factors(columns) {
             Some([left, right]) => {
                 let axis = 0;
@@ -212,8 +224,24 @@ impl View {
         }
     }
 
+    /// Some rows or columns of the blocks.
+    fn lines(&self, columns: bool, indices: &DispatchTensor, dtype: FloatDType) -> DispatchTensor {
+        let rows = |layout| {
+            Dispatch::packed_rows(self.words.clone(), layout, indices.clone(), Part::Values(dtype))
+        };
+        match &self.layout {
+            Layout::Grid(grid) => {
+                let grid = if columns { grid.swapped(0, 1) } else { Some(grid.clone()) };
+                shielded(|| rows(Layout::Grid(grid.expect("a block can have two axes"))))
+            }
+            layout if !columns => rows(layout.clone()),
+            layout => tuned::packed_columns(&self.words, layout, indices, dtype)
+                .unwrap_or_else(|| self.picked_columns(indices.clone(), dtype)),
+        }
+    }
+
     /// Columns as the product with rows that hold a single one, which any backend has a kernel for.
-    fn picked_columns(&self, indices: DispatchTensor) -> DispatchTensor {
+    fn picked_columns(&self, indices: DispatchTensor, dtype: FloatDType) -> DispatchTensor {
         let (cols, device) = (self.layout.matrix()[1], Device::new(self.words.device()));
         let indices = Tensor::<1, Int>::from_dispatch(indices);
         let all =
@@ -221,7 +249,7 @@ impl View {
         let pick = |indices: Tensor<1, Int>| {
             let shape = [indices.dims()[0], cols];
             let ones = indices.unsqueeze_dim::<2>(1).expand(shape).equal(all.clone().expand(shape));
-            let ones = ones.float().cast(self.dtype).into_dispatch();
+            let ones = ones.float().cast(dtype).into_dispatch();
             let product = Product::forward(Compute::Exact);
             Dispatch::packed_matmul(ones, self.words.clone(), self.layout.clone(), product)
         };

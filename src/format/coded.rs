@@ -1,14 +1,11 @@
-//! GGUF's formats below 3.5 bits that are only read: codebooks, and ternary digits.
+//! The formats that are only read: codebooks, ternary digits, one or two bits, and 8-bit floats.
 //!
 //! They lie in memory as in a file, with the codebook behind them for GPUs to read. A format is
 //! described by where its fields are, so that the CPU and the GPU decode from one description.
 
 use half::f16;
 
-use super::{CodedFormat, STEP, with_coded_codec};
-
-/// The values in a block.
-pub const BLOCK: usize = 256;
+use super::{CodedFormat, STEP, float8, with_coded_codec};
 
 /// A field that repeats through a block. All places count bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,10 +69,19 @@ pub enum Codes {
     Trits,
     /// Two bits each, in runs of 32 bytes.
     TwoBits,
+    /// A code for each value. Its level is `step` times the code, less one.
+    Even {
+        code: Field,
+        step: u8,
+    },
+    /// A byte for each value, with no scale. The table holds each byte's value as a bf16.
+    Float(&'static [u8]),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CodedSpec {
+    /// The values in a block, and its size.
+    pub block: usize,
     pub bytes: usize,
     /// The four nibbles of the f16 scale.
     pub scale: Field,
@@ -98,7 +104,16 @@ macro_rules! codecs {
 }
 
 const fn with_scale(bytes: usize, scale_at: usize, codes: Codes) -> CodedSpec {
-    CodedSpec { bytes, scale: Field::every(1, 8 * scale_at, 4, 4), codes }
+    CodedSpec { block: 256, bytes, scale: Field::every(1, 8 * scale_at, 4, 4), codes }
+}
+
+const fn even(block: usize, bits: usize, step: u8) -> CodedSpec {
+    let codes = Codes::Even { code: Field::every(1, 16, bits, bits), step };
+    CodedSpec { block, ..with_scale(2 + block * bits / 8, 0, codes) }
+}
+
+const fn floats(table: &'static [u8]) -> CodedSpec {
+    CodedSpec { block: 1, ..with_scale(1, 0, Codes::Float(table)) }
 }
 
 const fn book(bytes: usize, book: Codebook) -> CodedSpec {
@@ -182,27 +197,43 @@ pub mod codecs {
             IQ3_S = book(110, IQ3_S_BOOK);
             TQ1_0 = with_scale(54, 52, Codes::Trits);
             TQ2_0 = with_scale(66, 64, Codes::TwoBits);
+            Q1_0 = even(128, 1, 2);
+            Q2_0 = even(64, 2, 1);
+            F8_E4M3 = floats(&float8::E4M3);
+            F8_E5M2 = floats(&float8::E5M2);
+            F8_E4M3FNUZ = floats(&float8::E4M3FNUZ);
+            F8_E5M2FNUZ = floats(&float8::E5M2FNUZ);
+            F8_E8M0 = floats(&float8::E8M0);
     }
 }
 
 impl CodedSpec {
     #[inline(always)]
-    pub fn scale(&self, block: &[u8]) -> f16 {
+    fn scale(&self, block: &[u8]) -> f16 {
         f16::from_bits(
             (0..4).map(|nibble| (self.scale.read(block, nibble) as u16) << (4 * nibble)).sum(),
         )
     }
 
+    #[inline(always)]
+    pub fn is_finite(&self, block: &[u8]) -> bool {
+        match self.codes {
+            Codes::Float(table) => float8::value(table, block[0]).is_finite(),
+            _ => self.scale(block).is_finite(),
+        }
+    }
+
     pub fn codebook(&self) -> &'static [u8] {
         match self.codes {
             Codes::Codebook(book) => book.entries,
+            Codes::Float(table) => table,
             _ => &[],
         }
     }
 
     /// The reference decoding of the step that starts at value `first` of a block.
     #[inline(always)]
-    pub fn decode(&self, block: &[u8], first: usize, out: &mut [f32; STEP]) {
+    fn decode(&self, block: &[u8], first: usize, out: &mut [f32; STEP]) {
         let scale = self.scale(block).to_f32();
         for (first, out) in (first..).step_by(8).zip(out.as_chunks_mut::<8>().0) {
             match &self.codes {
@@ -213,6 +244,11 @@ impl CodedSpec {
                         (f32::from(bytes[i] >> (first / 32 % 4 * 2) & 3) - 1.0) * scale
                     });
                 }
+                Codes::Even { code, step } => {
+                    let level = |i| f32::from(*step) * code.read(block, first + i) as f32 - 1.0;
+                    *out = core::array::from_fn(|i| level(i) * scale);
+                }
+                Codes::Float(_) => unreachable!("a step is many such blocks"),
                 Codes::Trits => {
                     *out =
                         core::array::from_fn(|i| (f32::from(trit(block, first + i)) - 1.0) * scale)
@@ -275,7 +311,8 @@ pub struct Coded {
 
 impl Coded {
     pub fn row_bytes(&self) -> usize {
-        self.cols.div_ceil(BLOCK) * self.format.spec().bytes
+        let spec = self.format.spec();
+        self.cols.div_ceil(spec.block) * spec.bytes
     }
 
     pub fn codebook_at(&self) -> usize {
@@ -290,11 +327,15 @@ impl Coded {
 }
 
 fn decode_steps<C: CodedCodec>(row: &[u8], first: usize, out: &mut [f32]) {
+    if let Codes::Float(table) = C::SPEC.codes {
+        let pairs = out.iter_mut().zip(&row[first..]);
+        return pairs.for_each(|(out, &byte)| *out = float8::value(table, byte));
+    }
     let mut step = [0.0; STEP];
     for (col, out) in (first..).step_by(STEP).zip(out.chunks_mut(STEP)) {
         C::SPEC.decode(
-            &row[col / BLOCK * C::SPEC.bytes..][..C::SPEC.bytes],
-            col % BLOCK / STEP * STEP,
+            &row[col / C::SPEC.block * C::SPEC.bytes..][..C::SPEC.bytes],
+            col % C::SPEC.block / STEP * STEP,
             &mut step,
         );
         match out.first_chunk_mut() {

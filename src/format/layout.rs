@@ -2,8 +2,7 @@
 
 use super::scheme::Coding;
 use super::{
-    Coded, Family, Format, Grid, LANES, Plain, Scaled, Tiles, coded, spec::MAX_BLOCK,
-    with_plain_codec,
+    Coded, Family, Format, Grid, LANES, Plain, Scaled, Tiles, spec::MAX_BLOCK, with_plain_codec,
 };
 use crate::{Error, Result};
 
@@ -119,7 +118,7 @@ impl Format {
         let (bytes, values) = match self.family() {
             Family::Tiled(format) => (format.block_bytes(), format.spec().block),
             Family::Plain(format) => (with_plain_codec!(format, C => size_of::<C>()), 1),
-            Family::Coded(format) => (format.spec().bytes, coded::BLOCK),
+            Family::Coded(format) => (format.spec().bytes, format.spec().block),
             Family::Absmax(format) => return format.bits_per_weight(),
             Family::Scheme(scheme) => {
                 let scale_bits = 8.0 * Coding::of(&scheme).scale_bytes() as f64;
@@ -141,7 +140,7 @@ impl Format {
     pub(crate) fn row_block(self) -> Option<usize> {
         match self.family() {
             Family::Tiled(format) => Some(format.spec().block),
-            Family::Coded(_) => Some(coded::BLOCK),
+            Family::Coded(format) => Some(format.spec().block),
             Family::Plain(_) => Some(1),
             Family::Absmax(_) | Family::Scheme(_) => None,
         }

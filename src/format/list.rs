@@ -38,6 +38,7 @@ macro_rules! formats {
     (
         tiled { $($(#[$tiled_doc:meta])* $tiled:ident = $tiled_id:literal,)* }
         coded { $($(#[$coded_doc:meta])* $coded:ident = $coded_id:literal,)* }
+        coded_outside_gguf { $($(#[$other_doc:meta])* $other:ident,)* }
         plain { $($(#[$plain_doc:meta])* $plain:ident = $plain_id:literal,)* }
     ) => {
         /// How the values of a tensor are stored.
@@ -59,6 +60,7 @@ macro_rules! formats {
         pub enum Format {
             $($(#[$tiled_doc])* $tiled,)*
             $($(#[$coded_doc])* $coded,)*
+            $($(#[$other_doc])* $other,)*
             $($(#[$plain_doc])* $plain,)*
             /// NF4, FP4 or FP8, with their options.
             Absmax(Absmax),
@@ -73,13 +75,16 @@ macro_rules! formats {
             /// Every format that GGUF files can hold.
             pub const GGUF: &[Format] = &[$(Self::$tiled,)* $(Self::$coded,)* $(Self::$plain,)*];
 
+            /// The 8-bit floats that only safetensors files hold.
+            pub(crate) const OUTSIDE_GGUF: &[Format] = &[$(Self::$other,)*];
+
             /// The number by which GGUF files name the format.
             pub(crate) fn gguf_id(self) -> Option<u32> {
                 match self {
                     $(Self::$tiled => Some($tiled_id),)*
                     $(Self::$coded => Some($coded_id),)*
                     $(Self::$plain => Some($plain_id),)*
-                    Self::Absmax(_) | Self::Scheme(_) => None,
+                    $(Self::$other |)* Self::Absmax(_) | Self::Scheme(_) => None,
                 }
             }
 
@@ -88,6 +93,7 @@ macro_rules! formats {
                     $(Self::$tiled => Family::Tiled(TiledFormat::$tiled),)*
                     $(Self::$plain => Family::Plain(PlainFormat::$plain),)*
                     $(Self::$coded => Family::Coded(CodedFormat::$coded),)*
+                    $(Self::$other => Family::Coded(CodedFormat::$other),)*
                     Self::Absmax(format) => Family::Absmax(format),
                     Self::Scheme(scheme) => Family::Scheme(scheme),
                 }
@@ -95,7 +101,7 @@ macro_rules! formats {
         }
 
         family!($ TiledFormat, with_tiled_codec: $($tiled)*);
-        family!($ CodedFormat, with_coded_codec: $($coded)*);
+        family!($ CodedFormat, with_coded_codec: $($coded)* $($other)*);
         family!($ PlainFormat, with_plain_codec: $($plain)*);
     };
 }
@@ -151,6 +157,22 @@ formats! {
         TQ1_0 = 34,
         /// 2.0625 bits a weight, ternary. It can be read but not encoded.
         TQ2_0 = 35,
+        /// 1.125 bits a weight: 128 signs share a scale. It can be read but not encoded.
+        Q1_0 = 41,
+        /// 2.25 bits a weight: 64 codes from -1 to 2 share a scale. It can be read but not encoded.
+        Q2_0 = 42,
+        /// 8-bit floats up to 448, with no scale. It can be read but not encoded.
+        F8_E4M3 = 43,
+    }
+    coded_outside_gguf {
+        /// 8-bit floats up to 57,344. It can be read but not encoded.
+        F8_E5M2,
+        /// As `F8_E4M3` with half the range, and no negative zero. It can be read but not encoded.
+        F8_E4M3FNUZ,
+        /// As `F8_E5M2` with no infinity and no negative zero. It can be read but not encoded.
+        F8_E5M2FNUZ,
+        /// Powers of two. It can be read but not encoded.
+        F8_E8M0,
     }
     plain {
         /// Unquantized single precision.

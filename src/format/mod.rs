@@ -4,6 +4,7 @@ pub(crate) mod absmax;
 mod bits;
 mod classic;
 pub(crate) mod coded;
+mod float8;
 mod fp4;
 pub(crate) mod grid;
 mod i_quants;

@@ -124,6 +124,7 @@ impl FromStr for Format {
         match parse_scheme(&wanted) {
             Some(scheme) => check(&scheme, None).map(|()| scheme.into()),
             None => named(Self::GGUF, &wanted)
+                .or_else(|| named(Self::OUTSIDE_GGUF, &wanted))
                 .ok_or_else(|| Error::UnknownFormat { name: name.to_owned() }),
         }
     }

@@ -9,8 +9,11 @@ pub enum Compute {
     /// decoded weight.
     Exact,
     /// Activations are rounded to eight bits, with a scale for each 32, and multiplied as integers.
-    /// The normalised mean squared error is below 5e-4. Where no integer kernel is faster, it
-    /// computes as [`Compute::Exact`] does.
+    /// Each moves by at most 1/254 of the largest among its 32. For inputs that are spread like a
+    /// Gaussian, the normalised mean squared error is then below 5e-4. An outlier takes the precision
+    /// of its neighbours, so with one of 100 times their size it can be 0.2. NF4's levels are rounded
+    /// too, to multiples of 1/127. Where no integer kernel is faster, it computes as
+    /// [`Compute::Exact`] does.
     #[default]
     Int8,
     /// Activations are rounded to E4M3 floats, with a scale for each row, and then multiplied as
@@ -19,7 +22,7 @@ pub enum Compute {
     /// As [`Compute::Int8`], but for weights with 8-bit levels on the CPU. There an activation that
     /// stands far out of its row stays float, which halves a transformer's error. With AVX2 and no
     /// VNNI the others take a larger scale, which is faster, so processors differ in their results.
-    /// The normalised mean squared error is below 1e-3.
+    /// For Gaussian inputs the normalised mean squared error is below 1e-3.
     AdaptiveInt8,
 }
 

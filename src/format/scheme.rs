@@ -162,7 +162,8 @@ impl Coding {
             ScaleDtype::UE4M3 => "ue4m3 scales",
             ScaleDtype::UE8M0 => "ue8m0 scales",
         };
-        ((largest * ((high - low) / 2.0)).min(f32::MAX), name)
+        // A scale rounds up, and a level times it must stay finite.
+        ((largest * ((high - low) / 2.0)).min(f32::MAX / 4.0), name)
     }
 }
 

@@ -1,12 +1,16 @@
 //! A low-rank adapter beside a weight.
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, Reparameterization};
-use burn::tensor::{Device, Tensor, module::linear};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization};
+use burn::tensor::{Device, Int, Tensor, TensorData};
 
-use super::walk;
+use super::{stored, walk};
+use crate::tensor::float_linear;
+use crate::{Error, Result};
 
 /// PEFT's names for the two factors, each of which holds a `weight`.
 pub const FACTORS: [&str; 2] = ["lora_A", "lora_B"];
+/// The name of the eight bytes that burn-store has for `alpha`, beside the factors.
+pub const ALPHA: &str = "lora_alpha";
 /// Not `Linear`, since stores would transpose its weights.
 pub(super) const CONTAINER: &str = "Struct:Adapter";
 
@@ -31,7 +35,7 @@ impl Adapter {
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let ([a, b], dtype) =
             (self.factors.each_ref().map(|factor| factor.val().transpose()), input.dtype());
-        linear(linear(input.dequantize().cast(a.dtype()), a, None) * self.scale(), b, None)
+        float_linear(float_linear(input.dequantize().cast(a.dtype()), a) * self.scale(), b)
             .cast(dtype)
     }
 
@@ -50,6 +54,39 @@ impl Adapter {
             factor.visit(visitor);
             ["weight", name].into_iter().for_each(|name| visitor.exit_module(name, CONTAINER));
         }
+    }
+
+    fn alpha_param(&self) -> Param<Tensor<1, Int>> {
+        let bytes = self.alpha.to_le_bytes();
+        stored::lazy_bytes(ParamId::from(!self.factors[0].id.val()), bytes.len(), move || {
+            bytes.to_vec()
+        })
+    }
+
+    pub fn visit_alpha(&self, visitor: &mut impl ModuleVisitor) {
+        visitor.enter_module(ALPHA, CONTAINER);
+        visitor.visit_int(&self.alpha_param());
+        visitor.exit_module(ALPHA, CONTAINER);
+    }
+
+    pub fn map_alpha(mut self, mapper: &mut impl ModuleMapper) -> Self {
+        if let Some(Err(error)) =
+            stored::offer(mapper, ALPHA, self.alpha_param()).map(|data| self.set_alpha(&data))
+        {
+            stored::fail(mapper, &error);
+        }
+        self
+    }
+
+    pub fn set_alpha(&mut self, data: &TensorData) -> Result<()> {
+        let alpha = data
+            .as_bytes()
+            .try_into()
+            .ok()
+            .map(f64::from_le_bytes)
+            .filter(|alpha| alpha.is_finite());
+        self.alpha = alpha.ok_or_else(|| Error::Checkpoint(format!("its {ALPHA} is damaged")))?;
+        Ok(())
     }
 
     pub fn map(self, mapper: &mut impl ModuleMapper) -> Self {
@@ -112,18 +149,24 @@ impl Module for Attached {
     }
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        self.0.iter().for_each(|adapter| adapter.visit(visitor));
+        if let Some(adapter) = &self.0 {
+            adapter.visit(visitor);
+            adapter.visit_alpha(visitor);
+        }
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        Self(walk::offer(self, "", mapper).0.map(|adapter| adapter.map(mapper)))
+        Self(walk::offer(self, "", mapper).0.map(|adapter| adapter.map(mapper).map_alpha(mapper)))
     }
 }
 
 /// Refuses tensors that a load leaves unused, if an adapter is among them.
-pub fn refuse_dropped<'a>(unused: impl IntoIterator<Item = &'a String>) -> crate::Result<()> {
+pub fn refuse_dropped<'a>(unused: impl IntoIterator<Item = &'a String>) -> Result<()> {
     match unused.into_iter().find(|name| name.split('.').any(|part| part.starts_with("lora_"))) {
-        Some(name) => Err(crate::Error::Checkpoint(format!(
+        Some(name) if name.ends_with(ALPHA) => Err(Error::Checkpoint(format!(
+            "{name:?} was saved by burn-store, and would be dropped; load the file with load_quantized"
+        ))),
+        Some(name) => Err(Error::Checkpoint(format!(
             "{name:?} belongs to an adapter that the module lacks, and would be dropped; attach the adapters first"
         ))),
         None => Ok(()),

@@ -1,6 +1,7 @@
 //! Layers that start as float and can hold their weights packed.
 
 mod adapter;
+mod burn_lora;
 mod embedding;
 mod linear;
 mod mappers;
@@ -12,13 +13,13 @@ pub(crate) mod walk;
 mod weight;
 mod with_stock;
 
-pub(crate) use adapter::{Adapter, FACTORS, refuse_dropped};
+pub(crate) use adapter::{ALPHA, Adapter, FACTORS, refuse_dropped};
 pub use embedding::{QEmbedding, QEmbeddingConfig};
 pub use linear::{QLinear, QLinearConfig};
 pub(crate) use moving::moved;
 pub(crate) use role::Role;
 pub(crate) use stock::Obstacle;
-pub(crate) use stored::{AS_ROWS, HEADER, Header};
+pub(crate) use stored::{AS_ROWS, HEADER, HEADER_BYTES, Header};
 pub(crate) use weight::Weight;
 pub(crate) use with_stock::{Presented, map_with_stock};
 

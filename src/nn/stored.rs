@@ -15,9 +15,8 @@ pub const HEADER: &str = "format";
 /// What stands between a bare parameter's name and those two, if its blocks run along its own rows.
 pub const AS_ROWS: &str = "rows";
 
-const HEADER_BYTES: usize = 128;
+pub const HEADER_BYTES: usize = 128;
 const MAGIC: &str = "burn-quant";
-const VERSION: &str = "1";
 const CONTAINER: &str = "Struct:QTensor";
 
 type Bytes = Param<Tensor<1, Int>>;
@@ -26,50 +25,70 @@ type Bytes = Param<Tensor<1, Int>>;
 pub struct Header {
     pub format: Format,
     pub dims: [usize; 2],
+    pub scale: f32,
+    /// Whether an adapter's alpha is saved too. A load cannot ask for a tensor that may be absent.
+    pub has_alpha: bool,
 }
 
 impl Header {
-    fn of(packed: &QTensor) -> Self {
-        Self { format: packed.format(), dims: packed.dims() }
+    fn of(weight: &Weight, packed: &QTensor) -> Self {
+        let (format, dims, scale) = (packed.format(), packed.dims(), packed.scale());
+        Self { format, dims, scale, has_alpha: weight.adapter.is_some() }
     }
 
+    /// In version 1 wherever that can say it all, so that older releases read it.
     fn to_bytes(self) -> Vec<u8> {
-        let Self { format, dims: [rows, cols] } = self;
-        format!("{:HEADER_BYTES$}", format!("{MAGIC} {VERSION} {format} {rows} {cols}"))
-            .into_bytes()
+        let Self { format, dims: [rows, cols], scale, has_alpha } = self;
+        let text = match scale == 1.0 && !has_alpha {
+            true => format!("{MAGIC} 1 {format} {rows} {cols}"),
+            false => format!("{MAGIC} 2 {format} {rows} {cols} {scale:e} {has_alpha}"),
+        };
+        format!("{text:HEADER_BYTES$}").into_bytes()
     }
 
-    /// Reads a header that must fit `weight`.
-    pub fn parse(data: &TensorData, weight: &Weight) -> Result<Self> {
+    pub fn starts(bytes: &[u8]) -> bool {
+        bytes.starts_with(MAGIC.as_bytes())
+    }
+
+    pub fn read(bytes: &[u8]) -> Result<Self> {
         let refuse = |problem: String| Err(Error::Checkpoint(problem));
-        let text = String::from_utf8_lossy(data.as_bytes());
+        let text = String::from_utf8_lossy(bytes);
         let words: Vec<_> = text.split_ascii_whitespace().collect();
-        let (format, dims) = match words[..] {
-            [MAGIC, VERSION, format, rows, cols] => {
-                (format.parse()?, [rows, cols].map(str::parse::<usize>))
+        let [format, rows, cols, scale, has_alpha] = match words[..] {
+            [MAGIC, "1", format, rows, cols] => [format, rows, cols, "1", "false"],
+            [MAGIC, "2", format, rows, cols, scale, has_alpha] => {
+                [format, rows, cols, scale, has_alpha]
             }
-            [MAGIC, version, ..] if version != VERSION => {
+            [MAGIC, version, ..] if !["1", "2"].contains(&version) => {
                 return refuse(format!(
-                    "it has version {version:?}, and this release reads {VERSION}"
+                    "it has version {version:?}, and this release reads 1 and 2"
                 ));
             }
             _ => return refuse("the format header is damaged".to_owned()),
         };
-        let layer_dims = weight.stored_dims(format);
-        match dims {
-            [Ok(rows), Ok(cols)] if [rows, cols] == layer_dims => {
-                Ok(Self { format, dims: layer_dims })
+        match (rows.parse(), cols.parse(), scale.parse(), has_alpha.parse()) {
+            (Ok(rows), Ok(cols), Ok(scale), Ok(has_alpha)) if f32::is_finite(scale) => {
+                Ok(Self { format: format.parse()?, dims: [rows, cols], scale, has_alpha })
             }
-            [Ok(rows), Ok(cols)] => {
-                refuse(format!("its weight is {:?}, and the layer's {layer_dims:?}", [rows, cols]))
-            }
-            _ => refuse("the shape in the format header is damaged".to_owned()),
+            _ => refuse("the shape or the scale in the format header is damaged".to_owned()),
+        }
+    }
+
+    /// Reads a header that must fit `weight`.
+    pub fn parse(data: &TensorData, weight: &Weight) -> Result<Self> {
+        let header = Self::read(data.as_bytes())?;
+        match weight.stored_dims(header.format) {
+            dims if dims == header.dims => Ok(header),
+            dims => Err(Error::Checkpoint(format!(
+                "its weight is {:?}, and the layer's {dims:?}",
+                header.dims
+            ))),
         }
     }
 }
 
 /// Host bytes that are only made if someone reads them, which most mappers never do.
-fn lazy_bytes(
+pub(super) fn lazy_bytes(
     id: ParamId,
     len: usize,
     make: impl FnOnce() -> Vec<u8> + Send + Sync + 'static,
@@ -102,7 +121,7 @@ fn below(weight: &Weight, name: &str) -> String {
 
 pub(super) fn visit(weight: &Weight, visitor: &mut impl ModuleVisitor) {
     let (id, Some(packed)) = (weight.id(), &weight.stored()) else { return };
-    let header = Header::of(packed);
+    let header = Header::of(weight, packed);
     let blocks = (header.format.to_string(), blocks_param(id, header, packed));
     for (name, param) in [(HEADER.to_owned(), header_param(id, header)), blocks] {
         let name = below(weight, &name);
@@ -112,37 +131,51 @@ pub(super) fn visit(weight: &Weight, visitor: &mut impl ModuleVisitor) {
     }
 }
 
-pub(super) fn map(mut weight: Weight, mapper: &mut impl ModuleMapper) -> Weight {
-    match try_map(&weight, mapper) {
+/// Also gives whether the mapper is a load that has an adapter's alpha.
+pub(super) fn map(mut weight: Weight, mapper: &mut impl ModuleMapper) -> (Weight, bool) {
+    let mut has_alpha = false;
+    match try_map(&weight, mapper, &mut has_alpha) {
         Ok(None) => {}
         Ok(Some(loaded)) => weight.set_stored(&loaded),
-        Err(error) => {
-            // `map` has no error to return, and a panic would abort inside burn-store. Asking for
-            // a tensor named after the cause fails the load with that cause in its message.
-            offer(mapper, &format!("<{error}>"), lazy_bytes(weight.id(), 0, Vec::new));
-        }
+        Err(error) => fail(mapper, &error),
     }
-    weight
+    (weight, has_alpha)
 }
 
-fn try_map(weight: &Weight, mapper: &mut impl ModuleMapper) -> Result<Option<QTensor>> {
+/// `map` has no error to return, and a panic would abort inside burn-store. Asking for a tensor
+/// named after the cause fails the load with that cause in its message.
+pub(super) fn fail(mapper: &mut impl ModuleMapper, error: &Error) {
+    offer(mapper, &format!("<{error}>"), lazy_bytes(ParamId::new(), 0, Vec::new));
+}
+
+fn try_map(
+    weight: &Weight,
+    mapper: &mut impl ModuleMapper,
+    has_alpha: &mut bool,
+) -> Result<Option<QTensor>> {
     let (id, Some(packed)) = (weight.id(), &weight.stored()) else { return Ok(None) };
-    let own = Header::of(packed);
+    let own = Header { has_alpha: false, ..Header::of(weight, packed) };
     let header = match offer(mapper, &below(weight, HEADER), header_param(id, own)) {
         Some(data) => Header::parse(&data, weight)?,
         None => own,
     };
+    *has_alpha = header.has_alpha;
     let name = below(weight, &header.format.to_string());
     let blocks = offer(mapper, &name, blocks_param(id, header, packed));
     blocks
         .map(|data| {
-            QTensor::from_bytes(data.as_bytes(), header.dims, header.format, &packed.device())
+            QTensor::from_bytes(data.as_bytes(), header.dims, header.format, &packed.device())?
+                .with_scale(header.scale)
         })
         .transpose()
 }
 
 /// The parameter's bytes, if the mapper touched or replaced it.
-fn offer(mapper: &mut impl ModuleMapper, name: &str, param: Bytes) -> Option<TensorData> {
+pub(super) fn offer(
+    mapper: &mut impl ModuleMapper,
+    name: &str,
+    param: Bytes,
+) -> Option<TensorData> {
     mapper.enter_module(name, CONTAINER);
     let param = mapper.map_int(param);
     mapper.exit_module(name, CONTAINER);

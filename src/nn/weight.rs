@@ -1,12 +1,12 @@
 //! A layer's weight, float or packed.
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::{DType, Device, Tensor, module::linear};
+use burn::tensor::{DType, Device, Tensor};
 
 use super::stock::{Obstacle, Stock};
-use super::{Adapter, Role, stored, walk};
+use super::{Adapter, Role, burn_lora, stored, walk};
 use crate::device::group_of;
-use crate::tensor::check_last_axis;
+use crate::tensor::{check_last_axis, float_linear};
 use crate::{Compute, Format, QTensor, Result};
 
 #[derive(Clone, Debug)]
@@ -187,7 +187,6 @@ impl Weight {
 
     /// Takes the memory of a weight of the same shape.
     pub fn share(&mut self, other: &Self) {
-        self.compute = other.compute;
         match other.packed() {
             Some(packed) => self.set_packed(packed.clone()),
             None => self.set_float(other.to_float().detach()),
@@ -257,7 +256,7 @@ impl Weight {
         let dtype = input.dtype();
         let common =
             if dtype == weight.dtype() || dtype == DType::F64 { dtype } else { DType::F32 };
-        Ok(linear(input.cast(common), weight.cast(common), None).cast(dtype))
+        Ok(float_linear(input.cast(common), weight.cast(common)).cast(dtype))
     }
 
     fn map_values(
@@ -327,6 +326,9 @@ impl Module for Weight {
         visitor.exit_module("weight", self.container());
         if let Some(adapter) = &self.adapter {
             adapter.visit(visitor);
+            if self.packed().is_some() {
+                adapter.visit_alpha(visitor);
+            }
         }
     }
 
@@ -334,13 +336,23 @@ impl Module for Weight {
         let weight = walk::offer(self, "weight", mapper);
         let container = weight.container();
         mapper.enter_module("weight", container);
-        let weight = match weight.values {
-            Values::Float(param) => {
-                Self { values: Values::Float(Module::map(param, mapper)), ..weight }.adopt()
+        let (weight, has_alpha) = match weight.values {
+            Values::Float(param) => (
+                Self { values: Values::Float(Module::map(param, mapper)), ..weight }.adopt(),
+                false,
+            ),
+            Values::Packed(..) if burn_lora::is_applying::<M>() => {
+                let adapter = burn_lora::adapter_for(&weight, mapper).or(weight.adapter.clone());
+                mapper.exit_module("weight", container);
+                return Self { adapter, ..weight };
             }
             Values::Packed(..) => stored::map(weight, mapper),
         };
         mapper.exit_module("weight", container);
-        Self { adapter: weight.adapter.map(|adapter| adapter.map(mapper)), ..weight }
+        let adapter = weight.adapter.map(|adapter| adapter.map(mapper));
+        Self {
+            adapter: adapter.map(|one| if has_alpha { one.map_alpha(mapper) } else { one }),
+            ..weight
+        }
     }
 }

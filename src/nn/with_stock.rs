@@ -183,7 +183,7 @@ impl<M: ModuleMapper> ModuleMapper for Mapper<'_, M> {
 
         let mut weight = beside!(self, offer(weight, name, self.inner));
         let param = if self.as_stored && weight.packed().is_some() {
-            weight = stored::map(weight, self.inner);
+            weight = stored::map(weight, self.inner).0;
             weight.update(param)
         } else {
             self.inner.map_float(weight.update(param))
@@ -205,7 +205,7 @@ impl<M: ModuleMapper> ModuleMapper for Mapper<'_, M> {
     }
 
     fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
-        self.inner.map_int(param)
+        if self.trail.is_hidden() { param } else { self.inner.map_int(param) }
     }
 
     fn map_bool<const D: usize>(
@@ -223,7 +223,7 @@ impl<M: ModuleMapper> ModuleMapper for Mapper<'_, M> {
 struct Visitor<'a, V> {
     inner: &'a mut V,
     trail: Trail,
-    /// The stock ones, by the names of their parameters.
+    /// The stock ones and the float ones, by the names of their parameters.
     weights: HashMap<String, Weight>,
 }
 
@@ -243,13 +243,18 @@ impl<V: ModuleVisitor> ModuleVisitor for Visitor<'_, V> {
             None if self.trail.is_hidden() => {}
             None => self.inner.visit_float(param),
         }
-        if let Some(adapter) = weight.and_then(|weight| weight.adapter.as_ref()) {
-            beside!(self, adapter.visit(self.inner));
+        if let Some(weight @ Weight { adapter: Some(adapter), .. }) = weight {
+            if weight.is_stock() {
+                beside!(self, adapter.visit(self.inner));
+            }
+            beside!(self, adapter.visit_alpha(self.inner));
         }
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.inner.visit_int(param);
+        if !self.trail.is_hidden() {
+            self.inner.visit_int(param);
+        }
     }
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
@@ -291,8 +296,12 @@ impl<M: Module> Module for Presented<M> {
     }
 
     fn visit<V: ModuleVisitor>(&self, inner: &mut V) {
-        let stock = self.0.weights().into_iter().filter(|(_, weight)| weight.is_stock());
-        let weights = stock.map(|(path, weight)| (weight.name(&path), weight)).collect();
+        let shown = self
+            .0
+            .weights()
+            .into_iter()
+            .filter(|(_, weight)| weight.is_stock() || weight.packed().is_none());
+        let weights = shown.map(|(path, weight)| (weight.name(&path), weight)).collect();
         self.0.visit(&mut Visitor { inner, trail: Trail::default(), weights });
     }
 

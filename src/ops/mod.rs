@@ -8,6 +8,7 @@ mod cube;
 mod flex;
 mod fp8;
 mod range;
+mod scale;
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
@@ -21,6 +22,7 @@ pub(crate) use cube::check_buffer;
 pub(crate) use flex::{as_f32, checked_indices, float_tensor, host_tensor};
 pub(crate) use fp8::rounded_to_fp8;
 pub(crate) use range::largest_finite;
+pub(crate) use scale::{scaled, scaled_product};
 
 /// What to decode for each value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -85,7 +85,7 @@ impl Policy {
             };
             Ok(rows.without_autodiff().to_device(&Device::flex()))
         };
-        Ok(Report { layers: self.choose(&layers, Destination::Memory, [0, 0], &sample)? })
+        Ok(Report::of(self.choose(&layers, Destination::Memory, [0, 0], &sample)?))
     }
 }
 

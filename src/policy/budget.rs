@@ -3,6 +3,8 @@
 //! A layer's harm is taken as its relative squared error times its number of weights. No text is
 //! needed for that, and nothing of a model but its weights.
 
+use std::collections::BinaryHeap;
+
 use burn::tensor::Tensor;
 
 use super::{Choice, Destination, Layer, relative_error};
@@ -83,23 +85,26 @@ pub fn spend(
         )));
     };
 
-    loop {
-        let upgrades = markets.iter().enumerate().flat_map(|(market, (_, offers, taken))| {
-            let better = offers.iter().filter(move |offer| {
-                offer.harm < taken.harm && offer.bytes <= left.saturating_add(taken.bytes)
-            });
-            better.map(move |offer| {
-                (
-                    (taken.harm - offer.harm)
-                        / offer.bytes.saturating_sub(taken.bytes).max(1) as f64,
-                    market,
-                    *offer,
-                )
-            })
+    // The bytes left only shrink, so a market's best upgrade is at most the one that it has queued.
+    let best = |market: usize, (_, offers, taken): &(_, Vec<Offer>, Offer), left: usize| {
+        let better = offers.iter().enumerate().filter(|(_, offer)| {
+            offer.harm < taken.harm && offer.bytes <= left.saturating_add(taken.bytes)
         });
-        let Some((_, market, offer)) = upgrades.max_by(|a, b| a.0.total_cmp(&b.0)) else { break };
-        left = left.saturating_add(markets[market].2.bytes) - offer.bytes;
-        markets[market].2 = offer;
+        let gain = |offer: &Offer| {
+            (taken.harm - offer.harm) / offer.bytes.saturating_sub(taken.bytes).max(1) as f64
+        };
+        // Positive floats are in the order of their bits.
+        better.map(|(index, offer)| (gain(offer).to_bits(), market, index)).max()
+    };
+    let mut queue: BinaryHeap<_> =
+        markets.iter().enumerate().filter_map(|(market, one)| best(market, one, left)).collect();
+    while let Some(upgrade @ (_, market, index)) = queue.pop() {
+        if best(market, &markets[market], left) == Some(upgrade) {
+            let (_, offers, taken) = &mut markets[market];
+            left = left.saturating_add(taken.bytes) - offers[index].bytes;
+            *taken = offers[index];
+        }
+        queue.extend(best(market, &markets[market], left));
     }
     Ok(markets.into_iter().map(|(index, _, taken)| (index, taken.format)).collect())
 }

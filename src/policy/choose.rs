@@ -96,12 +96,13 @@ impl Policy {
         fn place(layer: &Layer) -> Option<(&str, usize)> {
             place_in_stack(&layer.path).filter(|_| layer.fixed.is_none())
         }
-        let mut stacks: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-        for (stack, index) in layers.iter().filter_map(place) {
-            stacks.entry(stack).or_default().insert(index);
+        let mut stacks: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (stack, index) in layers.iter().filter_map(place).collect::<BTreeSet<_>>() {
+            stacks.entry(stack).or_default().push(index);
         }
         let kept = |(stack, index)| {
-            let (len, rank) = (stacks[stack].len(), stacks[stack].range(..index).count());
+            let (len, rank) =
+                (stacks[stack].len(), stacks[stack].partition_point(|&other| other < index));
             len > first.saturating_add(last) && (rank < first || rank >= len - last)
         };
         layers.iter().map(|layer| place(layer).is_some_and(kept)).collect()

@@ -23,16 +23,17 @@ pub enum DeviceClass {
 pub struct Capabilities {
     /// Its kind.
     pub class: DeviceClass,
-    /// Whether it has matrix units for FP8.
+    /// Whether it has matrix units for FP8 that this crate's kernels use. So far none does.
     pub fp8_matrix: bool,
 }
 
 impl DeviceClass {
     /// The class of a card, from its name as the driver gives it.
     pub fn of_card(name: &str) -> Self {
-        const MODELS: [&str; 18] = [
-            "V100", "T4", "A10", "A30", "A40", "A100", "A800", "L4", "L40", "L40S", "H20", "H100",
-            "H200", "H800", "GH200", "B200", "B300", "GB200",
+        const MODELS: &[&str] = &[
+            "P100", "V100", "V100S", "T4", "T4G", "A2", "A10", "A10G", "A16", "A30", "A40", "A100",
+            "A800", "L2", "L4", "L20", "L40", "L40S", "H20", "H100", "H200", "H800", "GH200",
+            "B100", "B200", "B300", "GB200", "GB300",
         ];
         let known = |word: &str| MODELS.contains(&word) || word.eq_ignore_ascii_case("Instinct");
         if name.split(|c: char| !c.is_ascii_alphanumeric()).any(known) {
@@ -56,16 +57,9 @@ impl Capabilities {
         if let burn::backend::DispatchDevice::Cube(device) =
             crate::device::member_of(device).without_autodiff().as_dispatch()
         {
-            use cubecl::ir::{ElemType, FloatKind};
-            let client = device.client();
-            let (identity, matmul) =
-                (&client.properties().identity, &client.properties().features.matmul);
-            let fp8 = matmul
-                .cmma
-                .iter()
-                .chain(&matmul.mma)
-                .any(|unit| unit.a_type == ElemType::Float(FloatKind::E4M3));
-            return Self::new(DeviceClass::of_card(&identity.name), fp8);
+            let class = DeviceClass::of_card(&device.client().properties().identity.name);
+            // No kernel uses FP8 matrix units, and without them `fp8_dynamic` is the slowest mode.
+            return Self::new(class, false);
         }
         Self::new(DeviceClass::Cpu, false)
     }

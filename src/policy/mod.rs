@@ -5,12 +5,12 @@ mod budget;
 mod choose;
 mod device;
 mod file;
-mod load;
 mod mode;
 mod module;
 mod pattern;
 mod probe;
 mod report;
+mod store;
 
 use serde::Deserialize;
 

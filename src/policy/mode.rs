@@ -30,9 +30,12 @@ pub enum Mode {
     Fp8Dynamic,
     /// `nvfp4`: E2M1 weights with an E4M3 scale for each 16 inputs, under an f32 scale.
     Nvfp4,
-    /// A format, which leaves each layer's [`Compute`] as it is.
+    /// A format, which leaves each layer's [`Compute`] as it is. One that has the name of a mode
+    /// is spelt `format:NVFP4` or `format:FP8`.
     Format(Format),
 }
+
+const AS_FORMAT: &str = "format:";
 
 const NAMES: [(&str, Mode); 8] = [
     ("none", Mode::None),
@@ -82,7 +85,8 @@ impl From<Format> for Mode {
 impl fmt::Display for Mode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Format(format) => format.fmt(f),
+            Self::Format(format) if format.to_string().parse() == Ok(*self) => format.fmt(f),
+            Self::Format(format) => f.pad(&format!("{AS_FORMAT}{format}")),
             named => {
                 f.pad(NAMES.iter().find(|(_, mode)| mode == named).map_or("", |(name, _)| name))
             }
@@ -99,12 +103,17 @@ impl FromStr for Mode {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let formats = Format::GGUF.iter().map(|&format| (format.to_string(), Self::Format(format)));
-        let mut known =
-            NAMES.into_iter().map(|(name, mode)| (name.to_owned(), mode)).chain(formats);
-        match known.find(|(known, _)| bare(known) == bare(name)) {
+        let whole = bare(name);
+        let (wanted, names) =
+            whole.strip_prefix(AS_FORMAT).map_or((&*whole, &NAMES[..]), |format| (format, &[]));
+        let formats = Format::GGUF
+            .iter()
+            .chain(Format::OUTSIDE_GGUF)
+            .map(|&format| (format.to_string(), Self::Format(format)));
+        let mut known = names.iter().map(|&(name, mode)| (name.to_owned(), mode)).chain(formats);
+        match known.find(|(known, _)| bare(known) == wanted) {
             Some((_, mode)) => Ok(mode),
-            None => bare(name).parse().map(Self::Format).map_err(|error| match error {
+            None => wanted.parse().map(Self::Format).map_err(|error| match error {
                 Error::UnknownFormat { .. } => Error::UnknownMode { name: name.to_owned() },
                 other => other,
             }),

@@ -1,13 +1,13 @@
 //! Quantizes and loads whole modules.
 
 use burn::module::Module;
-use burn::store::{ApplyResult, ModuleSnapshot, ModuleStore};
+use burn::store::{ApplyResult, ModuleStore};
 use burn::tensor::Device;
 
-use super::{Policy, Protection, Report, load};
+use super::{Policy, Protection, Report, store};
+use crate::nn::moved;
 use crate::nn::walk::{Weights, edit_weights};
-use crate::nn::{Presented, moved};
-use crate::{Compute, Error, Format, Result};
+use crate::{Compute, Format, Result};
 
 /// Calls that act on the layers of a module. Every Burn module has them.
 ///
@@ -79,7 +79,7 @@ pub trait QuantizeModule: Module {
     ///
     /// # Errors
     ///
-    /// If the store fails.
+    /// If a parameter holds a NaN or an infinity, or the store fails.
     fn save_quantized(&self, store: &mut impl ModuleStore) -> Result<()>;
 
     /// Moves the module as Burn's `fork` does, keeping the codes of every layer that `device` can
@@ -110,13 +110,13 @@ impl<M: Module> QuantizeModule for M {
     }
 
     fn load_quantized(&mut self, store: &mut impl ModuleStore) -> Result<ApplyResult> {
-        let (loaded, result) = load::load(self, store)?;
+        let (loaded, result) = store::load(self, store)?;
         *self = loaded;
         Ok(result)
     }
 
     fn save_quantized(&self, store: &mut impl ModuleStore) -> Result<()> {
-        Presented(self.clone()).save_into(store).map_err(|cause| Error::Save(cause.to_string()))
+        store::save(self, store)
     }
 
     fn move_quantized(&mut self, device: &Device) -> Result<()> {

@@ -10,6 +10,9 @@ use crate::{Compute, Format};
 pub struct Report {
     /// The layers, in the module's or the file's order.
     pub layers: Vec<LayerReport>,
+    /// Why the program that a written file is meant for cannot open it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 /// What became of one layer's weight.
@@ -62,7 +65,12 @@ pub enum Kept {
     Device,
     /// It is a parameter of no layer, with more axes than a matrix.
     NotAMatrix,
+    /// The program that runs such files, llama.cpp or transformers, needs it as it is.
+    Runtime,
 }
+
+/// A longer name pushes its own row aside, and not the whole table.
+const WIDEST_COLUMN: usize = 100;
 
 impl fmt::Display for Kept {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -77,11 +85,16 @@ impl fmt::Display for Kept {
             Self::NoMode => "no mode applies",
             Self::Device => "a stock layer; make the model on burn_quant::device() to pack it",
             Self::NotAMatrix => "not a matrix",
+            Self::Runtime => "the file's runtime needs it as it is",
         })
     }
 }
 
 impl Report {
+    pub(crate) fn of(layers: Vec<LayerReport>) -> Self {
+        Self { layers, warnings: Vec::new() }
+    }
+
     /// The bytes that the weights took.
     pub fn bytes_before(&self) -> usize {
         self.layers.iter().map(|layer| layer.bytes_before).sum()
@@ -134,8 +147,12 @@ impl fmt::Display for Report {
             String::new(),
             String::new(),
         ]);
-        let [a, b] = [0, 1]
-            .map(|column| rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max));
+        let [a, b] = [0, 1].map(|column| {
+            rows.iter()
+                .map(|row| row[column].chars().count())
+                .fold(0, usize::max)
+                .min(WIDEST_COLUMN)
+        });
         let line = |[path, format, before, after, error, notes]: &[String; 6]| {
             format!("{path:a$}  {format:b$} {before:>12} {after:>12} {error:>8}  {notes}")
                 .trim_end()

@@ -40,7 +40,7 @@ impl<const D: usize> QTensor<D> {
     }
 
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        (&self.layout, self.device()) == (&other.layout, other.device())
+        (&self.layout, self.scale, self.device()) == (&other.layout, other.scale, other.device())
             && self.to_bytes() == other.to_bytes()
     }
 
@@ -50,6 +50,7 @@ impl<const D: usize> QTensor<D> {
             words: Tensor::empty([0], (&member_of(device), DType::U32)),
             layout: Layout::new(format, &dims)?,
             dims,
+            scale: 1.0,
             group: group_of(device),
         })
     }

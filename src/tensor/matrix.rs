@@ -6,7 +6,7 @@ use burn::tensor::{DType, Device, Int, Tensor, module::linear};
 use super::QTensor;
 use crate::device::{from_member, to_member};
 use crate::format::Product;
-use crate::ops::{PackedOps, Part, rounded_to_fp8};
+use crate::ops::{PackedOps, Part, rounded_to_fp8, scaled, scaled_product};
 use crate::{Compute, Error, Result};
 
 impl QTensor<2> {
@@ -30,8 +30,13 @@ impl QTensor<2> {
         let (device, input) = (input.device(), to_member(input));
         let input = if compute == Compute::Fp8 { rounded_to_fp8(input)? } else { input };
         let (input, words) = (input.into_dispatch(), self.words.clone().into_dispatch());
-        let output =
-            Dispatch::packed_matmul(input, words, self.layout.clone(), Product::forward(compute));
+        let output = scaled_product(
+            self.scale,
+            input,
+            words,
+            self.layout.clone(),
+            Product::forward(compute),
+        );
         Ok(from_member(Tensor::from_dispatch(output), &device))
     }
 
@@ -46,7 +51,9 @@ impl QTensor<2> {
         let (words, dtype) =
             (self.words.clone().into_dispatch(), self.device().settings().float_dtype);
         let indices = indices.to_device(&self.words.device()).into_dispatch();
-        let rows = Dispatch::packed_rows(words, self.layout.clone(), indices, Part::Values(dtype));
+        let rows = scaled(self.scale, dtype, |dtype| {
+            Dispatch::packed_rows(words, self.layout.clone(), indices, Part::Values(dtype))
+        });
         Ok(from_member(Tensor::from_dispatch(rows), &self.device()))
     }
 
@@ -58,6 +65,16 @@ impl QTensor<2> {
             ))),
         }
     }
+}
+
+/// Burn's `linear`, kept from Flex's batched product, which reads past the end of an empty operand.
+pub(crate) fn float_linear<const D: usize>(input: Tensor<D>, weight: Tensor<2>) -> Tensor<D> {
+    let mut dims = input.dims();
+    if !dims.contains(&0) && !weight.dims().contains(&0) {
+        return linear(input, weight, None);
+    }
+    dims[D - 1] = weight.dims()[1];
+    Tensor::zeros(dims, (&input.device(), input.dtype()))
 }
 
 pub(crate) fn check_last_axis(

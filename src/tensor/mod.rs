@@ -15,10 +15,10 @@ use burn_flex::FlexTensor;
 use crate::cpu::{self, AnyIsa};
 use crate::device::{check_kernels, from_member, group_of, member_of, to_member};
 use crate::format::Layout;
-use crate::ops::{PackedOps, Part, as_f32, packed_words};
-use crate::{Format, Result};
+use crate::ops::{PackedOps, Part, as_f32, packed_words, scaled};
+use crate::{Error, Format, Result};
 
-pub(crate) use matrix::{check_indices, check_last_axis};
+pub(crate) use matrix::{check_indices, check_last_axis, float_linear};
 
 /// A tensor whose values stay packed in a [`Format`].
 ///
@@ -44,6 +44,7 @@ pub struct QTensor<const D: usize = 2> {
     words: Tensor<1, Int>,
     layout: Layout,
     dims: [usize; D],
+    scale: f32,
     /// The device, if it is one of [`crate::device`]'s kind.
     group: Option<GroupDevice>,
 }
@@ -67,7 +68,7 @@ impl<const D: usize> QTensor<D> {
         {
             let words = Dispatch::packed_encode(tensor.into_dispatch(), grid.clone(), false);
             let words = Tensor::from_dispatch(words);
-            return Ok(Self { words, layout, dims, group: None }.moved_to(&device));
+            return Ok(Self { words, layout, dims, scale: 1.0, group: None }.moved_to(&device));
         }
         let matrix = to_host(with_dims(tensor, layout.matrix()));
         // A few rows at a time, so that a half-precision or transposed tensor is never copied whole.
@@ -88,11 +89,10 @@ impl<const D: usize> QTensor<D> {
 
     /// The values, in the given float type.
     pub fn dequantize_as(&self, dtype: FloatDType) -> Tensor<D> {
-        let values = Dispatch::packed_decode(
-            self.words.clone().into_dispatch(),
-            self.layout.clone(),
-            Part::Values(dtype),
-        );
+        let (words, layout) = (self.words.clone().into_dispatch(), self.layout.clone());
+        let values = scaled(self.scale, dtype, |dtype| {
+            Dispatch::packed_decode(words, layout, Part::Values(dtype))
+        });
         let values = Tensor::from_dispatch(Dispatch::float_reshape(values, self.dims.into()));
         from_member(values, &self.device())
     }
@@ -105,6 +105,25 @@ impl<const D: usize> QTensor<D> {
     /// How the values are stored.
     pub fn format(&self) -> Format {
         self.layout.format()
+    }
+
+    /// What the values of its blocks are multiplied by. It is 1 unless [`QTensor::with_scale`] or
+    /// a GGUF file's `NAME.scale` has set it.
+    pub fn scale(&self) -> f32 {
+        self.scale
+    }
+
+    /// The same blocks under a scale for the whole tensor, which [`QTensor::to_bytes`] leaves out.
+    ///
+    /// # Errors
+    ///
+    /// If the scale is not finite, or the format is not one of GGUF's.
+    pub fn with_scale(self, scale: f32) -> Result<Self> {
+        if !scale.is_finite() || scale != 1.0 && self.format().gguf_id().is_none() {
+            let problem = format!("a tensor in {} cannot have the scale {scale}", self.format());
+            return Err(Error::InvalidData(problem));
+        }
+        Ok(Self { scale, ..self })
     }
 
     /// The memory that the values take on their device, scales and padding included.
@@ -142,7 +161,7 @@ impl<const D: usize> QTensor<D> {
         dims: [usize; D],
         device: &Device,
     ) -> Self {
-        Self { words: Tensor::from_primitive::<Flex>(words), layout, dims, group: None }
+        Self { words: Tensor::from_primitive::<Flex>(words), layout, dims, scale: 1.0, group: None }
             .moved_to(device)
     }
 
@@ -152,10 +171,10 @@ impl<const D: usize> QTensor<D> {
         Self { words, group: group_of(device), ..self }
     }
 
-    /// The buffer and its layout, if it is on `device`, that is the CPU, and autodiff is off.
+    /// The buffer and its layout, if they are all of it, on `device`, which is the CPU without autodiff.
     pub(crate) fn on_host(&self, device: &Device) -> Option<(FlexTensor, &Layout)> {
         let words = self.words.clone().try_into_primitive::<Flex>().ok()?;
-        (self.device() == *device).then_some((words, &self.layout))
+        (self.device() == *device && self.scale == 1.0).then_some((words, &self.layout))
     }
 
     pub(crate) fn map_words(self, map: impl FnOnce(Tensor<1, Int>) -> Tensor<1, Int>) -> Self {

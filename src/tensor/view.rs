@@ -32,7 +32,7 @@ impl QTensor<2> {
     ) -> Tensor<D> {
         let words = self.words.clone().without_autodiff().into_dispatch();
         let mut view = View::new(words, self.layout.clone(), dtype, compute);
-        (view.transposed, view.shape) = (transposed, dims.into());
+        (view.transposed, view.shape, view.scale) = (transposed, dims.into(), self.scale);
         from_view(view, &self.device())
     }
 
@@ -41,8 +41,8 @@ impl QTensor<2> {
         let view = to_view(tensor).filter(View::is_bare)?;
         view.matrix().filter(|matrix| matrix[0] == view.shape[0])?;
         let (words, dims) = (Tensor::from_dispatch(view.words), view.layout.matrix());
-        let matrix =
-            Self { words, layout: view.layout, dims, group: None }.moved_to(&tensor.device());
+        let matrix = Self { words, layout: view.layout, dims, scale: view.scale, group: None }
+            .moved_to(&tensor.device());
         Some(Parts { matrix, transposed: view.transposed, compute: view.compute })
     }
 }

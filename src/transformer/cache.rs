@@ -8,9 +8,13 @@ use crate::cpu::AnyIsa;
 use crate::cpu::attention::{self, History, Number};
 use crate::device::{from_host, on_host};
 use crate::ops::as_f32;
-use crate::{Error, Result};
+use crate::{Error, Format, Result};
 
-/// How a [`KvCache`] stores keys and values on the CPU. Elsewhere they are f16, if the device has it.
+const LARGEST: f32 = f16::MAX.to_f32_const();
+
+/// How a [`KvCache`] stores keys and values on the CPU.
+///
+/// A GPU stores f16 if it has that, and clamps them to its range. Under autodiff they keep their type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(non_camel_case_types)]
 #[non_exhaustive]
@@ -20,6 +24,17 @@ pub enum KvFormat {
     F16,
     /// Eight bits, with an f16 scale for each 32 values of a head.
     Q8_0,
+}
+
+impl KvFormat {
+    /// Refuses a finite value that would be stored as an infinity.
+    fn check(self, values: &[f32], shape: &[usize]) -> Result<()> {
+        let format = if self == Self::F16 { Format::F16 } else { Format::Q8_0 };
+        match format.check_values(values, 0, shape) {
+            Err(error @ Error::TooLarge { .. }) => Err(error.in_tensor("keys or values")),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// The keys and values of one attention layer, and causal attention over them.
@@ -84,8 +99,8 @@ impl KvCache {
     ///
     /// # Errors
     ///
-    /// If the shapes do not fit each other or the earlier tokens, the device has changed, or the
-    /// cache is full. The cache is then unchanged.
+    /// If the shapes do not fit each other or the earlier tokens, the device has changed, the cache
+    /// is full, or on the CPU a key or value is beyond its format's range. The cache is then unchanged.
     pub fn attend(
         &mut self,
         query: Tensor<4>,
@@ -128,13 +143,16 @@ impl KvCache {
             }
             _ => None,
         };
+        let values = on_cpu.as_ref().map(|all| all.each_ref().map(as_f32));
+        for values in values.iter().flat_map(|all| &all[1..]) {
+            self.format.check(values, &[batch, tokens, kv_heads, size])?;
+        }
         let fresh = || match self.format {
             _ if on_cpu.is_none() => Stored::Tensors([&key, &value].map(Tensor::clone).into()),
             KvFormat::F16 => Stored::F16(vec![History::new(size); batch * kv_heads]),
             KvFormat::Q8_0 => Stored::Q8_0(vec![History::new(size); batch * kv_heads]),
         };
         let (_, stored) = self.stored.get_or_insert_with(|| (shape, fresh()));
-        let values = on_cpu.as_ref().map(|all| all.each_ref().map(as_f32));
         let by_token = |out| from_host(out, [batch, tokens, heads, size], &query).swap_dims(1, 2);
         let mixed = match (stored, &values) {
             (Stored::F16(histories), Some([q, k, v])) => {
@@ -222,7 +240,13 @@ impl Window {
     ) -> Tensor<4> {
         let (dims @ [batch, heads, tokens, size], dtype) = (query.dims(), query.dtype());
         let new = new.map(|one| {
-            if one.device().supports_dtype(DType::F16) { one.cast(DType::F16) } else { one }
+            // A cast would round the gradients too.
+            match one.device().supports_dtype(DType::F16) && !one.device().is_autodiff() {
+                true if one.dtype() != DType::F16 => {
+                    one.cast(DType::F32).clamp(-LARGEST, LARGEST).cast(DType::F16)
+                }
+                _ => one,
+            }
         });
         let [key, value] = match self.before {
             0 => new,

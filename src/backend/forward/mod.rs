@@ -69,6 +69,9 @@ macro_rules! forward {
 pub(crate) use forward;
 
 macro_rules! call {
+    (float_matmul $args:tt) => {
+        super::matmul::float_matmul::<B> $args
+    };
     ($name:ident $args:tt) => {
         B::$name $args
     };

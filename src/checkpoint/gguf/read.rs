@@ -118,7 +118,7 @@ impl Reader<'_> {
         let stored = types()
             .find(|known| known.0 == id)
             .map_or_else(|| Stored::Unknown(format!("GGUF type {id}")), |known| known.1);
-        let entry = Entry { name, shape, stored };
+        let entry = Entry::new(name, shape, stored);
         entry.check_shape().map_err(|error| self.file.refuse(error))?;
         check_rows(&entry).map_err(|problem| self.file.refuse(problem))?;
         Ok((entry, offset))

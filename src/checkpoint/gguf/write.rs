@@ -14,7 +14,7 @@ pub fn header(metadata: &Metadata, entries: &[Entry]) -> Result<(Vec<u8>, Vec<u6
         out.value(value);
     }
     let (alignment, mut offsets, mut end) = (alignment(metadata)?, Vec::new(), 0);
-    for entry @ Entry { name, shape, stored } in entries {
+    for entry @ Entry { name, shape, stored, .. } in entries {
         let id = types().find(|known| known.1 == *stored).filter(|_| shape.len() <= MAX_RANK);
         let ((id, _), bytes) = id.zip(entry.bytes()).ok_or_else(|| {
             format!("GGUF cannot hold tensor {name:?}, which is {stored} of shape {shape:?}")

@@ -147,7 +147,7 @@ fn one_corrupted_block_of_one_row_is_caught() {
         // A block in the middle of the row, or a run of floats, takes the bytes of the one above it.
         let block = match weight.layout {
             Layout::Tiled(tiles) => tiles.format.block_bytes(),
-            Layout::Coded(coded) => coded.format.spec().bytes,
+            Layout::Coded(coded) if coded.format.spec().block > 1 => coded.format.spec().bytes,
             _ => 32,
         };
         let row_bytes = if let Layout::Scaled(scaled) = weight.layout {

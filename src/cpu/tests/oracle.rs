@@ -119,6 +119,12 @@ impl Matrix {
                     *stored = C::pack(&block);
                 }
             }),
+            Layout::Coded(coded) if coded.format.spec().block == 1 => {
+                let spec = coded.format.spec();
+                file.iter_mut()
+                    .filter(|byte| !spec.is_finite(&[**byte]))
+                    .for_each(|byte| *byte = 1);
+            }
             Layout::Coded(coded) => {
                 let spec = coded.format.spec();
                 // The top nibble of an f16 holds its sign and the top of its exponent.

@@ -6,7 +6,6 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use burn_quant::checkpoint::{Array, Metadata, Value};
 use serde_json::{from_value, json};
 use tokenizers::models::bpe::{BPE, Vocab};
-use tokenizers::normalizers::NFC;
 use tokenizers::processors::template::TemplateProcessing;
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
@@ -168,9 +167,6 @@ fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Result<Tokenizer> {
     tokenizer.with_pre_tokenizer(Some(from_value::<PreTokenizerWrapper>(
         json!({ "type": "Sequence", "pretokenizers": steps }),
     )?));
-    if flag(metadata, "normalizer.nfc") == Some(true) {
-        tokenizer.with_normalizer(Some(NFC)).map_err(Error::msg)?;
-    }
     tokenizer.with_decoder(Some(from_value::<DecoderWrapper>(bytes(true))?));
     Ok(tokenizer)
 }

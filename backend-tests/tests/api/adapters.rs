@@ -150,6 +150,57 @@ fn adapters_are_never_dropped_in_silence() {
 }
 
 #[test]
+fn burn_store_restores_alpha() {
+    for packs in [true, false] {
+        let with_alpha = |alpha| {
+            let (mut model, mut config) =
+                (if packs { packed_model() } else { Model::new() }, AdapterConfig::new("", 2));
+            config.alpha = alpha;
+            model.attach_adapters(&config).unwrap();
+            model
+        };
+        let model = crate::support::with_factors_set(with_alpha(32.0));
+        let (mut store, mut loaded) = (BurnpackStore::from_bytes(None), with_alpha(8.0));
+        model.save_quantized(&mut store).unwrap();
+        loaded.load_quantized(&mut store).unwrap();
+        assert_eq!(values(loaded.run()), values(model.run()));
+        if packs {
+            let (mut store, mut loaded) = (BurnpackStore::from_bytes(None), with_alpha(8.0));
+            model.save_into(&mut store).unwrap();
+            loaded.load_from(&mut store).unwrap();
+            assert_eq!(values(loaded.run()), values(model.run()));
+            assert_eq!(
+                values(with_alpha(8.0).load_record(model.clone().into_record()).run()),
+                values(model.run())
+            );
+        }
+    }
+}
+
+#[test]
+fn burns_apply_lora_gives_packed_layers_adapters_that_train() {
+    let layers = packed_model().layers.train().apply_lora(burn::module::Lora::new(4, 8.0));
+    let output =
+        layers.iter().fold(Tensor::from_inner(uneven([3, 64], 1)), |x, layer| layer.forward(x));
+    assert_eq!(GradientsParams::from_grads(output.sum().backward(), &layers).len(), 4);
+    assert_eq!(layers[0].format(), Some(Format::NF4));
+}
+
+#[test]
+#[should_panic(expected = "attach_adapters")]
+fn burns_apply_lora_on_a_packed_table_says_what_to_call() {
+    let _ = packed_model().table.apply_lora(burn::module::Lora::new(4, 8.0));
+}
+
+#[test]
+fn a_rank_beyond_the_memory_is_refused() {
+    assert_refused(
+        Model::new().attach_adapters(&AdapterConfig::new("", 1 << 50)),
+        &["rank", "bytes"],
+    );
+}
+
+#[test]
 fn a_forward_pass_over_eight_large_layers_keeps_only_packed_weights() {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
     let bytes = burn_quant::QTensor::quantize(uneven([2048, 2048], 7) / 20.0, Format::NF4)

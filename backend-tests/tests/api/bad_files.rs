@@ -60,6 +60,27 @@ fn what_people_get_in_place_of_a_model_is_named() {
 }
 
 #[test]
+fn a_missing_file_is_told_from_a_damaged_one_by_its_source() {
+    use std::error::Error as _;
+    use std::io::{Error, ErrorKind::NotFound};
+
+    let scratch = Scratch::new();
+    let part = scratch.put("m-00001-of-00002.gguf", bytes("small-split-00001-of-00002.gguf"));
+    let missing = [
+        Checkpoint::open(scratch.path("absent.gguf")).map(drop),
+        Checkpoint::open(part).map(drop),
+        burn_quant::Policy::from_file(scratch.path("absent.toml")).map(drop),
+        burn_quant::Adapters::load_adapters(&mut crate::support::Model::new(), scratch.path("")),
+    ];
+    for error in missing.map(Result::unwrap_err) {
+        assert_eq!(error.io_error().map(Error::kind), Some(NotFound), "{error}");
+        assert_eq!(error.source().unwrap().downcast_ref().map(Error::kind), Some(NotFound));
+    }
+    let damaged = Checkpoint::open(fixture("bad-cut-short.gguf")).unwrap_err();
+    assert!(damaged.io_error().is_none() && damaged.source().is_none());
+}
+
+#[test]
 fn a_missing_part_or_shard_is_named() {
     let scratch = Scratch::new();
     let first = scratch.put("m-00001-of-00002.gguf", bytes("small-split-00001-of-00002.gguf"));

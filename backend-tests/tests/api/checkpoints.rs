@@ -5,10 +5,11 @@ use burn::store::{
     BurnToPyTorchAdapter, BurnpackStore, ModuleSnapshot, ModuleStore, PyTorchToBurnAdapter,
     SafetensorsStore,
 };
-use burn_quant::{Format, QLinearConfig, QuantizeModule};
+use burn_quant::checkpoint::{Checkpoint, Loader};
+use burn_quant::{AdapterConfig, Adapters, Format, Policy, QLinearConfig, QuantizeModule};
 use safetensors::{SafeTensors, tensor::TensorView};
 
-use crate::support::{Model, device, fixture, formats, values};
+use crate::support::{Model, Scratch, assert_refused, device, fixture, formats, values};
 
 #[derive(Module, Debug)]
 struct StockModel {
@@ -159,7 +160,7 @@ fn damaged_checkpoints_are_refused_with_the_cause_and_change_nothing() {
     };
     let header = "layers.1.weight.format";
     for (mut store, cause) in [
-        (damage(header, b"burn-quant 2"), "version"),
+        (damage(header, b"burn-quant 3"), "version"),
         (damage(header, b"burn-quant 1 Q9_9"), "unknown format"),
         (damage(header, b"burn-quant 1 Q4_0 64 41"), "[64, 41]"),
         (damage(header, b"\xff\xff"), "damaged"),
@@ -184,6 +185,67 @@ fn a_lenient_store_cannot_leave_a_layer_without_its_blocks() {
     let error =
         Model::new().load_quantized(&mut store.allow_partial(true)).unwrap_err().to_string();
     assert!(error.contains("\"layers.0\"") && error.contains("not loaded"), "{error}");
+}
+
+#[test]
+fn a_checkpoint_lists_and_decodes_saved_layers_and_sends_a_load_to_load_quantized() {
+    let scratch = Scratch::new();
+    for name in ["Q4_K", "NF4:double", "Q4S:block=8"] {
+        let model = quantized(name.parse().unwrap());
+        saved(&model, BurnpackStore::from_file(scratch.path("m.bpk")).overwrite(true));
+        saved(&model, SafetensorsStore::from_file(scratch.path("m.safetensors")).overwrite(true));
+        for file in
+            ["m.bpk", "m.safetensors"].map(|file| Checkpoint::open(scratch.path(file)).unwrap())
+        {
+            assert_eq!(
+                (file.tensors().len(), file.tensor("table.weight").unwrap().stored.to_string()),
+                (6, name.to_owned())
+            );
+            file.dequantize_to(scratch.path("float.safetensors"), |_| {}).unwrap();
+            let floats = Checkpoint::open(scratch.path("float.safetensors")).unwrap();
+            let read = |name| Vec::from_iter(floats.read_floats(name).unwrap().iter::<f32>());
+            assert_eq!(read("table.weight"), values(model.table.float_weight()));
+            // A scheme is stored in the shape of Burn's layer.
+            let weight = model.layers[0].float_weight();
+            assert_eq!(
+                read("layers.0.weight"),
+                values(if name.starts_with("Q4S") { weight } else { weight.transpose() })
+            );
+
+            assert_refused(Loader::new().plan(&file, &Model::new()), &["load_quantized"]);
+            assert_refused(
+                Loader::new().allow_partial().plan(&file, &Model::new()),
+                &["load_quantized"],
+            );
+            assert_refused(
+                file.quantize_to(scratch.path("o.gguf"), &Policy::new(Format::Q8_0), |_| {}),
+                &["load_quantized"],
+            );
+        }
+    }
+}
+
+#[test]
+fn a_parameter_that_is_not_finite_is_not_saved() {
+    let (scratch, mut model) = (Scratch::new(), quantized(Format::Q8_0));
+    model.norm.gamma = model.norm.gamma.map(|gamma| gamma / 0.0);
+    let mut store = BurnpackStore::from_file(scratch.put("m.bpk", "old")).overwrite(true);
+    assert_refused(model.save_quantized(&mut store), &["norm.gamma", "infinity"]);
+    assert_eq!(std::fs::read(scratch.path("m.bpk")).unwrap(), b"old");
+}
+
+/// The file holds a layer with a scale and an adapter of alpha 5, and the float layer that equals it.
+#[test]
+fn a_version_2_checkpoint_still_opens() {
+    let mut both = [(); 2].map(|()| QLinearConfig::new(64, 3).with_bias(false).init(&device()));
+    both.attach_adapters(&AdapterConfig::new("0", 2)).unwrap();
+    both.load_quantized(&mut BurnpackStore::from_file(fixture("version-2.bpk"))).unwrap();
+    assert_eq!(
+        both[0].packed().map(|packed| (packed.format(), packed.scale())),
+        Some((Format::NVFP4, 0.003))
+    );
+    let [merged, float] = both.map(|layer| nn::Linear::from(layer).weight.val());
+    assert!(crate::support::relative_error(merged, float) < 1e-13);
 }
 
 /// The file holds a `[3, 40]` layer in each format, and beside it the floats that they decode to.

@@ -5,7 +5,7 @@ use burn_quant::checkpoint::{Array, Checkpoint, Entry, Metadata, Stored, Value, 
 use burn_quant::{Format, Kept, Mode, Policy, Protection};
 use safetensors::SafeTensors;
 
-use crate::support::{Scratch, assert_refused, bits, device, fixture, open, stored, uneven};
+use crate::support::{Scratch, assert_refused, bits, device, fixture, float, open, stored, uneven};
 
 /// Through the safetensors crate, so that our reader does not judge itself.
 fn assert_decodes_as(checkpoint: &Checkpoint, expected: &std::path::Path) {
@@ -27,6 +27,23 @@ fn every_type_decodes_as_ggml_does() {
             .iter()
             .all(|&format| checkpoint.tensors().iter().any(|entry| entry.stored == format.into()))
     );
+}
+
+#[test]
+fn eight_bit_floats_decode_as_pytorch_does_and_stay_packed() {
+    let checkpoint = open("float8.safetensors");
+    assert_decodes_as(&checkpoint, fixture("float8.expected.safetensors").as_ref());
+    for entry in checkpoint.tensors() {
+        let packed = checkpoint.read_packed(&entry.name, &device()).unwrap();
+        assert_eq!(packed.format().to_string().parse(), Ok(packed.format()));
+        assert_eq!(packed.to_bytes(), checkpoint.read_bytes(&entry.name).unwrap());
+        assert_eq!(
+            bits(packed.dequantize().into_data()),
+            bits(checkpoint.read_floats(&entry.name).unwrap())
+        );
+    }
+    let nan = burn_quant::QTensor::from_bytes(&[1, 0x7f], [1, 2], Format::F8_E4M3, &device());
+    assert_refused(nan, &["NaN"]);
 }
 
 #[test]
@@ -151,8 +168,7 @@ fn a_write_that_fails_leaves_the_old_file_and_nothing_else() {
 
 #[test]
 fn quantizing_a_file_names_its_fallbacks_and_keeps_the_rest() {
-    let (scratch, float) =
-        (Scratch::new(), |name, dims: [usize; 2]| stored(name, uneven(dims, 3), Format::F32));
+    let scratch = Scratch::new();
     let tensors = vec![
         float("token_embd.weight", [8, 256]),
         float("blk.0.ffn_down.weight", [8, 512]),

@@ -79,10 +79,25 @@ fn each_row_of_a_batch_equals_its_result_alone() {
 
 #[test]
 fn a_batch_of_no_rows_gives_no_rows() {
-    assert_eq!(
-        packed(64, 10, Format::Q8_0).forward(Tensor::<3>::zeros([2, 0, 64], &device())).dims(),
-        [2, 0, 10]
-    );
+    use burn_quant::{AdapterConfig, Adapters};
+
+    for device in [device(), burn_quant::device(), device().autodiff()] {
+        let float = burn_quant::QLinearConfig::new(64, 10).init(&device);
+        let mut layers = [(); 4].map(|()| float.clone());
+        layers[2..].iter_mut().for_each(|layer| drop(layer.quantize(Format::Q8_0).unwrap()));
+        layers.attach_adapters(&AdapterConfig::new("1|3", 2)).unwrap();
+        for dims @ [a, b, _] in [[0, 2, 64], [2, 0, 64]] {
+            for layer in &layers {
+                let output = layer.forward(Tensor::<3>::zeros(dims, &device));
+                assert_eq!(output.into_data().shape()[..], [a, b, 10]);
+            }
+        }
+    }
+    let on = burn_quant::device();
+    let (empty, stock) =
+        (Tensor::<3>::zeros([0, 2, 64], &on), nn::LinearConfig::new(64, 10).init(&on));
+    assert_eq!(stock.forward(empty.clone()).into_data().shape()[..], [0, 2, 10]);
+    assert_eq!(empty.matmul(stock.weight.val().unsqueeze()).into_data().shape()[..], [0, 2, 10]);
 }
 
 #[test]

@@ -98,6 +98,17 @@ fn the_plan_lists_what_the_load_then_does() {
 }
 
 #[test]
+fn a_tied_head_keeps_its_own_compute() {
+    let (file, mut net) = (Scratch::new().checkpoint("m.gguf", tensors(1)), net());
+    net.head = net.head.with_compute(burn_quant::Compute::Exact);
+    loader().plan(&file, &net).unwrap().load(&file, &mut net).unwrap();
+    let input = uneven([3, 64], 9);
+    let expected = input.clone().matmul(net.head.float_weight());
+    assert_eq!(net.head.format(), Some(Format::Q8_0));
+    assert!(crate::support::relative_error(net.head.forward(input), expected) < 1e-11);
+}
+
+#[test]
 fn a_policy_on_the_way_gives_what_it_gives_in_memory() {
     let file = Scratch::new()
         .checkpoint("m.safetensors", vec![stored("weight", uneven([3000, 200], 1), Format::BF16)]);

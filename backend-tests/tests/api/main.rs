@@ -3,6 +3,7 @@
 mod adapters;
 mod bad_files;
 mod checkpoints;
+mod conversions;
 mod device;
 mod files;
 mod formats;
@@ -10,11 +11,14 @@ mod layers;
 mod loading;
 mod memory;
 mod nf4;
+mod outputs;
+mod peft;
 mod policy;
 mod refusals;
 #[cfg(feature = "remote")]
 mod remote;
 mod schemes;
 mod support;
+mod tensor_scales;
 mod transformer;
 mod transforms;

@@ -66,6 +66,8 @@ fn modes_parse_however_they_are_typed() {
         (&["NV_FP4"], Mode::Nvfp4),
         (&["iq4-xs", "IQ4XS"], Format::IQ4_XS.into()),
         (&["NF-4"], Format::NF4.into()),
+        (&["Format:NVFP4"], Format::NVFP4.into()),
+        (&["format:fp8"], Format::FP8.into()),
     ] {
         for name in names.iter().copied().chain([mode.to_string().as_str()]) {
             assert_eq!(name.parse(), Ok(mode));
@@ -208,6 +210,9 @@ fn every_class_of_device_has_its_ladder() {
     assert_eq!(ladder("AMD Instinct MI300X", true), [Fp8Dynamic, Int8, Fp8]);
     assert_eq!(ladder("NVIDIA A100-SXM4-40GB", false), [Int8, Fp8]);
     assert_eq!(ladder("NVIDIA GeForce RTX 4090", true), [Int8, Fp8Dynamic, Fp8]);
+    for card in ["NVIDIA L20", "NVIDIA A10G", "NVIDIA B100", "NVIDIA GB300"] {
+        assert_eq!(DeviceClass::of_card(card), DeviceClass::of_card("NVIDIA H100"), "{card}");
+    }
     assert_eq!(Capabilities::of(&device()), Capabilities::new(DeviceClass::Cpu, false));
     assert_eq!(Capabilities::of(&device()).ladder(), [Int8, Fp8]);
 }

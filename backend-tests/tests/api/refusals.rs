@@ -54,6 +54,29 @@ fn a_value_beyond_the_scales_names_their_type() {
 }
 
 #[test]
+fn the_largest_floats_stay_finite_or_are_refused() {
+    let others = "NF4 NF4:double NF4:zero FP4:double:zero FP8 Q8S Q4F:block=16:scale=bf16 Q2S:scale=ue8m0 \
+        E5M2 E4M3:scale=bf16 E2M1:block=16:scale=ue4m3:global=f32";
+    let formats =
+        crate::support::formats().chain(others.split(' ').map(|name| name.parse().unwrap()));
+    for format in formats {
+        for (large, other) in [1.0, 0.5, 0.2]
+            .into_iter()
+            .flat_map(|share| [0.0, -1.0, 1.0].map(|other| (share * f32::MAX, other)))
+        {
+            let source =
+                Tensor::<2>::full([2, 256], other * large, &device()).slice_fill(s![.., 3], large);
+            if let Ok(packed) = QTensor::quantize(source, format) {
+                assert!(
+                    packed.dequantize().is_finite().all().into_scalar::<bool>(),
+                    "{format}: {large:e} among {other}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
 fn a_bad_weight_names_its_layer_and_leaves_the_module_float() {
     let mut model = Model::new();
     let weight = Param::from_tensor(uneven([40, 64], 2).slice_fill(s![3, 5], f32::NAN));

@@ -238,6 +238,59 @@ fn the_backend_keeps_codes_packed_and_moves_weights_without_copying() {
 }
 
 #[test]
+fn the_backend_never_makes_an_infinity_of_the_largest_float() {
+    type B = Packed<Flex>;
+    for name in [
+        "Q8S",
+        "Q8F",
+        "Q4F:scale=bf16",
+        "Q2S:scale=ue8m0",
+        "E5M2",
+        "E2M1:block=2:scale=ue4m3:global=f32",
+    ] {
+        let values = || floats::<B, 1>(Tensor::from_data([f32::MAX, -f32::MAX], &device()));
+        if let Ok(packed) =
+            std::panic::catch_unwind(|| B::quantize_dynamic(values(), &scheme(name)))
+        {
+            let decoded = Tensor::<1>::from_primitive::<Flex>(B::dequantize(
+                packed,
+                burn::tensor::FloatDType::F32,
+            ));
+            assert!(decoded.is_finite().all().into_scalar::<bool>(), "{name}");
+        }
+    }
+}
+
+#[test]
+#[should_panic(expected = "cannot be expanded")]
+fn the_backend_expands_only_axes_of_length_one() {
+    type B = Packed<Flex>;
+    B::q_expand(
+        B::quantize_dynamic(floats::<B, 2>(uneven([2, 3], 1)), &scheme("Q8S")),
+        [3, 2].into(),
+    );
+}
+
+#[test]
+fn joining_under_a_larger_global_scale_moves_a_value_by_half_a_step_at_most() {
+    type B = Packed<Flex>;
+    let two_level = scheme("E2M1:block=16:scale=ue4m3:global=f32");
+    let packed =
+        |size: f32| B::quantize_dynamic(floats::<B, 2>(uneven([2, 16], 1) * size), &two_level);
+    let decoded = |packed| {
+        Tensor::<2>::from_primitive::<Flex>(B::dequantize(packed, burn::tensor::FloatDType::F32))
+    };
+    for size in [1.3, 7.0, 500.0] {
+        let joined = decoded(B::q_cat(vec![packed(1.0), packed(size)], 0));
+        assert_eq!(values(joined.clone().narrow(0, 2, 2)), values(decoded(packed(size))));
+        let before = decoded(packed(1.0));
+        // E2M1's widest step is a third of its range, and the scale rounds up by an eighth at most.
+        let moved = (joined.narrow(0, 0, 2) - before.clone()).abs() / before.abs().max_dim(1);
+        assert!(moved.max().into_scalar::<f32>() <= 1.125 / 6.0, "{size}");
+    }
+}
+
+#[test]
 fn the_backend_rounds_activations_only_when_asked_to() {
     fn product<B: burn::backend::Backend>() -> Tensor<2> {
         let weight =

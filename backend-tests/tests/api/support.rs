@@ -1,6 +1,7 @@
+use burn::module::{ModuleMapper, Param};
 use burn::prelude::*;
 use burn::tensor::DType;
-use burn_quant::checkpoint::{Checkpoint, Entry, Writer};
+use burn_quant::checkpoint::{Checkpoint, Entry, Value, Writer};
 use burn_quant::{Format, QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};
 use fastrand::Rng;
 
@@ -74,6 +75,23 @@ impl Model {
     }
 }
 
+/// The module with values in the adapters' second factors, which start as zeros.
+pub fn with_factors_set<M: Module>(module: M) -> M {
+    struct Fill;
+    impl ModuleMapper for Fill {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|old| {
+                if D == 2 && values(old.clone()).iter().all(|&x| x == 0.0) {
+                    uneven(old.dims(), 1)
+                } else {
+                    old
+                }
+            })
+        }
+    }
+    module.map(&mut Fill)
+}
+
 pub fn open(name: &str) -> Checkpoint {
     Checkpoint::open(fixture(name)).unwrap()
 }
@@ -110,12 +128,23 @@ impl Scratch {
 
     /// Writes tensors as GGUF or safetensors, whichever the name says, and opens them.
     pub fn checkpoint(&self, name: &str, tensors: Vec<(Entry, Vec<u8>)>) -> Checkpoint {
+        self.checkpoint_with(name, &[], tensors)
+    }
+
+    pub fn checkpoint_with(
+        &self,
+        name: &str,
+        keys: &[(&str, &str)],
+        tensors: Vec<(Entry, Vec<u8>)>,
+    ) -> Checkpoint {
+        let metadata =
+            keys.iter().map(|&(key, text)| (key.into(), Value::String(text.into()))).collect();
         let (path, entries) =
             (self.path(name), tensors.iter().map(|(entry, _)| entry.clone()).collect());
         let mut writer = if name.ends_with(".gguf") {
-            Writer::gguf(&path, &Default::default(), entries)
+            Writer::gguf(&path, &metadata, entries)
         } else {
-            Writer::safetensors(&path, entries)
+            Writer::safetensors_with(&path, &metadata, entries)
         }
         .unwrap();
         tensors.iter().for_each(|(_, bytes)| writer.write(bytes).unwrap());
@@ -129,6 +158,16 @@ pub fn stored<const D: usize>(name: &str, values: Tensor<D>, format: Format) -> 
         Entry::new(name, values.dims().to_vec(), format),
         burn_quant::QTensor::quantize(values, format).unwrap().to_bytes(),
     )
+}
+
+pub fn float<const D: usize>(name: &str, dims: [usize; D]) -> (Entry, Vec<u8>) {
+    stored(name, uneven(dims, 3), Format::F32)
+}
+
+/// The counter sees one thread, so the work gets no other.
+pub fn allocations(work: impl FnOnce() + Send) -> allocation_counter::AllocationInfo {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    pool.install(|| allocation_counter::measure(work))
 }
 
 /// Asserts that there is an error, and that its message has all of `words`.

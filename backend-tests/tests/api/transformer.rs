@@ -105,6 +105,35 @@ fn a_refused_call_leaves_the_cache_as_it_was() {
     assert_eq!(cache.len(), 3);
 }
 
+#[test]
+fn a_value_that_the_cache_cannot_hold_is_refused() {
+    for (format, large) in [(KvFormat::F16, 7e4), (KvFormat::Q8_0, 1e7)] {
+        let (mut cache, [query, key, value]) = (KvCache::new(5, format), operands(2, 2, 3, 32));
+        let beyond = |all: &Tensor<4>| all.clone().slice_fill(s![1, 0, 2, 5], large);
+        assert_refused(
+            cache.attend(query.clone(), beyond(&key), value.clone()),
+            &["keys or values", "f16"],
+        );
+        assert_refused(cache.attend(query, key, beyond(&value)), &["keys or values", "f16"]);
+        assert!(cache.is_empty());
+    }
+}
+
+#[test]
+fn gradients_through_the_cache_follow_any_loss_scale() {
+    let gradients = |scale: f32| {
+        let all = operands(2, 1, 6, 16).map(|one| Tensor::from_inner(one).require_grad());
+        let mixed = in_passes(&mut KvCache::new(6, KvFormat::F16), &all, &[4, 2]);
+        let gradients = (mixed.square().sum() * scale).backward();
+        all.map(|one| one.grad(&gradients).unwrap() / scale)
+    };
+    for scale in [1e-6, 65536.0] {
+        for (actual, expected) in gradients(scale).into_iter().zip(gradients(1.0)) {
+            assert!(relative_error(actual, expected) < 1e-10, "{scale}");
+        }
+    }
+}
+
 fn layer(outputs: usize, format: Format, bias: bool) -> QLinear {
     QLinear::from_packed(
         QTensor::quantize(uneven([outputs, 288], outputs as u64), format).unwrap(),

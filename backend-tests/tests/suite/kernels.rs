@@ -78,11 +78,11 @@ pub fn packed(source: &Tensor<2>, format: Format) -> QTensor {
     let fixture =
         Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/every-type.gguf"));
     let bytes = fixture.unwrap().read_bytes(&format.to_string().to_lowercase()).unwrap();
-    // Its first three rows have three blocks each, none of them zero.
+    // Its first three rows have three runs of 256 values each, none of them zero.
     let (blocks, [rows, cols]) =
         (Vec::from_iter(bytes.chunks(bytes.len() / 15).take(9)), source.dims());
     let mut rng = Rng::with_seed(7);
-    let draw = |_| {
+    let mut draw = |_| {
         let mut block = blocks[rng.usize(..9)].to_vec();
         // Ternary blocks of that file are mostly zeros, so only their scales are kept.
         if matches!(format, Format::TQ1_0 | Format::TQ2_0) {
@@ -90,7 +90,15 @@ pub fn packed(source: &Tensor<2>, format: Format) -> QTensor {
         }
         block
     };
-    let drawn: Vec<_> = (0..rows * cols.div_ceil(256)).map(draw).collect();
+    let block = match format {
+        Format::Q1_0 => 128,
+        Format::Q2_0 => 64,
+        Format::F8_E4M3 => 1,
+        _ => 256,
+    };
+    let row_bytes = cols.div_ceil(block) * (bytes.len() / 15 * block / 256);
+    let row = |_| (0..cols.div_ceil(256)).flat_map(&mut draw).take(row_bytes).collect::<Vec<_>>();
+    let drawn: Vec<_> = (0..rows).map(row).collect();
     QTensor::from_bytes(&drawn.concat(), [rows, cols], format, &Device::flex()).unwrap()
 }
 
@@ -249,7 +257,8 @@ fn corrupted_block(device: &CubeDevice, format: Format) {
         let mut bytes = weight.to_bytes();
         let block = bytes.len() / 1024 / 14;
         // Whatever the format, these bytes are codes.
-        bytes[(row * 14 + 7) * block..][2..10].iter_mut().for_each(|byte| *byte ^= 0x55);
+        let flipped = if format == Format::F8_E4M3 { 0x80 } else { 0x55 };
+        bytes[(row * 14 + 7) * block..][2..10].iter_mut().for_each(|byte| *byte ^= flipped);
         QTensor::from_bytes(&bytes, weight.dims(), format, &Device::flex()).unwrap()
     };
     let expected = Expected::new(&weight, 1, false);

@@ -1,0 +1,10 @@
+//! The examples as users run them, on models of one small block.
+//!
+//! `cargo test` builds the examples. With `--test commands` alone it does not, so add `--examples`.
+
+mod arithmetic;
+mod endings;
+mod hub;
+mod models;
+mod prompts;
+mod run;

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::numbers::{INFINITY, MAGNITUDE, Minifloat, NAN, SIGN};
+use super::numbers::{INFINITY, MAGNITUDE, Minifloat, NAN, SIGN, widen};
 use crate::format::scheme::{Coding, ScaleDtype};
 
 const IMPLICIT: u32 = 0x0080_0000;
@@ -102,7 +102,14 @@ fn nan_of(dtype: ScaleDtype) -> u32 {
     }
 }
 
-/// The nearest code to a value. Under a scale of zero or NaN it is zero.
+/// One if `level` times the magnitude `scale` is beyond f32, found without making an infinity.
+#[cube]
+fn overflows(level: f32, scale: u32) -> u32 {
+    let lowered = f32::reinterpret(max(scale, comptime!(128u32 << 23)) - comptime!(127u32 << 23));
+    u32::cast_from(level * lowered >= 2.0)
+}
+
+/// The nearest finite code to a value. Under a scale of zero or NaN it is zero.
 #[cube]
 pub fn nearest_code(value: u32, scale: u32, #[comptime] coding: Coding) -> u32 {
     let negative = (value ^ scale) >= SIGN;
@@ -114,9 +121,12 @@ pub fn nearest_code(value: u32, scale: u32, #[comptime] coding: Coding) -> u32 {
     let level = min(divide(value & MAGNITUDE, scale & MAGNITUDE), reach);
     let code = if comptime!(coding.value.is_float()) {
         let float = comptime!(Minifloat::of_value(coding.value));
-        narrow(level, float, false) | (u32::cast_from(negative) << comptime!(float.width()))
+        let nearest = narrow(level, float, false);
+        let finite = nearest - overflows(widen(nearest, float), scale & MAGNITUDE);
+        finite | (u32::cast_from(negative) << comptime!(float.width()))
     } else {
-        let whole = round_shift(significand(level), 150 - exponent(level), false);
+        let nearest = round_shift(significand(level), 150 - exponent(level), false);
+        let whole = nearest - overflows(f32::cast_from(nearest), scale & MAGNITUDE);
         select(negative, 256 - whole, whole) & comptime!((1u32 << coding.bits()) - 1)
     };
     select((scale & MAGNITUDE) == 0 || (scale & MAGNITUDE) >= INFINITY, 0u32, code)

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::narrow::{divide, narrow_scale};
 use super::numbers::{INFINITY, MAGNITUDE, NAN, SIGN, widen_scale};
 use super::read::{Axis, Kind};
-use crate::format::scheme::{Coding, ScaleDtype};
+use crate::format::scheme::{Coding, GLOBAL_REACH, ScaleDtype};
 
 /// The words that describe a block: the magnitudes of its highest and lowest value, then the
 /// largest and, inverted, the smallest of its values' old scales. All only grow, from zero.
@@ -94,7 +94,10 @@ pub fn largest_scale(
 ) {
     if ABSOLUTE_POS < blocks {
         let scale = needed(summaries, ABSOLUTE_POS, coding, rule);
-        raise(&largest[0], select(scale < INFINITY, scale, 0u32));
+        raise(
+            &largest[0],
+            select(scale < INFINITY, min(scale, comptime!(GLOBAL_REACH.to_bits())), 0u32),
+        );
     }
 }
 

@@ -87,7 +87,7 @@ impl Coding {
         })
     }
 
-    /// The nearest code to each value, ties to even. Under a scale of zero or NaN it is zero.
+    /// The nearest finite code to each value, ties to even. Under a scale of zero or NaN it is zero.
     pub fn encode(&self, values: &[f32], scale: f32, codes: &mut [u8]) {
         if scale == 0.0 || scale.is_nan() {
             return codes.fill(0);
@@ -106,6 +106,21 @@ impl Coding {
                 pairs.for_each(|(code, level)| *code = e2m1::from_f32(level).to_bits())
             }
             _ => pairs.for_each(|(code, level)| *code = self.narrow(low_byte(level) as i8)),
+        }
+        if (low * scale).is_infinite() {
+            for code in codes {
+                if (self.levels()[usize::from(*code)] * scale).is_infinite() {
+                    *code = self.toward_zero(*code);
+                }
+            }
+        }
+    }
+
+    /// The code of the next smaller magnitude.
+    fn toward_zero(&self, code: u8) -> u8 {
+        match self.value.is_float() {
+            true => code - 1,
+            false => self.narrow(self.widen(code) - self.widen(code).signum()),
         }
     }
 
@@ -166,6 +181,9 @@ impl Coding {
         ((largest * ((high - low) / 2.0)).min(f32::MAX / 4.0), name)
     }
 }
+
+/// The most that a global scale is made to reach, so that it times a block's scale stays finite.
+pub const GLOBAL_REACH: f32 = f32::MAX.next_down().next_down();
 
 /// A scale as it is stored: rounded up to its type, and never zero. NaN marks a block that held a
 /// value that is not finite.

@@ -13,8 +13,13 @@ use crate::subject::Subject;
 
 pub fn add<B: Backend>(cases: &mut Cases<B>) {
     type Check<B> = fn(&Subject<B>, &mut Rng, QuantValue);
-    let checks: [(_, Check<B>); 4] =
-        [("zeros", zeros), ("underflow", underflow), ("not_finite", not_finite), ("empty", empty)];
+    let checks: [(_, Check<B>); 5] = [
+        ("zeros", zeros),
+        ("underflow", underflow),
+        ("largest", largest),
+        ("not_finite", not_finite),
+        ("empty", empty),
+    ];
     for ((name, check), value) in
         checks.into_iter().flat_map(|check| VALUES.map(|value| (check, value)))
     {
@@ -50,6 +55,25 @@ fn underflow<B: Backend>(on: &Subject<B>, rng: &mut Rng, value: QuantValue) {
         assert!(
             decoded.items.iter().zip(&values.items).all(|(a, b)| (a - b).abs() <= peak),
             "{scheme:?} at {size:e}"
+        );
+    }
+}
+
+/// A level times its scale must not round up to an infinity.
+fn largest<B: Backend>(on: &Subject<B>, _: &mut Rng, value: QuantValue) {
+    let values = Dense::new(&[1, 4], [f32::MAX, -f32::MAX, 0.0, 0.0]);
+    let of = |scale| per_tensor(value).per_block([4], scale);
+    let two_level =
+        [ScaleDtype::F16, ScaleDtype::UE4M3].map(|scale| of(scale).per_tensor(ScaleDtype::F32));
+    for scheme in
+        [ScaleDtype::F32, ScaleDtype::BF16, ScaleDtype::UE8M0].map(of).into_iter().chain(two_level)
+    {
+        let decoded = on.values(&on.quantize(&values, &scheme)).items;
+        assert!(
+            [decoded[0], -decoded[1]]
+                .iter()
+                .all(|value| (f32::MAX / 2.0..=f32::MAX).contains(value)),
+            "{scheme:?}: {decoded:?}"
         );
     }
 }

@@ -190,7 +190,7 @@ fn a_lenient_store_cannot_leave_a_layer_without_its_blocks() {
 #[test]
 fn a_checkpoint_lists_and_decodes_saved_layers_and_sends_a_load_to_load_quantized() {
     let scratch = Scratch::new();
-    for name in ["Q4_K", "NF4:double", "Q4S:block=8"] {
+    for name in ["Q4_K", "NF4:double", "Q4S:block=8:scale=f32"] {
         let model = quantized(name.parse().unwrap());
         saved(&model, BurnpackStore::from_file(scratch.path("m.bpk")).overwrite(true));
         saved(&model, SafetensorsStore::from_file(scratch.path("m.safetensors")).overwrite(true));

@@ -238,30 +238,6 @@ fn the_backend_keeps_codes_packed_and_moves_weights_without_copying() {
 }
 
 #[test]
-fn the_backend_never_makes_an_infinity_of_the_largest_float() {
-    type B = Packed<Flex>;
-    for name in [
-        "Q8S",
-        "Q8F",
-        "Q4F:scale=bf16",
-        "Q2S:scale=ue8m0",
-        "E5M2",
-        "E2M1:block=2:scale=ue4m3:global=f32",
-    ] {
-        let values = || floats::<B, 1>(Tensor::from_data([f32::MAX, -f32::MAX], &device()));
-        if let Ok(packed) =
-            std::panic::catch_unwind(|| B::quantize_dynamic(values(), &scheme(name)))
-        {
-            let decoded = Tensor::<1>::from_primitive::<Flex>(B::dequantize(
-                packed,
-                burn::tensor::FloatDType::F32,
-            ));
-            assert!(decoded.is_finite().all().into_scalar::<bool>(), "{name}");
-        }
-    }
-}
-
-#[test]
 #[should_panic(expected = "cannot be expanded")]
 fn the_backend_expands_only_axes_of_length_one() {
     type B = Packed<Flex>;

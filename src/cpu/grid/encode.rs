@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::TASK;
 use crate::format::grid::{Axis, Place, locate_code};
-use crate::format::scheme::{Coding, ScaleDtype, stored_scale};
+use crate::format::scheme::{Coding, GLOBAL_REACH, ScaleDtype, stored_scale};
 use crate::format::{Grid, LANES, Parts};
 
 /// Where the scales of an encoding come from.
@@ -120,8 +120,8 @@ fn choose_scales(grid: &Grid, values: &[f32], scales: Scales<'_>) -> (Vec<f32>, 
         }
         Scales::Dynamic | Scales::Tight => {
             let scales = exact(matches!(scales, Scales::Tight));
-            let largest =
-                scales.iter().copied().fold(0.0, f32::max) / coding.scale.max_representable();
+            let largest = scales.iter().copied().fold(0.0, f32::max).min(GLOBAL_REACH)
+                / coding.scale.max_representable();
             let global =
                 if coding.two_level { stored_scale(largest, ScaleDtype::F32) } else { 1.0 };
             (scales.iter().map(|scale| store(scale / global)).collect(), global)

@@ -29,6 +29,9 @@ def load(folder, **options):
 
 
 def their_logits(model):
+    for module in model.modules():
+        # bitsandbytes' AVX-512 kernel cannot take a layer of one output.
+        module.support_avx512bf16_for_cpu = False
     with torch.no_grad():
         return model.eval()(torch.tensor([words.tokenizer().encode(PROMPT)])).logits[0, -1].numpy()
 
@@ -89,6 +92,12 @@ def test_an_adapter_goes_from_peft_and_back(options, tmp_path):
         assert distance(our_logits(base, "--adapter", adapter), expected) < CLOSE
 
 
+def shapes(folder):
+    """A quant_state is JSON, whose length means nothing."""
+    tensors = load_file(folder / "model.safetensors")
+    return {name: None if ".quant_state." in name else tensor.shape for name, tensor in tensors.items()}
+
+
 @pytest.mark.parametrize("format", ["nf4", "nf4:double"])
 @pytest.mark.parametrize(
     ("model_type", "settings"),
@@ -110,7 +119,7 @@ def test_transformers_reads_nf4_as_it_would_have_written_it(model_type, settings
     (ours / "config.json").write_bytes((theirs / "config.json").read_bytes())
     example("checkpoint", "quantize", base, ours / "model.safetensors", "--format", format)
 
-    shapes = [{name: one.shape for name, one in load_file(at / "model.safetensors").items()} for at in (ours, theirs)]
-    assert shapes[0] == shapes[1]
+    assert shapes(ours) == shapes(theirs)
     floats, ours, theirs = (their_logits(load(folder)) for folder in (base, ours, theirs))
-    assert distance(ours, floats) < 1.5 * distance(theirs, floats)
+    # Under rounded scales we choose the codes afresh, and bitsandbytes does not.
+    assert distance(ours, theirs) <= (0 if format == "nf4" else distance(theirs, floats) / 2)

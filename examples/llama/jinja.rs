@@ -40,6 +40,10 @@ fn environment() -> Result<Environment<'static>, Error> {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(invalid)
     });
     jinja.add_filter("tojson", to_json);
+    // In Python, text and mappings are sequences, and `None` is not iterable.
+    for test in ["sequence", "iterable"] {
+        jinja.add_test(test, |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    }
     Ok(jinja)
 }
 

@@ -43,6 +43,7 @@ fn a_template_has_what_transformers_gives_it() {
         ("{% generation %}a{% endgeneration %}", "a"),
         ("  {% for i in [1, 2] %}\n{{ i }}{% break %}\n  {% endfor %}\n", "1"),
         ("{{ tools is none }} {{ ' a '.strip().upper() }}", "True A"),
+        ("{{ tools is iterable }} {{ 'a' is sequence }} {{ 1 is sequence }}", "False True False"),
     ] {
         assert_eq!(render(template), expected);
     }

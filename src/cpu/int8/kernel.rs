@@ -132,7 +132,8 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
             finish(rows.start, sums);
         }
         let (all, whole) = (rows.len().div_ceil(tallest), (rows.end - first) / tallest);
-        for (before, count) in [(0, whole), (whole, usize::from(rows.end % tallest > 0))] {
+        for (before, count) in [(0, whole), (whole, usize::from(!rows.end.is_multiple_of(tallest)))]
+        {
             if count > 0 {
                 let first = Band::at(first + before * tallest, rows.end, tallest);
                 job.stream::<D, W::Format>(

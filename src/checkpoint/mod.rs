@@ -25,44 +25,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod bitsandbytes;
-mod burnpack;
-mod convert;
-mod entry;
+// `load` uses `plan`, and both use `file`.
 mod file;
-mod foreign;
-mod gguf;
-mod limits;
 mod load;
-mod loader;
-mod memory;
-mod open;
-mod output;
 mod plan;
-mod planner;
-mod read;
-mod receipt;
-mod route;
-mod runtimes;
-mod safetensors;
-mod saved_layers;
-mod sink;
-mod slots;
-mod tensor_scales;
-mod transform;
-mod value;
-mod writer;
 
-pub use entry::{Entry, Stored};
-pub use limits::Limits;
-pub use load::{Loaded, Progress};
-pub use loader::Loader;
-pub use open::Checkpoint;
-pub use output::OutputFile;
-pub use plan::{LeftOut, Output, Plan, Source};
-pub use receipt::Receipt;
-pub use transform::{Along, Transform};
-pub use value::{Array, Metadata, Value};
-pub use writer::Writer;
+pub use file::{Array, Checkpoint, Entry, Metadata, OutputFile, Stored, Value, Writer};
+pub use load::{Loaded, Progress, Receipt};
+pub use plan::{Along, LeftOut, Limits, Loader, Output, Plan, Source, Transform};
 
-pub(crate) use memory::host_available;
+pub(crate) use plan::host_available;

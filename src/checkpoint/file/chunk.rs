@@ -1,0 +1,77 @@
+//! Some rows of a tensor as a file has them, and their values.
+
+use core::ops::Range;
+
+use burn::tensor::{DType, TensorData};
+use bytemuck::try_zeroed_vec;
+
+use super::{Entry, Stored};
+use crate::format::Layout;
+use crate::ops::Buffer;
+use crate::{Error, Format, Result, cpu};
+
+/// Some rows of a source.
+pub struct Chunk<'a> {
+    entry: &'a Entry,
+    pub rows: Range<usize>,
+    pub bytes: &'a [u8],
+    decoded: Option<Vec<f32>>,
+}
+
+impl<'a> Chunk<'a> {
+    pub fn new(entry: &'a Entry, rows: Range<usize>, bytes: &'a [u8]) -> Self {
+        Self { entry, rows, bytes, decoded: None }
+    }
+
+    pub fn floats(&mut self) -> Result<&[f32]> {
+        if self.decoded.is_none() {
+            let (mut values, [rows, cols]) = (self.decode()?, self.entry.matrix());
+            let scales = self.entry.scales();
+            for (row, values) in self.rows.clone().zip(values.chunks_mut(cols.max(1))) {
+                if let Some(scale) = scales.get(row / (rows / scales.len().max(1))) {
+                    values.iter_mut().for_each(|value| *value *= scale);
+                }
+            }
+            self.decoded = Some(values);
+        }
+        Ok(self.decoded.get_or_insert_default())
+    }
+
+    fn decode(&self) -> Result<Vec<f32>> {
+        let dims = [self.rows.len(), self.entry.matrix()[1]];
+        let Stored::Format(format) = self.entry.stored else {
+            let dtype = self.entry.stored.dtype().expect("an unknown type has no chunks");
+            return Ok(match dtype {
+                DType::Bool(_) => self.bytes.iter().map(|&byte| f32::from(byte != 0)).collect(),
+                _ => TensorData::from_bytes_vec(self.bytes.to_vec(), dims, dtype).iter().collect(),
+            });
+        };
+        let is_scheme = matches!(format, Format::Scheme(_));
+        let layout = Layout::new(format, if is_scheme { &self.entry.shape } else { &dims })?;
+        let (mut buffer, mut values) = (buffer_for(&layout)?, zeroed(dims[0] * dims[1])?);
+        match layout {
+            // A float may be anything, and only a packed output refuses what is not finite.
+            Layout::Plain(_) => buffer.bytes_mut()[..self.bytes.len()].copy_from_slice(self.bytes),
+            _ => {
+                cpu::from_file(&layout, self.bytes, buffer.bytes_mut()).map_err(
+                    |error| match error {
+                        Error::NotFiniteData { format, row } => {
+                            Error::NotFiniteData { format, row: self.rows.start + row }
+                        }
+                        other => other,
+                    },
+                )?
+            }
+        }
+        cpu::decode(&layout, buffer.bytes_mut(), None, &mut values);
+        Ok(values)
+    }
+}
+
+pub fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    try_zeroed_vec(len).map_err(|()| Error::Allocation { bytes: len * size_of::<T>() })
+}
+
+pub fn buffer_for(layout: &Layout) -> Result<Buffer> {
+    Buffer::new(layout.words()).ok_or(Error::Allocation { bytes: 4 * layout.words() })
+}

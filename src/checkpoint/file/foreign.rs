@@ -1,0 +1,94 @@
+//! Recognizes other tools' quantized layers, whose tensors mean nothing one by one.
+
+use std::collections::HashMap;
+
+use burn::tensor::DType;
+
+use super::{Array, Checkpoint, Entry, Value};
+use crate::{Error, Format, Result};
+
+/// How the name of a layer's codes ends, how that of a companion does, and their kind. The first wins.
+const KINDS: [(&str, &str, &str); 20] = [
+    (".qweight", ".g_idx", "GPTQ"),
+    (".qweight", ".scales", "AWQ"),
+    (".B", ".s", "Marlin"),
+    (".weight_packed", ".weight_scale", "compressed-tensors"),
+    (".compressed", ".bitmask", "sparse compressed-tensors"),
+    (".weight", ".weight_scale_2", "ModelOpt NVFP4"),
+    (".weight", ".weight_scale_inv", "FP8 with block scales"),
+    (
+        ".weight",
+        ".weight_scale",
+        "FP8 or int8 with a weight_scale (compressed-tensors, fbgemm or ModelOpt)",
+    ),
+    (".weight", ".scale_weight", "scaled FP8"),
+    (".weight", ".scale", "scaled FP8 or int8"),
+    (".weight", ".SCB", "bitsandbytes int8"),
+    (".weight", ".scales", "MLX"),
+    ("_blocks", "_scales", "gpt-oss MXFP4"),
+    (".blocks", ".scales", "gpt-oss MXFP4"),
+    ("_proj", "_proj_scale_inv", "FP8 with block scales"),
+    (".W_q", ".scale", "HQQ"),
+    (".q_weight", ".q_scale", "EXL2 or MLC"),
+    (".trellis", ".suh", "EXL3"),
+    (".codes", ".codebooks", "AQLM"),
+    ("._data", "._scale", "Quanto"),
+];
+
+/// Whether it is stored as codes can be: in integers, 8-bit floats, or a type that is not known.
+fn may_be_codes(entry: &Entry) -> bool {
+    let is_float8 =
+        |format: Format| format.row_block() == Some(1) && format.bits_per_weight() == 8.0;
+    entry.shape.len() >= 2
+        && (!entry.stored.is_float() || entry.stored.format().is_some_and(is_float8))
+}
+
+impl Checkpoint {
+    /// The kind of each tensor that holds such a layer's codes.
+    pub(crate) fn find_foreign(&self) -> HashMap<String, &'static str> {
+        if self.is_gguf() {
+            let rotated = match self.metadata().get("prism.hadamard.weight_names") {
+                Some(Value::Array(Array::String(names))) => &names[..],
+                _ => &[],
+            };
+            return rotated
+                .iter()
+                .map(|name| (name.clone(), "Prism's Hadamard rotation"))
+                .collect();
+        }
+        let kind = |entry: &Entry| {
+            KINDS.into_iter().find_map(|(codes, companion, kind)| {
+                let layer = entry.name.strip_suffix(codes)?;
+                let companion = self.tensor(&format!("{layer}{companion}"))?;
+                // AWQ packs a row's outputs, and GPTQ a column's inputs, with or without a `g_idx`.
+                let packs_inputs = entry.stored == DType::I32.into()
+                    && entry.shape.last() == companion.shape.last();
+                Some((
+                    entry.name.clone(),
+                    if kind == "AWQ" && packs_inputs { "GPTQ" } else { kind },
+                ))
+            })
+        };
+        self.entries.iter().filter(|entry| may_be_codes(entry)).filter_map(kind).collect()
+    }
+
+    /// Refuses a checkpoint with another tool's quantized layers, such as GPTQ's, by their kind.
+    /// Their tensors are listed one by one, and only their bytes can be read.
+    ///
+    /// # Errors
+    ///
+    /// If there is such a layer.
+    pub fn check_kinds(&self) -> Result<()> {
+        self.entries.iter().try_for_each(|entry| {
+            self.refuse_foreign(&entry.name).map_err(|error| error.in_tensor(&entry.name))
+        })
+    }
+
+    pub(crate) fn refuse_foreign(&self, name: &str) -> Result<()> {
+        self.foreign.get(name).map_or(Ok(()), |kind| {
+            Err(Error::InvalidData(format!(
+                "it is quantized as {kind}, a kind that this release cannot read"
+            )))
+        })
+    }
+}

@@ -1,0 +1,29 @@
+//! Files: the containers, the kinds of quantized tensors in them, and their bytes.
+
+mod bitsandbytes;
+mod burnpack;
+mod chunk;
+mod entry;
+mod foreign;
+mod gguf;
+mod handle;
+mod header;
+mod listing;
+mod open;
+mod output;
+mod reading;
+mod recognize;
+pub mod runtimes;
+mod safetensors;
+mod saved_layers;
+mod tensor_scales;
+mod value;
+mod writer;
+
+pub use chunk::{Chunk, buffer_for, zeroed};
+pub use entry::{Entry, Stored};
+pub use handle::hex;
+pub use listing::Checkpoint;
+pub use output::OutputFile;
+pub use value::{Array, Metadata, Value};
+pub use writer::Writer;

@@ -1,0 +1,110 @@
+//! Opens a checkpoint: finds its files, reads their headers and checks them against each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use super::handle::Handle;
+use super::header::Header;
+use super::recognize::{Container, container_of, model_in};
+use super::{Checkpoint, Value, bitsandbytes, burnpack, gguf, safetensors};
+use crate::Result;
+
+const MAX_PARTS: usize = 99_999;
+
+impl Checkpoint {
+    /// Reads the headers of a GGUF file or any part of a split one, a safetensors or burnpack file, an index of
+    /// shards, or a folder that holds one of these.
+    ///
+    /// A weight and its companions are listed as one tensor: those of bitsandbytes, GGUF's scale, and
+    /// the header of a layer that burn-store saved packed.
+    ///
+    /// # Errors
+    ///
+    /// If a file is missing, cut short, of another kind, or inconsistent. `docs/files.md` has the limits.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = if path.as_ref().is_dir() { &model_in(path.as_ref())? } else { path.as_ref() };
+        let mut this = Self::empty();
+        let file = Handle::open(path)?;
+        match container_of(&file)? {
+            Container::Gguf => this.open_gguf(file)?,
+            Container::Safetensors => this.add(safetensors::read_header(&file)?, file)?,
+            Container::Burnpack => this.add(burnpack::read_header(&file)?, file)?,
+            Container::Index => {
+                this.open_shards(&file)?;
+                this.shard_index = Some(file);
+            }
+        }
+        if this.is_gguf {
+            this.join_tensor_scales()?;
+        } else {
+            bitsandbytes::join_companions(&mut this)?;
+            this.join_saved_layers()?;
+        }
+        this.foreign = this.find_foreign();
+        Ok(this)
+    }
+
+    fn open_gguf(&mut self, file: Handle) -> Result<()> {
+        self.is_gguf = true;
+        let number =
+            |header: &Header, key: &str| header.metadata.get(key).and_then(Value::as_usize);
+        let header = gguf::read_header(&file)?;
+        let parts @ 2.. = number(&header, "split.count").unwrap_or(1) else {
+            return self.add(header, file);
+        };
+        let suffix = |part: usize| format!("-{:05}-of-{parts:05}.gguf", part.saturating_add(1));
+        let (own, total) =
+            (number(&header, "split.no").unwrap_or(0), number(&header, "split.tensors.count"));
+        let name = file
+            .path
+            .file_name()
+            .and_then(|name| name.to_str())
+            .filter(|_| own < parts && parts <= MAX_PARTS);
+        let Some(stem) = name.and_then(|name| name.strip_suffix(&suffix(own))) else {
+            return Err(file.refuse(format!(
+                "it is one of {parts} parts, but its name does not end in {}",
+                suffix(own)
+            )));
+        };
+        for part in 0..parts {
+            let file = Handle::open(&file.path.with_file_name(format!("{stem}{}", suffix(part))))?;
+            let header = match container_of(&file)? {
+                Container::Gguf => gguf::read_header(&file)?,
+                _ => return Err(file.refuse("it is not GGUF")),
+            };
+            if [number(&header, "split.no"), number(&header, "split.count")]
+                != [Some(part), Some(parts)]
+            {
+                return Err(file.refuse(format!("it is not part {} of {parts}", part + 1)));
+            }
+            self.add(header, file)?;
+        }
+        match total.filter(|&total| total != self.entries.len()) {
+            Some(total) => Err(file.refuse(format!(
+                "its parts should have {total} tensors, and have {}",
+                self.entries.len()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn open_shards(&mut self, index: &Handle) -> Result<()> {
+        let shards: BTreeMap<_, _> = safetensors::read_index(index)?;
+        if shards.is_empty() {
+            return Err(index.refuse("it names no tensors"));
+        }
+        for shard in shards.values().collect::<BTreeSet<_>>() {
+            let file = Handle::open(&index.path.with_file_name("").join(shard))?;
+            let header = match container_of(&file)? {
+                Container::Safetensors => safetensors::read_header(&file)?,
+                _ => return Err(file.refuse("it is not safetensors")),
+            };
+            self.add(header, file)?;
+        }
+        match shards.iter().find(|(name, _)| self.tensor(name).is_none()) {
+            Some((name, shard)) => Err(index
+                .refuse(format!("it places tensor {name:?} in {shard:?}, which does not have it"))),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! Writes a checkpoint again in other formats, one tensor at a time.
+
+use std::path::Path;
+
+use burn::tensor::Device;
+
+use super::Progress;
+use super::sink::encode;
+use crate::checkpoint::file::runtimes::{Module, llama_cpp_objections, llama_cpp_spares};
+use crate::checkpoint::file::{Checkpoint, Chunk, Entry, Metadata, Value, Writer};
+use crate::checkpoint::plan::{Made, Target};
+use crate::nn::Role;
+use crate::policy::{Destination, ErrorSum, Layer};
+use crate::{Format, Kept, Mode, Policy, Report, Result};
+
+/// What llama.cpp calls a file that is mostly in a format.
+const FILE_TYPES: [(Format, u32); 17] = {
+    use Format::*;
+    [
+        (F32, 0),
+        (F16, 1),
+        (Q4_0, 2),
+        (Q4_1, 3),
+        (Q8_0, 7),
+        (Q5_0, 8),
+        (Q5_1, 9),
+        (Q2_K, 10),
+        (Q3_K, 11),
+        (Q4_K, 14),
+        (Q5_K, 16),
+        (Q6_K, 18),
+        (IQ4_NL, 25),
+        (IQ4_XS, 30),
+        (BF16, 32),
+        (MXFP4, 38),
+        (NVFP4, 39),
+    ]
+};
+
+/// A file does not say what its tensors are for, so their names must.
+fn layer(entry: &Entry) -> Option<Layer> {
+    let name = entry.name.to_ascii_lowercase();
+    if entry.shape.len() < 2
+        || !entry.stored.is_float()
+        || name.contains("norm")
+        || name.ends_with("bias")
+    {
+        return None;
+    }
+    let path = entry.name.strip_suffix(".weight").unwrap_or(&entry.name).to_owned();
+    let own = path.rsplit('.').next().unwrap_or_default();
+    let is_table = own.contains("emb") || ["wte", "wpe", "shared", "token_types"].contains(&own);
+    // llama.cpp needs a mixture's router and a convolution's kernel in float.
+    let marked = own.contains("ffn_gate_inp") || own.contains("conv");
+    Some(Layer {
+        dims: entry.matrix(),
+        role: if is_table { Role::Embedding } else { Role::ColLinear },
+        marked,
+        fixed: None,
+        device: Device::flex(),
+        format: entry.stored.format(),
+        bytes: entry.bytes()?,
+        path,
+    })
+}
+
+impl Checkpoint {
+    /// Writes the tensors under their own names with a policy applied: as safetensors if the path
+    /// ends so, where NF4 and FP4 are written as bitsandbytes has them, and otherwise as GGUF. The
+    /// metadata is kept. `progress` hears of each tensor.
+    ///
+    /// Layers are the float and quantized tensors of rank two or more. In GGUF, a row that a format's
+    /// block does not divide falls back to the next larger format that fits, which the report names.
+    /// What llama.cpp or transformers needs in float stays so, and [`Report::warnings`] says if
+    /// llama.cpp cannot open the result.
+    ///
+    /// # Errors
+    ///
+    /// As [`Policy::apply`] and [`Checkpoint::dequantize_to`], or if the file cannot hold a tensor.
+    pub fn quantize_to(
+        &self,
+        path: impl AsRef<Path>,
+        policy: &Policy,
+        progress: impl FnMut(Progress<'_>),
+    ) -> Result<Report> {
+        let is_safetensors = path
+            .as_ref()
+            .extension()
+            .is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"));
+        let destination = if is_safetensors { Destination::Safetensors } else { Destination::Gguf };
+        self.check_output(&path)?;
+        // From GGUF to GGUF, the metadata that says how to use a weight goes along.
+        if !self.is_gguf() || is_safetensors {
+            self.check_kinds()?;
+        }
+        self.entries.iter().try_for_each(|entry| self.refuse_saved_layer(&entry.name))?;
+        let described = |(index, entry)| {
+            let (layer, spared) =
+                (layer(entry)?, !is_safetensors && llama_cpp_spares(self.metadata(), entry));
+            Some((index, Layer { fixed: spared.then_some(Kept::Runtime), ..layer }))
+        };
+        let (indices, layers): (Vec<_>, Vec<_>) =
+            self.entries.iter().enumerate().filter_map(described).unzip();
+        let mut others = [0, 0];
+        for entry in self.entries.iter().filter(|entry| layer(entry).is_none()) {
+            let bytes =
+                entry.stored.bytes(&entry.shape).map_err(|error| error.in_tensor(&entry.name))?;
+            others = [others[0] + entry.values(), others[1] + bytes];
+        }
+        let mut report = Report::of(
+            policy.choose(&layers, destination, others, &|layer| self.sample(indices[layer]))?,
+        );
+
+        let (mut entries, modules) = (self.entries.clone(), self.transformers_modules());
+        let mut roles = vec![Role::Embedding; entries.len()];
+        for ((&index, layer), choice) in indices.iter().zip(&layers).zip(&mut report.layers) {
+            let entry = &mut entries[index];
+            if matches!(choice.format, Some(Format::Absmax(_))) && entry.has_separate_rows() {
+                match modules[index] {
+                    Module::Linear => {}
+                    Module::Conv1d => {
+                        entry.shape.reverse();
+                        roles[index] = Role::Columns;
+                    }
+                    Module::Other => *choice = layer.unchanged(Kept::Runtime),
+                }
+            }
+            entry.stored = choice.format.map_or(entry.stored.clone(), Into::into);
+        }
+        let writer = if is_safetensors {
+            for (entry, source) in entries.iter_mut().zip(&self.entries) {
+                if !entry.scales().is_empty() && entry.stored == source.stored {
+                    entry.stored = Format::F32.into();
+                }
+                entry.set_scales(&[]);
+            }
+            Writer::safetensors_with(path, &self.text_metadata(), entries.clone())?
+        } else {
+            let metadata = self.gguf_metadata(policy.mode, &report);
+            report.warnings = llama_cpp_objections(&metadata, &entries);
+            Writer::gguf(path, &metadata, entries.clone())?
+        };
+        let errors = self.write_as(writer, &entries, &roles, progress)?;
+        indices
+            .iter()
+            .zip(&mut report.layers)
+            .for_each(|(&index, layer)| layer.error = errors[index]);
+        Ok(report)
+    }
+
+    /// Writes every tensor as f32 safetensors, under its own name and in its own shape. Integers and
+    /// booleans stay as they are.
+    ///
+    /// # Errors
+    ///
+    /// If a tensor cannot be read or is not finite, the path leads to the checkpoint itself, or the
+    /// file cannot be written. What is at `path` is then unchanged.
+    pub fn dequantize_to(
+        &self,
+        path: impl AsRef<Path>,
+        progress: impl FnMut(Progress<'_>),
+    ) -> Result<()> {
+        self.check_output(&path)?;
+        self.check_kinds()?;
+        let in_floats = |Entry { name, shape, stored, .. }: &Entry| {
+            stored.bytes(shape).map_err(|error| error.in_tensor(name))?;
+            let stored = if stored.is_float() { Format::F32.into() } else { stored.clone() };
+            Ok(Entry::new(name, shape.clone(), stored))
+        };
+        let entries: Vec<_> = self.entries.iter().map(in_floats).collect::<Result<_>>()?;
+        let writer = Writer::safetensors_with(path, &self.text_metadata(), entries.clone())?;
+        self.write_as(writer, &entries, &vec![Role::Embedding; entries.len()], progress).map(drop)
+    }
+
+    /// What goes into a safetensors file.
+    fn text_metadata(&self) -> Metadata {
+        if self.is_gguf() { Metadata::new() } else { self.metadata().clone() }
+    }
+
+    fn gguf_metadata(&self, asked: Mode, report: &Report) -> Metadata {
+        let mut metadata = self.metadata().clone();
+        metadata.retain(|key, _| !key.starts_with("split."));
+        let encoded = || report.layers.iter().filter(|layer| layer.kept.is_none());
+        let weights = |format| {
+            encoded()
+                .filter(|layer| layer.format == Some(format))
+                .map(|layer| layer.weights)
+                .sum::<usize>()
+        };
+        let asked =
+            if asked == Mode::Nvfp4 { Some(Format::NVFP4) } else { asked.format(Role::ColLinear) };
+        let file_type = FILE_TYPES
+            .into_iter()
+            .max_by_key(|&(format, _)| (Some(format) == asked, weights(format)));
+        if let Some((_, file_type)) = file_type.filter(|_| encoded().next().is_some()) {
+            metadata.insert("general.file_type".to_owned(), Value::U32(file_type));
+            metadata.entry("general.quantization_version".to_owned()).or_insert(Value::U32(2));
+        }
+        metadata
+    }
+
+    /// Gives the error of each tensor that was encoded.
+    fn write_as(
+        &self,
+        mut writer: Writer,
+        entries: &[Entry],
+        roles: &[Role],
+        mut progress: impl FnMut(Progress<'_>),
+    ) -> Result<Vec<Option<f64>>> {
+        let (mut done, total) =
+            (0, entries.iter().filter_map(Entry::bytes).map(|bytes| bytes as u64).sum());
+        let mut errors = Vec::new();
+        for (index, (entry, &role)) in entries.iter().zip(roles).enumerate() {
+            let (name, bytes) = (&entry.name, entry.bytes().unwrap_or_default());
+            progress(Progress { name, bytes, done, total });
+            done += bytes as u64;
+            let error = match entry.stored.format() {
+                Some(format) if !entry.has_separate_rows() => {
+                    self.write_whole(&mut writer, index, Target::Packed(format, role))
+                }
+                _ if bytes == 0 => writer.write(&[]).map(|()| None),
+                _ => self.write_in_chunks(&mut writer, index, entry),
+            };
+            errors.push(error.map_err(|error| error.in_tensor(name))?);
+        }
+        writer.finish().map(|()| errors)
+    }
+
+    /// For a format whose blocks cross rows.
+    fn write_whole(
+        &self,
+        writer: &mut Writer,
+        index: usize,
+        target: Target,
+    ) -> Result<Option<f64>> {
+        let Made::Packed(packed, error) = self.read_as(index, target, &Device::flex())? else {
+            unreachable!("the target is packed")
+        };
+        writer.write(&packed.to_bytes()).map(|()| error)
+    }
+
+    fn write_in_chunks(
+        &self,
+        writer: &mut Writer,
+        index: usize,
+        entry: &Entry,
+    ) -> Result<Option<f64>> {
+        let own = &self.entries[index];
+        // Scales that are written again stay out of the values.
+        let source = if entry.scales().is_empty() { own.clone() } else { own.without_scales() };
+        let block = |entry: &Entry| entry.stored.format().and_then(Format::row_block).unwrap_or(1);
+        let source = source.in_short_rows(block(entry).max(block(own)));
+        let format = entry
+            .stored
+            .format()
+            .filter(|_| entry.stored != source.stored || !source.scales().is_empty());
+        let mut error = ErrorSum::default();
+        let write = |chunk: &mut Chunk<'_>| {
+            let rows = chunk.rows.clone();
+            if let Some(format) = format.filter(|&format| format != Format::F32) {
+                return writer.write_rows(&encode(
+                    format,
+                    chunk.floats()?,
+                    rows,
+                    &own.shape,
+                    &mut error,
+                )?);
+            }
+            if source.stored.is_float() {
+                Format::F32.check_values(
+                    chunk.floats()?,
+                    rows.start * source.matrix()[1],
+                    &own.shape,
+                )?;
+            }
+            match format {
+                Some(_) => writer.write_rows(bytemuck::cast_slice(chunk.floats()?)),
+                None => writer.write_rows(chunk.bytes),
+            }
+        };
+        self.for_each_chunk_as(index, &source, None, write)?;
+        Ok(format.filter(|&format| format != Format::F32).map(|_| error.relative()))
+    }
+}

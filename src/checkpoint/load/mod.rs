@@ -1,0 +1,10 @@
+//! Loading: turns chunks into tensors, for a module, a caller or another file.
+
+mod convert;
+mod read;
+mod receipt;
+mod run;
+mod sink;
+
+pub use receipt::Receipt;
+pub use run::{Loaded, Progress};

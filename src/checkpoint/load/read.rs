@@ -1,0 +1,60 @@
+//! Reads one tensor whole.
+
+use burn::tensor::{DType, Device, TensorData};
+
+use super::sink::Sink;
+use crate::checkpoint::file::Checkpoint;
+use crate::checkpoint::plan::{Made, Route, Target};
+use crate::nn::Role;
+use crate::{Error, Format, QTensor, Result};
+
+impl Checkpoint {
+    /// A tensor in the format that the file has it in. Its leading axes all count as rows.
+    ///
+    /// # Errors
+    ///
+    /// As [`Checkpoint::read_bytes`], or if it is in no [`Format`] or is not finite.
+    pub fn read_packed(&self, name: &str, device: &Device) -> Result<QTensor> {
+        let entry = &self.entries[self.index(name)?];
+        let read = || {
+            entry.stored.bytes(&entry.shape)?;
+            let format = entry.stored.format().ok_or_else(|| {
+                Error::InvalidData(format!("it is {}, which cannot be held packed", entry.stored))
+            })?;
+            if entry.scales().len() > 1
+                || matches!(format, Format::Scheme(_)) && entry.shape.len() != 2
+            {
+                let (shape, problem) =
+                    (entry.shape.clone(), "has scales that one matrix cannot hold");
+                return Err(Error::InvalidShape { shape, problem });
+            }
+            self.read_as(self.index(name)?, Target::Packed(format, Role::Embedding), device)
+        };
+        let Made::Packed(packed, _) = read().map_err(|error| error.in_tensor(name))? else {
+            unreachable!("the target is packed")
+        };
+        Ok(packed)
+    }
+
+    /// A tensor's values as f32, in its own shape.
+    ///
+    /// # Errors
+    ///
+    /// As [`Checkpoint::read_bytes`], or if packed blocks are not finite.
+    pub fn read_floats(&self, name: &str) -> Result<TensorData> {
+        let made = self.read_as(self.index(name)?, Target::Dense(DType::F32), &Device::flex());
+        let Made::Dense(data) = made.map_err(|error| error.in_tensor(name))? else {
+            unreachable!("the target is dense")
+        };
+        Ok(data)
+    }
+
+    pub(crate) fn read_as(&self, index: usize, target: Target, device: &Device) -> Result<Made> {
+        let (entry, route) = (&self.entries[index], Route::new(&self.entries[index]));
+        self.refuse_foreign(&entry.name)?;
+        entry.stored.bytes(&entry.shape)?;
+        let mut sink = Sink::new(entry, &route, target, device)?;
+        self.for_each_chunk(index, None, |chunk| sink.take(chunk))?;
+        sink.finish()
+    }
+}

@@ -1,0 +1,194 @@
+//! Builds one output from the chunks of its source.
+
+use core::ops::Range;
+
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_std::Bytes;
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::checkpoint::file::{Chunk, Entry, buffer_for, zeroed};
+use crate::checkpoint::plan::{Made, Method, Places, Route, Target, has_own_rows, matrix};
+use crate::cpu::{self, AnyIsa};
+use crate::format::Layout;
+use crate::nn::Role;
+use crate::ops::{Buffer, as_bytes};
+use crate::policy::{ErrorSum, relative_error};
+use crate::tensor::check_device;
+use crate::{Error, Format, QTensor, Result};
+
+enum Store {
+    Dense(Bytes, DType),
+    Packed(Buffer, Layout),
+}
+
+pub struct Sink<'a> {
+    entry: &'a Entry,
+    route: &'a Route,
+    target: Target,
+    method: Method,
+    device: &'a Device,
+    places: Option<Places>,
+    store: Store,
+    error: ErrorSum,
+}
+
+impl<'a> Sink<'a> {
+    pub fn new(
+        entry: &'a Entry,
+        route: &'a Route,
+        target: Target,
+        device: &'a Device,
+    ) -> Result<Self> {
+        let (method, shape) = (Method::of(entry, route, target), route.shape());
+        let len = shape.iter().product();
+        if let Target::Packed(format, role) = target {
+            check_device(device, &role.layout(format, matrix(role, &shape))?)?;
+        }
+        let store = match (method, target) {
+            // In items of their own size, which Burn then takes without a copy.
+            (Method::Gather(dtype), _) | (_, Target::Dense(dtype)) => Store::Dense(
+                match dtype.size() {
+                    1 => Bytes::from_elems(zeroed::<u8>(len)?),
+                    2 => Bytes::from_elems(zeroed::<u16>(len)?),
+                    4 => Bytes::from_elems(zeroed::<u32>(len)?),
+                    _ => Bytes::from_elems(zeroed::<u64>(len)?),
+                },
+                dtype,
+            ),
+            (_, Target::Packed(format, _)) => {
+                let layout = Layout::new(format, &shape)?;
+                Store::Packed(buffer_for(&layout)?, layout)
+            }
+        };
+        Ok(Self {
+            entry,
+            route,
+            target,
+            method,
+            device,
+            places: (entry.values() > 0).then(|| route.places()),
+            store,
+            error: ErrorSum::default(),
+        })
+    }
+
+    pub fn take(&mut self, chunk: &mut Chunk<'_>) -> Result<()> {
+        let (places, cols) =
+            (self.places.as_ref().expect("an empty tensor has no chunks"), self.entry.matrix()[1]);
+        let rows = chunk.rows.clone();
+        let changed: Vec<u8>;
+        let bytes = match (&self.store, self.method) {
+            (_, Method::Keep) => chunk.bytes,
+            (Store::Dense(_, dtype), _)
+                if self.route.dtype().is_none() && self.entry.dtype() == Some(*dtype) =>
+            {
+                chunk.bytes
+            }
+            (store, _) => {
+                let mut values = chunk.floats()?.to_vec();
+                self.route.compute(&mut values);
+                changed = match store {
+                    Store::Dense(_, dtype) => TensorData::new(values, [rows.len(), cols])
+                        .convert_dtype(*dtype)
+                        .as_bytes()
+                        .to_vec(),
+                    Store::Packed(_, layout) => encode(
+                        layout.format(),
+                        &values,
+                        rows.clone(),
+                        &self.entry.shape,
+                        &mut self.error,
+                    )?,
+                };
+                &changed
+            }
+        };
+        let placed = rows
+            .clone()
+            .zip(bytes.chunks((bytes.len() / rows.len()).max(1)))
+            .filter_map(|(row, bytes)| Some((places.row(row)?, bytes)));
+        match &mut self.store {
+            Store::Packed(buffer, layout @ (Layout::Scaled(_) | Layout::Grid(_))) => {
+                cpu::from_file(layout, bytes, buffer.bytes_mut())
+            }
+            Store::Packed(buffer, layout) => cpu::place_rows(
+                layout,
+                placed.map(|(start, bytes)| (start / cols, bytes)).collect(),
+                buffer.bytes_mut(),
+            ),
+            Store::Dense(out, dtype) => {
+                let (out, size): (&mut [u8], _) = (out, dtype.size());
+                for (start, row) in placed {
+                    match &places.columns {
+                        None => out[start * size..][..row.len()].copy_from_slice(row),
+                        Some(columns) => {
+                            for (offset, value) in columns.iter().zip(row.chunks_exact(size)) {
+                                if let Some(offset) = offset {
+                                    out[(start + offset) * size..][..size].copy_from_slice(value);
+                                }
+                            }
+                        }
+                    }
+                }
+                Ok(())
+            }
+        }
+    }
+
+    pub fn finish(self) -> Result<Made> {
+        let shape = self.route.shape();
+        Ok(match (self.store, self.target) {
+            (Store::Packed(buffer, layout), target) => {
+                let error = (self.method == Method::Encode).then(|| self.error.relative());
+                let dims = layout.matrix();
+                let packed = match target {
+                    // Whole blocks are the same bytes however many of them make a row.
+                    Target::Packed(format, role) if !has_own_rows(role, &shape) => {
+                        let bytes = cpu::to_file(&layout, as_bytes(&buffer.into_tensor()));
+                        QTensor::from_bytes(&bytes, matrix(role, &shape), format, self.device)?
+                    }
+                    _ => QTensor::from_words(buffer.into_tensor(), layout, dims, self.device),
+                };
+                match (self.method, self.entry.scales()) {
+                    (Method::Keep, &[scale]) => Made::Packed(packed.with_scale(scale)?, error),
+                    _ => Made::Packed(packed, error),
+                }
+            }
+            (Store::Dense(bytes, dtype), Target::Packed(format, role)) => {
+                let stored = if role == Role::Columns { Role::Rows } else { role };
+                let data = TensorData::from_bytes(bytes, matrix(stored, &shape), dtype);
+                let values = Tensor::<2>::from_data(data, (&Device::flex(), dtype));
+                let values = if role == Role::Columns { values.transpose() } else { values };
+                let packed = role.quantize(values.clone(), format)?;
+                let error = relative_error(&values, &packed);
+                Made::Packed(packed.moved_to(self.device), Some(error))
+            }
+            (Store::Dense(mut bytes, dtype), Target::Dense(_)) => {
+                if dtype.is_bool() {
+                    bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+                }
+                Made::Dense(TensorData::from_bytes(bytes, shape, dtype))
+            }
+        })
+    }
+}
+
+/// Some rows of a tensor of this `shape`, as a file has them in `format`.
+pub fn encode(
+    format: Format,
+    values: &[f32],
+    rows: Range<usize>,
+    shape: &[usize],
+    error: &mut ErrorSum,
+) -> Result<Vec<u8>> {
+    let cols = values.len() / rows.len();
+    format.check_values(values, rows.start * cols, shape)?;
+    let layout = Layout::new(format, &[rows.len(), cols])?;
+    let (mut words, mut decoded) = (zeroed::<u32>(layout.words())?, zeroed(values.len())?);
+    let part =
+        |rows: Range<usize>| Ok::<_, Error>(values[rows.start * cols..rows.end * cols].to_vec());
+    cpu::encode(AnyIsa::selected(), &layout, part, cast_slice_mut(&mut words))?;
+    cpu::decode(&layout, cast_slice(&words), None, &mut decoded);
+    error.add(values, &decoded);
+    Ok(cpu::to_file(&layout, cast_slice(&words)))
+}

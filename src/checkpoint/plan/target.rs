@@ -1,0 +1,78 @@
+//! What an output is, and how it is made.
+
+use burn::tensor::{DType, TensorData};
+
+use super::Route;
+use crate::checkpoint::file::Entry;
+use crate::nn::Role;
+use crate::{Format, QTensor};
+
+/// What an output is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Target {
+    Dense(DType),
+    /// With a row for each output. The role says how a scheme is meant.
+    Packed(Format, Role),
+}
+
+#[allow(clippy::large_enum_variant)] // There is one for each tensor.
+pub enum Made {
+    Dense(TensorData),
+    /// With its relative error, if it was encoded.
+    Packed(QTensor, Option<f64>),
+}
+
+/// How an output is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// The source's packed bytes move.
+    Keep,
+    /// Each chunk is encoded as it comes.
+    Encode,
+    /// The values are gathered in this type. A packed output is encoded from all of them.
+    Gather(DType),
+}
+
+impl Method {
+    pub fn of(entry: &Entry, route: &Route, target: Target) -> Self {
+        match target {
+            Target::Dense(dtype) => Self::Gather(dtype),
+            Target::Packed(format, role)
+                if entry.stored == format.into()
+                    && entry.scales().len() <= 1
+                    && Self::can_keep(format, route)
+                    && role != Role::Columns =>
+            {
+                Self::Keep
+            }
+            Target::Packed(format, role)
+                if format.row_block().is_some()
+                    && route.keeps_rows()
+                    && has_own_rows(role, &route.shape()) =>
+            {
+                Self::Encode
+            }
+            Target::Packed(..) => {
+                Self::Gather(route.dtype().or(entry.dtype()).unwrap_or(DType::F32))
+            }
+        }
+    }
+
+    pub fn can_keep(format: Format, route: &Route) -> bool {
+        route.dtype().is_none()
+            && if format.row_block().is_some() { route.keeps_rows() } else { route.moves_nothing() }
+    }
+}
+
+/// The outputs and inputs of an output of this shape. Those of layers have a row for each output already.
+pub fn matrix(role: Role, shape: &[usize]) -> [usize; 2] {
+    match role {
+        Role::Rows | Role::Columns => role.matrix(shape),
+        _ => [shape[..shape.len() - 1].iter().product(), shape[shape.len() - 1]],
+    }
+}
+
+/// Whether the rows of the packed matrix are the output's last axis.
+pub fn has_own_rows(role: Role, shape: &[usize]) -> bool {
+    role != Role::Columns && shape.last() == Some(&matrix(role, shape)[1])
+}

@@ -6,7 +6,7 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::{CubeBackend, CubeDevice};
 
 pub use crate::cube::{Kernel, cuda_sources};
-use crate::format::Product;
+use crate::format::{Buffer, Product};
 use crate::{Compute, QTensor};
 
 /// `input · weightᵀ`, or with `sums_rows` `input · weight`, into an output that starts as NaN.
@@ -22,7 +22,7 @@ pub fn multiply(
     let dims = product.output_dims(input.shape(), layout);
     let nan = TensorData::full(dims, f32::NAN).convert_dtype(input.dtype());
     let [input, out] = [input, nan].map(|data| CubeBackend::float_from_data(data, device));
-    let words = CubeBackend::int_from_data(words, device);
-    let out = crate::cube::multiply(kernel, input, &words, layout, product, into_contiguous(out));
+    let packed = Buffer::new(CubeBackend::int_from_data(words, device), layout.clone());
+    let out = crate::cube::multiply(kernel, input, &packed, product, into_contiguous(out));
     read_sync(CubeBackend::float_into_data(out)).expect("the kernel ran")
 }

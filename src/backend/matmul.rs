@@ -91,17 +91,17 @@ fn by_batch<B: PackedBackend>(
     weight: &PackedTensor<B>,
     product: Product,
 ) -> FloatTensor<B> {
-    let (shape, dims) = (input.shape(), weight.grid.dims());
+    let (shape, dims) = (input.shape(), weight.layout().dims());
     let batch = &dims[..dims.len() - 2];
     let Some(axis) = batch.iter().position(|&len| len != 1) else {
-        return B::packed_matmul(input, weight.words.clone(), weight.layout(), product);
+        return B::packed_matmul(input, weight.words(), weight.buffer.layout().clone(), product);
     };
     let part = |index: usize| {
         let mut slices = vec![Slice::full(); axis + 1];
         slices[axis] = Slice::index(index.min(shape[axis] - 1) as isize);
         by_batch(
             B::float_slice(input.clone(), &slices),
-            &weight.view(weight.grid.window(axis, index..index + 1)),
+            &weight.view(weight.layout().window(axis, index..index + 1)),
             product,
         )
     };
@@ -114,11 +114,11 @@ fn by_slab<B: PackedBackend>(
     compute: Compute,
 ) -> FloatTensor<B> {
     let axis = lhs.rank() - 2;
-    let rows = lhs.grid.axes[axis];
+    let rows = lhs.layout().axes[axis];
     // A window starts a block or lies within one.
     let slab = if rows.blocks() > 1 { SLAB_ROWS.next_multiple_of(rows.block) } else { SLAB_ROWS };
     let part = |first: usize| {
-        let input = lhs.view(lhs.grid.window(axis, first..rows.len.min(first + slab))).values();
+        let input = lhs.view(lhs.layout().window(axis, first..rows.len.min(first + slab))).values();
         by_batch(input, rhs, Product { sums_rows: true, compute })
     };
     B::float_cat((0..rows.len).step_by(slab).map(part).collect(), axis)

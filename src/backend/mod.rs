@@ -5,10 +5,14 @@ pub(crate) mod forward;
 mod ir;
 mod matmul;
 mod moves;
+mod pieces;
 mod qtensor_ops;
 #[cfg(feature = "remote")]
 pub mod remote;
+mod source;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 use core::marker::PhantomData;
 

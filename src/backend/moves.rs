@@ -1,131 +1,281 @@
 //! Layout ops, for any backend.
 //!
-//! A move that a view can express costs nothing. Every other one is the float op, applied to the
-//! values and to the scale of each value. Wherever a new block turns out to have one scale it keeps
-//! its codes, so no op needs a rule of its own for when blocks stay whole.
+//! An op takes the first of three ways that can express it:
+//!
+//! 1. A view of the same buffer.
+//! 2. A copy of codes and scales, where every new block comes from one old block.
+//! 3. Regrouping, which decodes the values with their scales and packs them again, in pieces. A new
+//!    block that turns out to have one scale keeps its codes, so this gives the same result as a copy.
+
+use core::ops::Range;
 
 use burn::backend::quantization::QuantScheme;
 use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{FloatDType, Shape, Slice, TensorMetadata};
+use burn::backend::{FloatDType, Shape, Slice, TensorMetadata, try_read_sync};
 
+use super::pieces::{
+    PIECE, Piece, Region, Scaling, all_equal, grain, layout_of, read_bits, regions,
+};
+use super::source::Source;
 use super::{PackedBackend, PackedTensor};
-use crate::error::or_panic;
-use crate::format::Grid;
-use crate::format::grid::swap_order;
+use crate::format::SchemeLayout;
+use crate::format::scheme::{Axis, Picks, swap_order};
 use crate::ops::Part;
 
+/// Whether a tensor is worth waiting for the device, to learn if its blocks stay whole.
+fn is_large(dims: &[usize]) -> bool {
+    dims.iter().product::<usize>() > PIECE
+}
+
 impl<B: PackedBackend> PackedTensor<B> {
-    fn global(&self) -> FloatTensor<B> {
-        B::packed_global(self.words.clone(), self.grid.clone())
-    }
-
-    /// Packs what `moved` gives for the values and for their scales.
-    fn repack(
-        scheme: QuantScheme,
-        global: FloatTensor<B>,
-        moved: impl Fn(Part) -> FloatTensor<B>,
+    /// Fills `layout` with sources that follow each other along `axis`.
+    fn arrange(
+        sources: &[Source<B>],
+        axis: usize,
+        layout: SchemeLayout,
+        scaling: impl FnOnce() -> Scaling<B>,
     ) -> Self {
-        let values = moved(Part::Values(FloatDType::F32));
-        let grid = or_panic(Grid::new(&scheme, &values.shape()), "a layout op");
-        Self {
-            words: B::packed_encode_moved(values, grid.clone(), moved(Part::Scales), global),
-            grid,
+        let (dims, device) = (layout.dims(), sources[0].tensor.device());
+        let within = |region: &Region| {
+            Vec::from_iter(sources.iter().filter_map(|source| source.within(region)))
+        };
+        let all = within(&dims.iter().map(|&len| 0..len).collect());
+        if all.is_empty() {
+            let nothing = |_| B::float_zeros(dims.clone().into(), &device, FloatDType::F32);
+            return scaling().pack(layout, nothing);
         }
+        let Some(broken) = all.iter().find(|source| !source.keeps_blocks(&layout)) else {
+            return Source::join(all, layout);
+        };
+        // The blocks before the first that breaks can still be copied.
+        let seams = [0, broken.picks[axis].len].map(|len| (axis, broken.at[axis] + len));
+        let regions = regions(&dims, &grain(&layout), if all.len() > 1 { &seams } else { &[] });
+        scaling().pack_regions(layout, &regions, |region, own| {
+            let parts = within(region);
+            if parts.iter().all(|part| part.keeps_blocks(own)) {
+                return Piece::Packed(Source::join(parts, own.clone()));
+            }
+            let picked = Vec::from_iter(parts.iter().map(Source::picked));
+            Piece::Floats(move |part| match &picked[..] {
+                [only] => only.decode(part),
+                all => B::float_cat(all.iter().map(|one| one.decode(part)).collect(), axis),
+            })
+        })
     }
 
-    fn moved_into(
-        &self,
-        scheme: QuantScheme,
-        op: impl Fn(FloatTensor<B>) -> FloatTensor<B>,
-    ) -> Self {
-        Self::repack(scheme, self.global(), |part| op(self.decode(part)))
+    fn take(source: Source<B>, scheme: &QuantScheme) -> Self {
+        let (layout, tensor) = (layout_of(scheme, &source.dims()), source.tensor.clone());
+        Self::arrange(&[source], 0, layout, || Scaling::Kept(tensor.global()))
     }
 
-    /// Applies an op that keeps the axes' meaning and leaves positive numbers as they are.
-    pub(super) fn moved(&self, op: impl Fn(FloatTensor<B>) -> FloatTensor<B>) -> Self {
-        self.moved_into(self.grid.scheme, op)
+    /// The same scheme, with the positions that `change` sets.
+    fn with_picks(&self, change: impl FnOnce(&mut [Picks])) -> Self {
+        let mut source = Source::of(self);
+        change(&mut source.picks);
+        Self::take(source, &self.scheme())
+    }
+
+    /// A view of a region that starts a block, or lies within one, along each axis.
+    fn window(&self, region: &[Range<usize>]) -> Self {
+        let narrowed =
+            |view: SchemeLayout, (axis, range): (_, &Range<_>)| view.window(axis, range.clone());
+        self.view(region.iter().enumerate().fold(self.layout().clone(), narrowed))
     }
 
     pub(super) fn permute(&self, order: &[usize]) -> Self {
-        match self.grid.permuted(order) {
-            Some(grid) => self.view(grid),
-            None => self.moved_into(self.grid.permuted_scheme(order).0, |floats| {
-                B::float_permute(floats, order)
-            }),
+        if let Some(layout) = self.layout().permuted(order) {
+            return self.view(layout);
         }
+        let mut view = self.layout().clone();
+        view.axes = order.iter().map(|&axis| view.axes[axis]).collect();
+        Self::take(Source::of(&self.view(view)), &self.layout().permuted_scheme(order).0)
     }
 
     pub(super) fn swap_dims(&self, a: usize, b: usize) -> Self {
         self.permute(&swap_order(self.rank(), a, b))
     }
 
-    pub(super) fn reshape(&self, shape: Shape) -> Self {
-        let own = self.shape();
-        assert_eq!(own.num_elements(), shape.num_elements(), "cannot reshape {own} to {shape}");
-        match self.grid.reshaped(&shape) {
-            Some(grid) => self.view(grid),
-            None => {
-                let scheme = self.grid.reshaped_scheme(shape.num_dims());
-                self.moved_into(scheme, |floats| B::float_reshape(floats, shape.clone()))
-            }
-        }
-    }
-
-    /// Decodes only the blocks that the slices touch.
     pub(super) fn slice(&self, slices: &[Slice]) -> Self {
-        let (mut grid, mut rest) = (self.grid.clone(), Vec::new());
-        for (index, (slice, axis)) in slices.iter().zip(&self.grid.axes).enumerate() {
-            let range = slice.to_range(axis.len);
-            let range = range.start.min(range.end)..range.end;
-            let in_one_block = range.end <= axis.block_end(range.start);
-            let start =
-                if in_one_block { range.start } else { range.start / axis.block * axis.block };
-            grid = grid.window(index, start..range.end);
-            rest.push(Slice::with_step((range.start - start) as isize, None, slice.step));
-        }
-        self.view(grid).moved(|floats| B::float_slice(floats, &rest))
-    }
-
-    /// Decodes only the positions that `indices` names.
-    pub(super) fn select(&self, dim: usize, indices: IntTensor<B>) -> Self {
-        let mut grid = self.grid.clone();
-        grid.axes.swap(0, dim);
-        let layout = self.view(grid).layout();
-        Self::repack(self.grid.scheme, self.global(), |part| {
-            B::float_swap_dims(
-                B::packed_rows(self.words.clone(), layout.clone(), indices.clone(), part),
-                0,
-                dim,
-            )
+        self.with_picks(|picks| {
+            for (picks, slice) in picks.iter_mut().zip(slices) {
+                let (range, step) = (slice.to_range(picks.len), slice.step);
+                let first = if step < 0 { range.end.saturating_sub(1) } else { range.start };
+                *picks =
+                    Picks { len: range.len().div_ceil(step.unsigned_abs()), first, step, ..*picks };
+            }
         })
     }
 
+    pub(super) fn flip(&self, axes: &[usize]) -> Self {
+        self.with_picks(|picks| {
+            for &axis in axes {
+                (picks[axis].first, picks[axis].step) = (picks[axis].len.saturating_sub(1), -1);
+            }
+        })
+    }
+
+    pub(super) fn repeat_dim(&self, dim: usize, times: usize) -> Self {
+        self.with_picks(|picks| picks[dim].len *= times)
+    }
+
+    pub(super) fn expand(&self, dims: &[usize]) -> Self {
+        let mut view = self.layout().clone();
+        view.axes.splice(..0, vec![Axis::UNIT; dims.len() - self.rank()]);
+        self.view(view).with_picks(|picks| {
+            picks.iter_mut().zip(dims).for_each(|(picks, &len)| picks.len = len);
+        })
+    }
+
+    pub(super) fn select(&self, dim: usize, indices: IntTensor<B>) -> Self {
+        let (mut source, axis) = (Source::of(self), self.layout().axes[dim]);
+        source.picks[dim] =
+            Picks { listed: true, ..Picks::in_order(indices.shape().num_elements()) };
+        let matters = axis.block > 1 && axis.blocks() > 1 && is_large(&source.dims());
+        let read = || try_read_sync(B::int_into_data(indices.clone()))?.ok();
+        let known = matters.then(read).flatten();
+        let known_list = known.map(|data| data.iter::<i64>().map(|index| index as usize).collect());
+        Self::take(Source { list: Some(indices), known_list, ..source }, &self.scheme())
+    }
+
+    /// The result takes the first tensor's scheme.
+    pub(crate) fn cat(tensors: &[Self], dim: usize) -> Self {
+        let first = tensors.first().expect("cat needs a tensor");
+        let (mut dims, spec) = (first.layout().dims(), first.layout().spec());
+        let mut sources = Vec::from_iter(tensors.iter().map(Source::of));
+        dims[dim] = 0;
+        for source in &mut sources {
+            let mut own = source.dims();
+            source.at[dim] = dims[dim];
+            dims[dim] += own[dim];
+            own[dim] = dims[dim];
+            assert_eq!(own, dims, "q_cat: {:?} does not fit along axis {dim}", source.dims());
+        }
+        let layout = layout_of(&first.scheme(), &dims);
+        let globals = || Vec::from_iter(tensors.iter().map(Self::global));
+        // Under the largest global scale, every block's scale fits its type.
+        let kept = || Scaling::Kept(B::float_max(B::float_cat(globals(), 0)));
+        let has_one_scale = |tensor: &Self| tensor.scheme().block_size().is_none();
+
+        if tensors.iter().any(|tensor| tensor.layout().spec() != spec) {
+            return Self::cat_tightly(sources, dim, layout);
+        }
+        if spec.two_level {
+            let bits = is_large(&dims).then(|| read_bits::<B>(&globals())).flatten();
+            for (index, source) in sources.iter_mut().enumerate() {
+                let is_largest = |bits: &Vec<u32>| bits.iter().max() == Some(&bits[index]);
+                source.keeps_scales = bits.as_ref().is_some_and(is_largest);
+            }
+        } else if has_one_scale(first) && is_large(&dims) {
+            sources.retain(|source| source.picks[dim].len > 0);
+            let scales = Vec::from_iter(sources.iter().map(|source| source.tensor.shared_scale()));
+            let is_one = sources.iter().all(|source| has_one_scale(&source.tensor))
+                && read_bits::<B>(&scales).is_some_and(|bits| all_equal(&bits));
+            return if is_one {
+                Source::join(sources, layout)
+            } else {
+                Self::cat_tightly(sources, dim, layout)
+            };
+        }
+        Self::arrange(&sources, dim, layout, kept)
+    }
+
+    fn cat_tightly(mut sources: Vec<Source<B>>, dim: usize, layout: SchemeLayout) -> Self {
+        sources.iter_mut().for_each(|source| source.keeps_scales = false);
+        Self::arrange(&sources, dim, layout, || Scaling::Tight)
+    }
+
+    pub(super) fn reshape(&self, shape: Shape) -> Self {
+        let own = self.shape();
+        assert_eq!(own.num_elements(), shape.num_elements(), "cannot reshape {own} to {shape}");
+        if let Some(layout) = self.layout().reshaped(&shape) {
+            return self.view(layout);
+        }
+        let layout = layout_of(&self.layout().reshaped_scheme(shape.num_dims()), &shape);
+        // A piece must be one run of the flattened tensor, so no axis after a blocked one is cut.
+        let mut grain = grain(&layout);
+        let whole = grain.iter().position(|&len| len > 1).map_or(grain.len(), |axis| axis + 1);
+        grain[whole..].copy_from_slice(&shape[whole..]);
+        Scaling::Kept(self.global()).pack_regions(
+            layout,
+            &regions(&shape, &grain, &[]),
+            |region, own| {
+                let axes = region.iter().zip(shape.iter());
+                let (start, shape) = (
+                    axes.fold(0, |at, (range, len)| at * len + range.start),
+                    Shape::from(own.dims()),
+                );
+                Piece::Floats(move |part| {
+                    B::float_reshape(
+                        self.run(start..start + shape.num_elements(), part),
+                        shape.clone(),
+                    )
+                })
+            },
+        )
+    }
+
+    /// Decodes a run of the flattened tensor, from the smallest window that holds it.
+    fn run(&self, run: Range<usize>, part: Part) -> FloatTensor<B> {
+        let (mut region, mut start, mut inner) = (Vec::new(), 0, self.shape().num_elements());
+        if run.len() == inner {
+            return self.decode(part);
+        }
+        for axis in &self.layout().axes {
+            inner /= axis.len;
+            let (first, last) = ((run.start - start) / inner, (run.end - 1 - start) / inner);
+            let is_within_a_block = last < axis.block_end(first);
+            let from = if is_within_a_block { first } else { first / axis.block * axis.block };
+            region.push(from..last + 1);
+            start += from * inner;
+            if first < last {
+                break;
+            }
+        }
+        let floats = self.window(&region).decode(part);
+        let flat = B::float_reshape(floats.clone(), Shape::new([floats.shape().num_elements()]));
+        B::float_slice(flat, &[Slice::from(run.start - start..run.end - start)])
+    }
+
     pub(super) fn gather(&self, dim: usize, indices: &IntTensor<B>) -> Self {
-        self.moved(|floats| B::float_gather(dim, floats, indices.clone()))
+        let (layout, len) = (layout_of(&self.scheme(), &indices.shape()), self.shape()[dim]);
+        // A piece decodes all of the axis that it gathers along.
+        let (mut dims, mut grain) = (layout.dims(), grain(&layout));
+        let taken = dims[dim];
+        dims[dim] = taken.max(len);
+        grain[dim] = dims[dim];
+        let mut regions = regions(&dims, &grain, &[]);
+        regions.iter_mut().for_each(|region| region[dim] = 0..taken);
+        if taken == 0 {
+            regions = vec![layout.dims().into_iter().map(|len| 0..len).collect()];
+        }
+        Scaling::Kept(self.global()).pack_regions(layout, &regions, |region, _| {
+            let slices = Vec::from_iter(region.iter().cloned().map(Slice::from));
+            let (indices, mut source) = (B::int_slice(indices.clone(), &slices), region.clone());
+            source[dim] = 0..len;
+            let source = self.window(&source);
+            Piece::Floats(move |part| B::float_gather(dim, source.decode(part), indices.clone()))
+        })
+    }
+
+    pub(super) fn abs(&self) -> Self {
+        let (lowest, highest) = self.scheme().value.range();
+        // The lowest level of a full range has no positive twin, so even the global scale may grow.
+        let scaling =
+            if lowest == -highest { Scaling::Kept(self.global()) } else { Scaling::Tight };
+        let layout = layout_of(&self.scheme(), &self.shape());
+        let regions = regions(&layout.dims(), &grain(&layout), &[]);
+        scaling.pack_regions(layout, &regions, |region, _| {
+            let source = self.window(region);
+            Piece::Floats(move |part| B::float_abs(source.decode(part)))
+        })
     }
 
     /// The one value, as a vector, that `find` picks out of all of them flattened.
     pub(super) fn pick(&self, find: impl FnOnce(FloatTensor<B>) -> IntTensor<B>) -> Self {
         let flatten = |floats| B::float_reshape(floats, Shape::new([self.shape().num_elements()]));
         let index = find(flatten(self.values()));
-        self.moved_into(self.grid.reshaped_scheme(1), |floats| {
-            B::float_gather(0, flatten(floats), index.clone())
-        })
-    }
-
-    /// The result takes the first tensor's scheme.
-    pub(super) fn cat(tensors: &[Self], dim: usize) -> Self {
-        let first = tensors.first().expect("cat needs a tensor");
-        let joined =
-            |part| B::float_cat(tensors.iter().map(|tensor| tensor.decode(part)).collect(), dim);
-        if tensors.iter().any(|tensor| tensor.grid.coding() != first.grid.coding()) {
-            return or_panic(
-                Self::encode(joined(Part::Values(FloatDType::F32)), &first.grid.scheme, true),
-                "cat",
-            );
-        }
-        // Under the largest global scale, every block's scale fits its type.
-        let global = B::float_max(B::float_cat(tensors.iter().map(Self::global).collect(), 0));
-        Self::repack(first.grid.scheme, global, joined)
+        let picked = |part: Part| B::float_gather(0, flatten(self.decode(part)), index.clone());
+        Scaling::Kept(self.global())
+            .pack(layout_of(&self.layout().reshaped_scheme(1), &[1]), picked)
     }
 }

@@ -44,7 +44,7 @@ impl<B: PackedBackend, M: ComputeType> QTensorOps<Self> for Packed<B, M> {
     }
 
     fn q_to_device(tensor: PackedTensor<B>, device: &Device<B>) -> PackedTensor<B> {
-        PackedTensor { words: B::int_to_device(tensor.words, device), ..tensor }
+        PackedTensor { buffer: tensor.buffer.map_words(|words| B::int_to_device(words, device)) }
     }
 
     fn q_matmul(lhs: TensorPrimitive<Self>, rhs: TensorPrimitive<Self>) -> TensorPrimitive<Self> {
@@ -64,7 +64,7 @@ impl<B: PackedBackend, M: ComputeType> QTensorOps<Self> for Packed<B, M> {
     }
 
     fn q_flip(tensor: PackedTensor<B>, axes: &[usize]) -> PackedTensor<B> {
-        tensor.moved(|floats| B::float_flip(floats, axes))
+        tensor.flip(axes)
     }
 
     fn q_expand(tensor: PackedTensor<B>, shape: Shape) -> PackedTensor<B> {
@@ -76,7 +76,7 @@ impl<B: PackedBackend, M: ComputeType> QTensorOps<Self> for Packed<B, M> {
         );
         match own.num_elements() == shape.num_elements() && shape.num_elements() > 0 {
             true => tensor.reshape(shape),
-            false => tensor.moved(|floats| B::float_expand(floats, shape.clone())),
+            false => tensor.expand(&shape),
         }
     }
 
@@ -97,16 +97,11 @@ impl<B: PackedBackend, M: ComputeType> QTensorOps<Self> for Packed<B, M> {
     }
 
     fn q_repeat_dim(tensor: PackedTensor<B>, dim: usize, times: usize) -> PackedTensor<B> {
-        tensor.moved(|floats| B::float_repeat_dim(floats, dim, times))
+        tensor.repeat_dim(dim, times)
     }
 
     fn q_abs(tensor: PackedTensor<B>) -> PackedTensor<B> {
-        let (lowest, highest) = tensor.scheme().value.range();
-        if lowest == -highest {
-            return tensor.moved(B::float_abs);
-        }
-        // The lowest level of a full range has no positive twin, so even the global scale may grow.
-        or_panic(PackedTensor::encode(B::float_abs(tensor.values()), &tensor.scheme(), true), "abs")
+        tensor.abs()
     }
 
     fn q_argmax(tensor: PackedTensor<B>, dim: usize, out_dtype: IntDType) -> IntTensor<B> {

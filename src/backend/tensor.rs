@@ -5,38 +5,45 @@ use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{DType, ExecutionError, FloatDType, Shape, TensorData, TensorMetadata};
 
 use super::PackedBackend;
-use crate::cpu::grid::{Reader, write_parts};
-use crate::format::{Grid, Layout, Parts};
+use crate::cpu::{self, scheme::write_parts};
+use crate::format::scheme::Parts;
+use crate::format::{Buffer, Layout, SchemeLayout};
 use crate::ops::{Part, filled_words, largest_finite};
 use crate::{Error, Result};
 
 /// A quantized tensor of [`Packed<B>`](crate::Packed).
 #[derive(Clone, Debug)]
 pub struct PackedTensor<B: PackedBackend> {
-    pub(crate) words: IntTensor<B>,
-    pub(crate) grid: Grid,
+    /// Its layout is a scheme's.
+    pub(crate) buffer: Buffer<IntTensor<B>>,
 }
 
 impl<B: PackedBackend> PackedTensor<B> {
     /// The memory that its codes and scales take, which views of one tensor share.
     pub fn size_in_bytes(&self) -> usize {
-        4 * self.grid.words()
+        4 * self.layout().words()
+    }
+
+    pub(super) fn new(words: IntTensor<B>, layout: SchemeLayout) -> Self {
+        Self { buffer: Buffer::new(words, layout) }
     }
 
     pub(super) fn from_data(data: &TensorData, device: &B::Device) -> Result<Self> {
         let DType::QFloat(scheme) = data.dtype() else {
             return Err(Error::NotAScheme(format!("{:?}", data.dtype())));
         };
-        let grid = Grid::new(&scheme, data.shape())?;
-        Layout::Grid(grid.clone()).check_file(data.as_bytes(), data.shape())?;
-        let parts = Parts::read(&grid, data.as_bytes())?;
-        let words = filled_words(grid.words(), |buffer| write_parts(&grid, &parts, buffer));
-        Ok(Self { words: B::int_from_data(words.into_data(), device), grid })
+        let layout = SchemeLayout::new(&scheme, data.shape())?;
+        Layout::Scheme(layout.clone()).check_file(data.as_bytes(), data.shape())?;
+        let parts = Parts::read(&layout, data.as_bytes())?;
+        let words = filled_words(layout.words(), |buffer| write_parts(&layout, &parts, buffer));
+        Ok(Self::new(B::int_from_data(words.into_data(), device), layout))
     }
 
     pub(super) async fn into_data(self) -> Result<TensorData, ExecutionError> {
-        let words = B::int_into_data(self.words).await?;
-        Ok(Reader::new(&self.grid, words.as_bytes()).parts().into_data(&self.grid))
+        let (shape, dtype, (words, layout)) =
+            (self.shape(), self.dtype(), self.buffer.into_parts());
+        let words = B::int_into_data(words).await?;
+        Ok(TensorData::from_bytes_vec(cpu::to_file(&layout, words.as_bytes()), shape, dtype))
     }
 
     pub(super) fn encode(
@@ -44,9 +51,9 @@ impl<B: PackedBackend> PackedTensor<B> {
         scheme: &QuantScheme,
         tight: bool,
     ) -> Result<Self> {
-        let grid = Grid::new(scheme, &values.shape())?;
-        check_reach::<B>("value", &values, grid.coding().limit().0, &grid)?;
-        Ok(Self { words: B::packed_encode(values, grid.clone(), tight), grid })
+        let layout = SchemeLayout::new(scheme, &values.shape())?;
+        check_reach::<B>("value", &values, layout.spec().limit().0, &layout)?;
+        Ok(Self::new(B::packed_encode(values, layout.clone(), tight), layout))
     }
 
     pub(super) fn encode_given(
@@ -54,20 +61,20 @@ impl<B: PackedBackend> PackedTensor<B> {
         scheme: &QuantScheme,
         QuantizationParametersPrimitive { scales, global }: QuantizationParametersPrimitive<B>,
     ) -> Result<Self> {
-        let grid = Grid::new(scheme, &values.shape())?;
+        let layout = SchemeLayout::new(scheme, &values.shape())?;
         let refuse = |problem: String| {
             let format = crate::Format::Scheme(*scheme);
-            Err(Error::InvalidData(format!("{format} on shape {:?} {problem}", grid.dims())))
+            Err(Error::InvalidData(format!("{format} on shape {:?} {problem}", layout.dims())))
         };
         let count = |scales: &FloatTensor<B>| scales.shape().num_elements();
-        if count(&scales) != grid.scales {
+        if count(&scales) != layout.scales {
             return refuse(format!(
                 "takes {} scales, but {} were given",
-                grid.scales,
+                layout.scales,
                 count(&scales)
             ));
         }
-        let global = match (global, grid.coding().two_level) {
+        let global = match (global, layout.spec().two_level) {
             (None, false) => B::float_ones(Shape::new([1]), &values.device(), FloatDType::F32),
             (Some(global), true) if count(&global) == 1 => global,
             (Some(global), true) => {
@@ -84,21 +91,38 @@ impl<B: PackedBackend> PackedTensor<B> {
             }
         };
         // Calibration in a half type can overshoot the largest scale by a rounding.
-        check_reach::<B>("scale", &scales, 1.01 * grid.coding().scale.max_representable(), &grid)?;
-        Ok(Self { words: B::packed_encode_given(values, grid.clone(), scales, global), grid })
+        check_reach::<B>(
+            "scale",
+            &scales,
+            1.01 * layout.spec().scale.max_representable(),
+            &layout,
+        )?;
+        Ok(Self::new(B::packed_encode_given(values, layout.clone(), scales, global), layout))
     }
 
-    pub(super) fn layout(&self) -> Layout {
-        Layout::Grid(self.grid.clone())
+    pub(crate) fn layout(&self) -> &SchemeLayout {
+        match self.buffer.layout() {
+            Layout::Scheme(layout) => layout,
+            _ => unreachable!("a quantized tensor is in a scheme"),
+        }
+    }
+
+    pub(super) fn words(&self) -> IntTensor<B> {
+        self.buffer.words().clone()
     }
 
     /// Another view of the same words.
-    pub(super) fn view(&self, grid: Grid) -> Self {
-        Self { words: self.words.clone(), grid }
+    pub(super) fn view(&self, layout: SchemeLayout) -> Self {
+        Self { buffer: self.buffer.with_layout(layout) }
     }
 
     pub(super) fn decode(&self, part: Part) -> FloatTensor<B> {
-        B::packed_decode(self.words.clone(), self.layout(), part)
+        B::packed_decode(self.words(), self.buffer.layout().clone(), part)
+    }
+
+    /// The global scale as a vector. It is 1 in a scheme of one level.
+    pub(super) fn global(&self) -> FloatTensor<B> {
+        B::packed_global(self.words(), self.layout().clone())
     }
 
     /// The values in f32, which holds every one of them exactly.
@@ -112,12 +136,12 @@ fn check_reach<B: PackedBackend>(
     what: &str,
     numbers: &FloatTensor<B>,
     limit: f32,
-    grid: &Grid,
+    layout: &SchemeLayout,
 ) -> Result<()> {
     match (limit < f32::MAX / 4.0).then(|| largest_finite::<B>(numbers.clone())) {
         Some(largest) if largest > limit => Err(Error::InvalidData(format!(
             "a {what} of {largest:e} is too large for {}",
-            grid.coding().limit().1
+            layout.spec().limit().1
         ))),
         _ => Ok(()),
     }
@@ -127,22 +151,22 @@ impl<B: PackedBackend> TensorMetadata for PackedTensor<B> {
     type Device = B::Device;
 
     fn dtype(&self) -> DType {
-        DType::QFloat(self.grid.scheme)
+        DType::QFloat(self.layout().scheme)
     }
 
     fn shape(&self) -> Shape {
-        self.grid.dims().into()
+        self.layout().dims().into()
     }
 
     fn rank(&self) -> usize {
-        self.grid.axes.len()
+        self.layout().axes.len()
     }
 
     fn device(&self) -> B::Device {
-        self.words.device()
+        self.buffer.words().device()
     }
 
     fn can_mut(&self) -> bool {
-        self.words.can_mut()
+        self.buffer.words().can_mut()
     }
 }

@@ -46,7 +46,12 @@ pub fn build<T: bytemuck::Zeroable + Copy + Send>(
     threads: usize,
     fill: impl Fn(Band, &mut [T]) + Sync,
 ) -> Vec<T> {
-    super::fresh::runs(Band::padded(rows, tallest) * len, tallest * len, threads, |first, part| {
-        fill(Band::at(first / len, rows, tallest), part);
-    })
+    super::threads::fresh::runs(
+        Band::padded(rows, tallest) * len,
+        tallest * len,
+        threads,
+        |first, part| {
+            fill(Band::at(first / len, rows, tallest), part);
+        },
+    )
 }

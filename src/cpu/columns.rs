@@ -5,7 +5,7 @@ use bytemuck::{cast_slice, zeroed_vec};
 use super::float::{Source, Vector};
 use super::isa::{AnyIsa, Isa, with_isa};
 use super::matmul::with_source;
-use super::patches::{for_each_patch, threads_for};
+use super::threads::{for_each_patch, threads_for};
 use crate::format::{LANES, Layout, STEP};
 
 /// Writes each of `cols` as a row of `out`.

@@ -10,7 +10,7 @@
 //! A transposed convolution is the same backwards: it multiplies each input position's channels, and
 //! adds the row that results to that position's window of the output.
 
-use super::patches::{for_each_patch, threads_for};
+use super::threads::{for_each_patch, threads_for};
 
 /// The positions in a run, which keeps its rows in the level 2 cache.
 const RUN: usize = 96;

@@ -3,7 +3,7 @@
 use super::AnyIsa;
 use super::float::Vector;
 use super::isa::{Isa, with_isa};
-use super::patches::{for_each_patch, threads_for};
+use super::threads::{for_each_patch, threads_for};
 use crate::format::{LANES, Lanes, lanes};
 
 /// The values that one thread takes at a time.

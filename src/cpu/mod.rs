@@ -1,4 +1,6 @@
 //! CPU kernels on plain slices.
+//!
+//! `docs/architecture.md` draws a tile and has the glossary: step, quad, line, band, patch, panel.
 
 pub mod attention;
 mod bands;
@@ -7,21 +9,19 @@ mod convert;
 pub mod convolution;
 pub mod dense;
 pub mod elementwise;
+mod family;
 mod float;
-mod fresh;
-pub mod grid;
 mod int8;
 mod isa;
 mod matmul;
-mod patches;
-mod pool;
-mod scaled;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod unpack;
 
 pub use columns::columns;
 pub use convert::{decode, encode, from_file, place_rows, to_file};
+pub use family::{absmax, scheme};
 pub use int8::{Outputs, Projection, products};
 pub use isa::AnyIsa;
 pub use matmul::{linear, multiplier};

@@ -43,19 +43,6 @@ pub fn e4m3_over_256<I: Isa>(isa: I, codes: I::Int) -> I::Float {
     isa.min(normal, isa.mul_add(normal, isa.splat(2.0), isa.splat(-1.0 / 16384.0)))
 }
 
-/// A matrix in memory, with its format as a type.
-pub struct Stored<'a, M, C> {
-    pub matrix: &'a M,
-    pub bytes: &'a [u8],
-    format: PhantomData<C>,
-}
-
-impl<'a, M, C> Stored<'a, M, C> {
-    pub fn new(matrix: &'a M, bytes: &'a [u8]) -> Self {
-        Self { matrix, bytes, format: PhantomData }
-    }
-}
-
 /// One step of a tile.
 #[derive(Clone, Copy)]
 pub struct StepOf<'a, C> {

@@ -8,35 +8,65 @@ use cubecl_core::Compiler;
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
 use cubecl_cpp::target::Cuda;
 
-use super::any_layout::{MatrixCompilationArg, Quads, few_rows::FewRows, many_rows::ManyRows};
-use super::band::{ExtentCompilationArg, Options};
-use super::decode::{self, copy_word::CopyWord, decode_kernel::DecodeKernel};
-use super::encode::write_codes::WriteCodes;
-use super::launch::cube_dim;
-use super::matmul::tallest_band;
-use super::panels::decode_tiles::DecodeTiles;
-use super::read::{Axis, AxisCompilationArg, Kind, RegionsCompilationArg, View};
-use super::rounding::round_steps::RoundSteps;
-use super::scales::{
+use super::decode::{Wanted, copy_word::CopyWord, decode_kernel::DecodeKernel};
+use super::encode::scales::{
     Rule, largest_scale::LargestScale, summarize::Summarize, write_scales::WriteScales,
 };
-use super::stream::stream_tiles::StreamTiles;
+use super::encode::write_codes::WriteCodes;
+use super::family::view_of;
+use super::launch::cube_dim;
+use super::matmul::any_layout::{
+    MatrixCompilationArg, Quads, few_rows::FewRows, many_rows::ManyRows,
+};
+use super::matmul::band::{BandOptions, ExtentCompilationArg};
+use super::matmul::panels::decode_tiles::DecodeTiles;
+use super::matmul::rounding::round_steps::RoundSteps;
+use super::matmul::stream::stream_tiles::StreamTiles;
+use super::matmul::tallest_band;
+use super::transfer::{
+    Course, CourseCompilationArg, ScaleWordsCompilationArg, copy_codes::CopyCodes,
+    copy_scales::CopyScales,
+};
+use super::view::{Decoder, RegionsCompilationArg, Strides, StridesCompilationArg};
 use crate::Format;
 use crate::format::Layout;
 
 const BUFFER: BufferCompilationArg = BufferCompilationArg { inplace: None };
-const AXIS: AxisCompilationArg =
-    AxisCompilationArg { len: (), block: (), code_stride: (), scale_stride: () };
+const AXIS: StridesCompilationArg =
+    StridesCompilationArg { len: (), major_stride: (), block: (), minor_stride: () };
 const REGIONS: RegionsCompilationArg = RegionsCompilationArg {
-    scales: (),
-    global: (),
-    steps: (),
-    blocks: (),
+    headers_at: (),
+    scales_at: (),
+    zeros_at: (),
+    tables_at: (),
+    global_at: (),
     cols: (),
+    steps: (),
+    row_blocks: (),
     block: (),
-    zeros: (),
-    code: (),
-    scale: (),
+    blocks: (),
+    first_major: (),
+    first_minor: (),
+};
+const COURSE: CourseCompilationArg = CourseCompilationArg {
+    extent: (),
+    start: (),
+    len: (),
+    first: (),
+    forward: (),
+    backward: (),
+    listed: (),
+    source_len: (),
+    block: (),
+    stride: (),
+};
+const SCALE_WORDS: ScaleWordsCompilationArg = ScaleWordsCompilationArg {
+    source: (),
+    source_global: (),
+    out: (),
+    out_global: (),
+    first: (),
+    end: (),
 };
 const MATRIX: MatrixCompilationArg =
     MatrixCompilationArg { regions: REGIONS, outputs: AXIS, inputs: AXIS };
@@ -72,28 +102,33 @@ fn properties() -> DeviceProperties {
 
 /// The name and source of each kernel that a matrix in `format` can launch, at its largest band.
 pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
-    let kind = View::of(&Layout::new(format, &[32, 32]).expect("the format takes a matrix")).kind;
+    let decoder =
+        view_of(&Layout::new(format, &[32, 32]).expect("the format takes a matrix")).decoder;
     let (properties, mut options, mut sources) =
         (Arc::new(properties()), CompilationOptions::default(), Vec::new());
     options.supports_features.dp4a = true;
     macro_rules! add {
         ($name:expr, $kernel:ty, $($argument:expr),*) => {{
             // As each is launched.
-            let mode = if $name.starts_with("stream") { ExecutionMode::Unchecked } else { ExecutionMode::Checked };
+            let mode = match $name.starts_with("stream") {
+                true => ExecutionMode::Unchecked,
+                false => ExecutionMode::Checked,
+            };
             let settings = KernelSettings::new(*cube_dim(), mode, AddressType::U32);
-            let kernel = <$kernel>::new(settings, properties.clone(), Default::default(), $($argument),*);
+            let kernel =
+                <$kernel>::new(settings, properties.clone(), Default::default(), $($argument),*);
             let source = CppCompiler::<Cuda>::default().compile(kernel.define(), &options);
             sources.push(($name.to_string(), source.expect("the kernel is valid").to_string()));
         }};
     }
-    let axes = || SequenceCompilationArg::<Axis> { values: [AXIS, AXIS].into_iter().collect() };
+    let axes = || SequenceCompilationArg::<Strides> { values: [AXIS, AXIS].into_iter().collect() };
     let [f32, f16, bf16] = [FloatKind::F32, FloatKind::F16, FloatKind::BF16].map(ElemType::Float);
-    let band = |int8| Options { rows: tallest_band(kind, false, int8), int8, planes: true };
-    let any_band = Options { rows: tallest_band(kind, true, false), ..band(false) };
+    let band = |int8| BandOptions { rows: tallest_band(decoder, false, int8), int8, planes: true };
+    let any_band = BandOptions { rows: tallest_band(decoder, true, false), ..band(false) };
 
-    let rows = decode::Options { kind, indexed: true, scales: false };
+    let rows = Wanted { decoder, indexed: true, scales: false };
     add!("decode", DecodeKernel, BUFFER, BUFFER, BUFFER, REGIONS, axes(), (), rows, bf16);
-    add!("many_rows", ManyRows, BUFFER, BUFFER, BUFFER, MATRIX, EXTENT, kind, f16);
+    add!("many_rows", ManyRows, BUFFER, BUFFER, BUFFER, MATRIX, EXTENT, decoder, f16);
     add!(
         "few_rows",
         FewRows,
@@ -102,15 +137,15 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
         BUFFER,
         MATRIX,
         EXTENT,
-        kind,
+        decoder,
         Quads::None,
         any_band,
         f32
     );
-    match kind {
-        Kind::Plain(_) | Kind::Coded(_) | Kind::Scaled(_) => {}
-        Kind::Tiled(spec) => {
-            add!("decode_tiles", DecodeTiles, BUFFER, BUFFER, BUFFER, REGIONS, (), (), spec, f16);
+    match decoder {
+        Decoder::Plain(_) | Decoder::Codebook(_) | Decoder::Absmax(_) => {}
+        Decoder::Block(spec) => {
+            add!("decode_tiles", DecodeTiles, BUFFER, BUFFER, BUFFER, REGIONS, (), spec, f16);
             add!("round_steps", RoundSteps, BUFFER, BUFFER, (), f16);
             add!(
                 "stream_exact",
@@ -139,7 +174,7 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
                 f16
             );
         }
-        Kind::Grid(coding) => {
+        Decoder::Scheme(spec) => {
             for quads in [Quads::Outputs, Quads::Inputs] {
                 add!(
                     format!("few_rows_{quads:?}"),
@@ -149,7 +184,7 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
                     BUFFER,
                     MATRIX,
                     EXTENT,
-                    kind,
+                    decoder,
                     quads,
                     any_band,
                     bf16
@@ -167,13 +202,29 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
                     (),
                     (),
                     (),
-                    coding,
+                    spec,
                     rule
                 );
             }
-            add!("summarize", Summarize, BUFFER, BUFFER, BUFFER, axes(), (), coding, Rule::Kept);
-            add!("largest_scale", LargestScale, BUFFER, BUFFER, (), coding, Rule::Tight);
-            add!("write_codes", WriteCodes, BUFFER, BUFFER, REGIONS, axes(), (), (), (), coding);
+            add!("summarize", Summarize, BUFFER, BUFFER, BUFFER, axes(), (), spec, Rule::Kept);
+            add!("largest_scale", LargestScale, BUFFER, BUFFER, (), spec, Rule::Tight);
+            add!("write_codes", WriteCodes, BUFFER, BUFFER, REGIONS, axes(), (), (), (), spec);
+            let courses = || SequenceCompilationArg::<Course> {
+                values: [COURSE, COURSE].into_iter().collect(),
+            };
+            add!("copy_codes", CopyCodes, BUFFER, BUFFER, BUFFER, (), courses(), (), (), spec, 4);
+            let size = spec.scale_bytes();
+            add!(
+                "copy_scales",
+                CopyScales,
+                BUFFER,
+                BUFFER,
+                BUFFER,
+                (),
+                courses(),
+                SCALE_WORDS,
+                size
+            );
             add!("copy_word", CopyWord, BUFFER, BUFFER, ());
         }
     }

@@ -5,14 +5,15 @@ use burn_cubecl::tensor::CubeTensor;
 use burn_std::DType;
 use cubecl::prelude::*;
 
+use super::family::scheme::scheme_scale;
+use super::family::{value_at, view_of};
 use super::launch::{buffer, cube_dim, cubes_for, empty};
-use super::read::{Axis, Kind, Regions, View, grid_scale, value_at};
-
-use crate::format::{Grid, Layout};
+use super::view::{Decoder, KernelView, Regions, Strides};
+use crate::format::{Buffer, SchemeLayout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Options {
-    pub kind: Kind,
+pub struct Wanted {
+    pub decoder: Decoder,
     /// Whether the first axis goes through a list of indices.
     pub indexed: bool,
     /// Whether to write each value's scale in its place.
@@ -26,34 +27,34 @@ pub fn decode_kernel<F: Float>(
     indices: &[u32],
     out: &mut [F],
     regions: Regions,
-    axes: Sequence<Axis>,
+    axes: Sequence<Strides>,
     count: usize,
-    #[comptime] options: Options,
+    #[comptime] wanted: Wanted,
     #[define(F)] _dtype: ElemType,
 ) {
     if ABSOLUTE_POS >= count {
         terminate!();
     }
-    let (kind, rank) = (comptime!(options.kind), axes.len().comptime());
+    let (decoder, rank) = (comptime!(wanted.decoder), axes.len().comptime());
     let mut rest = ABSOLUTE_POS;
-    let mut code = 0usize;
-    let mut scale = 0usize;
+    let mut major = 0usize;
+    let mut minor = 0usize;
     #[unroll]
     for outward in 0..rank {
         let axis = axes.index(comptime!(rank - 1 - outward));
         let mut position = rest % axis.len;
-        if comptime!(options.indexed && outward + 1 == rank) {
+        if comptime!(wanted.indexed && outward + 1 == rank) {
             // A kernel cannot report a bad index, but it must not read outside the buffer.
             position = min(usize::cast_from(indices[rest]), axis.len - 1);
         }
         rest /= axis.len;
-        code += axis.code(position);
-        scale += axis.scale(position, kind);
+        major += axis.major(position);
+        minor += axis.minor(position, decoder);
     }
-    let value = if comptime!(options.scales) {
-        grid_scale(words, &regions, regions.scale + scale, comptime!(kind.coding()))
+    let value = if comptime!(wanted.scales) {
+        scheme_scale(words, &regions, regions.first_minor + minor, comptime!(decoder.scheme()))
     } else {
-        value_at(words, &regions, code, scale, kind)
+        value_at(words, &regions, major, minor, decoder)
     };
     out[ABSOLUTE_POS] = F::cast_from(value);
 }
@@ -61,7 +62,7 @@ pub fn decode_kernel<F: Float>(
 /// `dtype` is the type of the values, or `None` for their scales.
 pub(super) fn decode_view(
     words: &CubeTensor,
-    view: &View,
+    view: &KernelView,
     indices: Option<&CubeTensor>,
     dtype: Option<DType>,
 ) -> CubeTensor {
@@ -79,29 +80,24 @@ pub(super) fn decode_view(
             buffer(words),
             buffer(indices.unwrap_or(words)),
             buffer(&out),
-            view.regions(),
-            view.all_axes(),
+            view.regions.arg(),
+            view.axes_arg(),
             count,
-            Options { kind: view.kind, indexed: indices.is_some(), scales: dtype.is_none() },
+            Wanted { decoder: view.decoder, indexed: indices.is_some(), scales: dtype.is_none() },
             dtype_to_storage_type(out.dtype),
         );
     }
     out
 }
 
-/// The values in `dtype`, or without one their scales.
-pub fn decode(words: &CubeTensor, layout: &Layout, dtype: Option<DType>) -> CubeTensor {
-    decode_view(words, &View::of(layout), None, dtype)
-}
-
-/// As [`decode`], for the positions of the first axis that 32-bit `indices` name.
-pub fn decode_rows(
-    words: &CubeTensor,
-    layout: &Layout,
-    indices: &CubeTensor,
+/// The values in `dtype`, or without one their scales. With 32-bit `indices`, it takes only those
+/// positions of the first axis.
+pub fn decode(
+    packed: &Buffer<CubeTensor>,
+    indices: Option<&CubeTensor>,
     dtype: Option<DType>,
 ) -> CubeTensor {
-    decode_view(words, &View::of(layout), Some(indices), dtype)
+    decode_view(packed.words(), &view_of(packed.layout()), indices, dtype)
 }
 
 #[cube(launch)]
@@ -109,9 +105,16 @@ pub fn copy_word(words: &[u32], out: &mut [u32], index: usize) {
     out[0] = words[index];
 }
 
-pub fn global_scale(words: &CubeTensor, grid: &Grid) -> CubeTensor {
+pub fn global_scale(words: &CubeTensor, layout: &SchemeLayout) -> CubeTensor {
     let out = empty(words, [1], DType::F32);
     let (count, dim) = (CubeCount::new_single(), CubeDim::new_single());
-    copy_word::launch(&words.client, count, dim, buffer(words), buffer(&out), grid.global_at() / 4);
+    copy_word::launch(
+        &words.client,
+        count,
+        dim,
+        buffer(words),
+        buffer(&out),
+        layout.global_at() / 4,
+    );
     out
 }

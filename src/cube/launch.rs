@@ -1,5 +1,8 @@
 //! What every launch needs.
 
+use burn::backend::TensorMetadata;
+use burn::backend::ops::{FloatTensorOps, PadMode};
+use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 use burn_cubecl::tensor::CubeTensor;
@@ -27,4 +30,12 @@ pub fn empty(like: &CubeTensor, shape: impl Into<Shape>, dtype: DType) -> CubeTe
 /// A tensor's values in row-major order, copied if it is a view or has padded rows.
 pub fn buffer(tensor: &CubeTensor) -> BufferArg {
     into_contiguous(tensor.clone()).into_buffer_arg()
+}
+
+/// With zeros after each row, up to `pitch` values.
+pub fn padded(input: CubeTensor, pitch: usize) -> CubeTensor {
+    let mut padding = vec![(0, 0); input.rank()];
+    let extra = pitch - input.shape()[input.rank() - 1];
+    padding[input.rank() - 1].1 = extra;
+    if extra == 0 { input } else { CubeBackend::float_pad(input, &padding, PadMode::Constant(0.0)) }
 }

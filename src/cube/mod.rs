@@ -1,28 +1,28 @@
 //! CubeCL kernels. They read the same buffers as the CPU's, so a move between devices is a copy.
 
-mod any_layout;
-mod band;
-mod coded;
-#[cfg(feature = "testing")]
-mod cuda_source;
+// Each uses only those above it.
+mod numbers;
+
+mod launch;
+
+mod view;
+
+mod family;
+
 mod decode;
 mod encode;
-mod launch;
+mod transfer;
+
 mod matmul;
-mod narrow;
-mod numbers;
-mod panels;
-mod quarter;
-mod read;
-mod rounding;
-mod scales;
-mod stream;
-mod tiles;
+
+#[cfg(feature = "testing")]
+mod cuda_source;
 
 #[cfg(feature = "testing")]
 pub use cuda_source::cuda_sources;
-pub use decode::{decode, decode_rows, global_scale};
+pub use decode::{decode, global_scale};
 pub use encode::{Scales, encode};
 pub use matmul::matmul;
 #[cfg(feature = "testing")]
 pub use matmul::{Kernel, multiply};
+pub use transfer::transfer;

@@ -91,3 +91,20 @@ pub fn signed_field(word: u32, shift: u32, #[comptime] width: u32) -> f32 {
 pub fn unsigned_level(code: u32, #[comptime] offset: u32) -> f32 {
     f32::reinterpret(code | 0x4b00_0000) - comptime!((8_388_608 + offset) as f32)
 }
+
+/// The word that holds a byte, with that byte lowest.
+#[cube]
+pub fn bytes_at(words: &[u32], first_word: usize, byte: usize) -> u32 {
+    words[first_word + byte / 4] >> (u32::cast_from(byte % 4) * 8)
+}
+
+#[cube]
+pub fn float_at(
+    words: &[u32],
+    first_word: usize,
+    index: usize,
+    #[comptime] dtype: ScaleDtype,
+) -> f32 {
+    let size = comptime!(burn_std::quantization::scale_size(dtype));
+    widen_scale(bytes_at(words, first_word, index * size), dtype)
+}

@@ -69,7 +69,10 @@ convolutions! {
 }
 
 fn decoded(weight: Float, groups: usize) -> DispatchTensor {
-    match weight.view().filter(|view| flex(&view.words).is_some() && stays_decoded(view, groups)) {
+    match weight
+        .view()
+        .filter(|view| flex(view.buffer.words()).is_some() && stays_decoded(view, groups))
+    {
         Some(view) => view.decoded.get_or_init(|| tuned::contiguous(view.decode())).clone(),
         None => weight.dense(),
     }
@@ -89,7 +92,7 @@ fn bytes_of<'a>(weight: &'a View, input: &DispatchTensor) -> Option<&'a [u8]> {
         && weight.matrix()?[0] == weight.shape[0]
         && weight.compute != Compute::Fp8
         && floats(input).is_some();
-    flex(&weight.words).filter(|_| suits).map(as_bytes)
+    flex(weight.buffer.words()).filter(|_| suits).map(as_bytes)
 }
 
 fn forward<const N: usize>(
@@ -101,7 +104,7 @@ fn forward<const N: usize>(
     let (isa, shape, kernel) = (AnyIsa::selected(), input.shape(), &weight.shape[2..]);
     let ConvOptions { stride, padding, dilation, groups } = *options;
     let (outputs, product) = (filters / groups, Product::forward(weight.compute));
-    let multiplier = || cpu::multiplier(isa, &weight.layout, bytes, product, usize::MAX);
+    let multiplier = || cpu::multiplier(isa, weight.buffer.layout(), bytes, product, usize::MAX);
     // Only the integer kernel can take a group's filters alone.
     let in_integers = multiplier().is_some();
     if weight.transposed || groups > 1 && !in_integers {
@@ -123,7 +126,7 @@ fn forward<const N: usize>(
     let multiply = |group: usize, rows: &[f32]| {
         let Some(all) = (groups > 1).then(multiplier).flatten() else {
             let rows = (rows.len() / window, rows);
-            return cpu::linear(isa, &weight.layout, bytes, product, rows);
+            return cpu::linear(isa, weight.buffer.layout(), bytes, product, rows);
         };
         let (first, end) = (group * outputs, (group + 1) * outputs);
         let weight = Box::new(Outputs(all, first - first % Outputs::ALIGN..end));
@@ -163,7 +166,8 @@ fn transposed<const N: usize>(
     let product = Product { sums_rows: !weight.transposed, compute: weight.compute };
     let positions = shape.num_elements() / shape[1];
     let in_integers =
-        cpu::multiplier(AnyIsa::selected(), &weight.layout, bytes, product, positions).is_some();
+        cpu::multiplier(AnyIsa::selected(), weight.buffer.layout(), bytes, product, positions)
+            .is_some();
     let work = Work { positions, matrix: [inputs, width], in_integers, in_place: true };
     if groups > 1
         || !work.is_faster_packed(weight)
@@ -173,7 +177,7 @@ fn transposed<const N: usize>(
     }
     let multiply = |_, rows: &[f32]| {
         let rows = (rows.len() / inputs, rows);
-        cpu::linear(AnyIsa::selected(), &weight.layout, bytes, product, rows)
+        cpu::linear(AnyIsa::selected(), weight.buffer.layout(), bytes, product, rows)
     };
     let input = tuned::contiguous(input.clone());
     let values = as_f32(flex(&input)?);

@@ -59,7 +59,7 @@ impl TensorMetadata for Float {
     fn device(&self) -> DispatchDevice {
         match self {
             Self::Dense(tensor) => tensor.device(),
-            Self::Packed(view) => view.words.device(),
+            Self::Packed(view) => view.buffer.words().device(),
             Self::Factored(factored) => factored.left().device(),
         }
     }

@@ -13,7 +13,7 @@ use super::float::Float;
 use super::shield::member;
 use super::{View, handover, tuned};
 use crate::cpu::dense::Curve;
-use crate::format::grid::swap_order;
+use crate::format::scheme::swap_order;
 
 pub fn float_empty(shape: Shape, device: &DispatchDevice, dtype: FloatDType) -> Float {
     handover::arrival().unwrap_or_else(|| Dispatch::float_empty(shape, device, dtype).into())

@@ -10,7 +10,7 @@ use super::shield::{is_exposed, may_be_large, member, shielded, shielded_if};
 use super::tuned;
 use crate::PackedTensor;
 use crate::error::or_panic;
-use crate::format::{Compute, Layout, Product};
+use crate::format::{Buffer, Compute, Layout, Product};
 use crate::ops::{PackedOps, Part, rounded_to_fp8, scaled, scaled_product};
 
 /// The columns that a GPU looks up at a time.
@@ -20,9 +20,8 @@ const PICKED_AT_ONCE: usize = 64;
 /// `shape`. Where `shape` has more values than the matrix, its leading axes repeat it.
 #[derive(Clone, Debug)]
 pub struct View {
-    pub words: DispatchTensor,
-    /// A scheme's may have more axes than a matrix. Such a view can only be decoded.
-    pub layout: Layout,
+    /// A scheme's layout may have more axes than a matrix. Such a view can only be decoded.
+    pub buffer: Buffer<DispatchTensor>,
     /// As [`QTensor::scale`](crate::QTensor::scale).
     pub scale: f32,
     pub transposed: bool,
@@ -42,39 +41,30 @@ fn transpose(matrix: DispatchTensor) -> DispatchTensor {
 
 impl View {
     /// The matrix as it is.
-    pub fn new(words: DispatchTensor, layout: Layout, dtype: FloatDType, compute: Compute) -> Self {
-        let (shape, decoded) = (layout.dims().into(), OnceLock::new());
-        Self {
-            words,
-            layout,
-            scale: 1.0,
-            transposed: false,
-            shape,
-            dtype,
-            compute,
-            update: None,
-            decoded,
-        }
+    pub fn new(buffer: Buffer<DispatchTensor>, dtype: FloatDType, compute: Compute) -> Self {
+        let (shape, decoded) = (buffer.layout().dims().into(), OnceLock::new());
+        Self { buffer, scale: 1.0, transposed: false, shape, dtype, compute, update: None, decoded }
     }
 
     /// Burn's own quantized tensors keep their activations in float.
     pub(super) fn of_scheme(tensor: PackedTensor<Dispatch>, dtype: FloatDType) -> Self {
-        let PackedTensor { words, grid } = tensor;
-        let dims = grid.dims();
+        let dims = tensor.layout().dims();
         // The first axis that is longer than one makes the rows, as for filters or a batch of one.
         let rows = dims.iter().copied().find(|&len| len > 1).unwrap_or(1);
         let matrix = [rows, dims.iter().product::<usize>() / rows];
-        let grid = Some(&grid)
-            .filter(|_| dims.len() != 2)
-            .and_then(|grid| grid.reshaped(&matrix))
-            .unwrap_or(grid);
-        Self { shape: dims.into(), ..Self::new(words, Layout::Grid(grid), dtype, Compute::Exact) }
+        let as_matrix = (dims.len() != 2).then(|| tensor.layout().reshaped(&matrix)).flatten();
+        let buffer = match as_matrix {
+            Some(layout) => tensor.buffer.with_layout(layout),
+            None => tensor.buffer,
+        };
+        Self { shape: dims.into(), ..Self::new(buffer, dtype, Compute::Exact) }
     }
 
     /// The rows and columns of the matrix as it is turned, if it is one and is not empty.
     pub fn matrix(&self) -> Option<[usize; 2]> {
-        let [rows, cols] = self.layout.matrix();
-        let is_matrix = !matches!(&self.layout, Layout::Grid(grid) if grid.axes.len() != 2);
+        let [rows, cols] = self.buffer.layout().matrix();
+        let is_matrix =
+            !matches!(self.buffer.layout(), Layout::Scheme(layout) if layout.axes.len() != 2);
         (is_matrix && rows * cols > 0).then_some(if self.transposed {
             [cols, rows]
         } else {
@@ -88,7 +78,7 @@ impl View {
     }
 
     fn repeats(&self) -> bool {
-        self.shape.num_elements() != self.layout.matrix().iter().product::<usize>()
+        self.shape.num_elements() != self.buffer.layout().matrix().iter().product::<usize>()
     }
 
     /// The matrix, if the last two axes are its own.
@@ -161,7 +151,7 @@ impl View {
 
     pub(super) fn decode(&self) -> DispatchTensor {
         shielded_if(is_exposed() && may_be_large(&[Some(self.shape.clone())]), || {
-            let (words, layout) = (self.words.clone(), self.layout.clone());
+            let (words, layout) = self.buffer.clone().into_parts();
             let mut values = scaled(self.scale, self.dtype, |dtype| {
                 Dispatch::packed_decode(words, layout, Part::Values(dtype))
             });
@@ -196,9 +186,8 @@ impl View {
             }),
             _ => input.clone(),
         };
-        let (words, layout) = (self.words.clone(), self.layout.clone());
         let output = self.shielded_if_scaled(|| {
-            scaled_product(self.scale, tuned::contiguous(rounded), words, layout, product)
+            scaled_product(self.scale, tuned::contiguous(rounded), self.buffer.clone(), product)
         });
         match self.factors(!sums_rows) {
             Some([left, right]) => {
@@ -227,22 +216,28 @@ impl View {
     /// Some rows or columns of the blocks.
     fn lines(&self, columns: bool, indices: &DispatchTensor, dtype: FloatDType) -> DispatchTensor {
         let rows = |layout| {
-            Dispatch::packed_rows(self.words.clone(), layout, indices.clone(), Part::Values(dtype))
+            Dispatch::packed_rows(
+                self.buffer.words().clone(),
+                layout,
+                indices.clone(),
+                Part::Values(dtype),
+            )
         };
-        match &self.layout {
-            Layout::Grid(grid) => {
-                let grid = if columns { grid.swapped(0, 1) } else { Some(grid.clone()) };
-                shielded(|| rows(Layout::Grid(grid.expect("a block can have two axes"))))
+        match self.buffer.layout() {
+            Layout::Scheme(layout) => {
+                let layout = if columns { layout.swapped(0, 1) } else { Some(layout.clone()) };
+                shielded(|| rows(Layout::Scheme(layout.expect("a block can have two axes"))))
             }
             layout if !columns => rows(layout.clone()),
-            layout => tuned::packed_columns(&self.words, layout, indices, dtype)
+            _ => tuned::packed_columns(&self.buffer, indices, dtype)
                 .unwrap_or_else(|| self.picked_columns(indices.clone(), dtype)),
         }
     }
 
     /// Columns as the product with rows that hold a single one, which any backend has a kernel for.
     fn picked_columns(&self, indices: DispatchTensor, dtype: FloatDType) -> DispatchTensor {
-        let (cols, device) = (self.layout.matrix()[1], Device::new(self.words.device()));
+        let (cols, device) =
+            (self.buffer.layout().matrix()[1], Device::new(self.buffer.words().device()));
         let indices = Tensor::<1, Int>::from_dispatch(indices);
         let all =
             Tensor::<1, Int>::arange(0..cols as i64, (&device, indices.dtype())).unsqueeze::<2>();
@@ -251,7 +246,8 @@ impl View {
             let ones = indices.unsqueeze_dim::<2>(1).expand(shape).equal(all.clone().expand(shape));
             let ones = ones.float().cast(dtype).into_dispatch();
             let product = Product::forward(Compute::Exact);
-            Dispatch::packed_matmul(ones, self.words.clone(), self.layout.clone(), product)
+            let (words, layout) = self.buffer.clone().into_parts();
+            Dispatch::packed_matmul(ones, words, layout, product)
         };
         Dispatch::float_cat(indices.split(PICKED_AT_ONCE, 0).into_iter().map(pick).collect(), 0)
     }

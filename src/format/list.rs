@@ -1,7 +1,7 @@
 //! The one list of formats.
 
-use super::Absmax;
 use super::scheme::QuantScheme;
+use super::{Absmax, Family};
 
 /// Declares a family's enum, and a macro that names the codec type of one of its members.
 macro_rules! family {
@@ -36,9 +36,9 @@ macro_rules! family {
 
 macro_rules! formats {
     (
-        tiled { $($(#[$tiled_doc:meta])* $tiled:ident = $tiled_id:literal,)* }
-        coded { $($(#[$coded_doc:meta])* $coded:ident = $coded_id:literal,)* }
-        coded_outside_gguf { $($(#[$other_doc:meta])* $other:ident,)* }
+        block { $($(#[$block_doc:meta])* $block:ident = $block_id:literal,)* }
+        codebook { $($(#[$codebook_doc:meta])* $codebook:ident = $codebook_id:literal,)* }
+        codebook_outside_gguf { $($(#[$other_doc:meta])* $other:ident,)* }
         plain { $($(#[$plain_doc:meta])* $plain:ident = $plain_id:literal,)* }
     ) => {
         /// How the values of a tensor are stored.
@@ -58,8 +58,8 @@ macro_rules! formats {
         #[allow(non_camel_case_types)]
         #[non_exhaustive]
         pub enum Format {
-            $($(#[$tiled_doc])* $tiled,)*
-            $($(#[$coded_doc])* $coded,)*
+            $($(#[$block_doc])* $block,)*
+            $($(#[$codebook_doc])* $codebook,)*
             $($(#[$other_doc])* $other,)*
             $($(#[$plain_doc])* $plain,)*
             /// NF4, FP4 or FP8, with their options.
@@ -73,7 +73,7 @@ macro_rules! formats {
 
         impl Format {
             /// Every format that GGUF files can hold.
-            pub const GGUF: &[Format] = &[$(Self::$tiled,)* $(Self::$coded,)* $(Self::$plain,)*];
+            pub const GGUF: &[Format] = &[$(Self::$block,)* $(Self::$codebook,)* $(Self::$plain,)*];
 
             /// The 8-bit floats that only safetensors files hold.
             pub(crate) const OUTSIDE_GGUF: &[Format] = &[$(Self::$other,)*];
@@ -81,8 +81,8 @@ macro_rules! formats {
             /// The number by which GGUF files name the format.
             pub(crate) fn gguf_id(self) -> Option<u32> {
                 match self {
-                    $(Self::$tiled => Some($tiled_id),)*
-                    $(Self::$coded => Some($coded_id),)*
+                    $(Self::$block => Some($block_id),)*
+                    $(Self::$codebook => Some($codebook_id),)*
                     $(Self::$plain => Some($plain_id),)*
                     $(Self::$other |)* Self::Absmax(_) | Self::Scheme(_) => None,
                 }
@@ -90,24 +90,24 @@ macro_rules! formats {
 
             pub(crate) fn family(self) -> Family {
                 match self {
-                    $(Self::$tiled => Family::Tiled(TiledFormat::$tiled),)*
+                    $(Self::$block => Family::Block(BlockFormat::$block),)*
                     $(Self::$plain => Family::Plain(PlainFormat::$plain),)*
-                    $(Self::$coded => Family::Coded(CodedFormat::$coded),)*
-                    $(Self::$other => Family::Coded(CodedFormat::$other),)*
+                    $(Self::$codebook => Family::Codebook(CodebookFormat::$codebook),)*
+                    $(Self::$other => Family::Codebook(CodebookFormat::$other),)*
                     Self::Absmax(format) => Family::Absmax(format),
                     Self::Scheme(scheme) => Family::Scheme(scheme),
                 }
             }
         }
 
-        family!($ TiledFormat, with_tiled_codec: $($tiled)*);
-        family!($ CodedFormat, with_coded_codec: $($coded)* $($other)*);
+        family!($ BlockFormat, with_block_codec: $($block)*);
+        family!($ CodebookFormat, with_codebook_codec: $($codebook)* $($other)*);
         family!($ PlainFormat, with_plain_codec: $($plain)*);
     };
 }
 
 formats! {
-    tiled {
+    block {
         /// 4.5 bits a weight: 32 evenly spaced 4-bit codes share a scale.
         Q4_0 = 2,
         /// 5 bits a weight: as `Q4_0`, with a minimum.
@@ -138,7 +138,7 @@ formats! {
         /// 4.5 bits a weight: blocks of 64 E2M1 floats, with an E4M3 scale for each 16.
         NVFP4 = 40,
     }
-    coded {
+    codebook {
         /// 1.5625 bits a weight, from a codebook. It can be read but not encoded.
         IQ1_S = 19,
         /// 1.75 bits a weight, from a codebook. It can be read but not encoded.
@@ -164,7 +164,7 @@ formats! {
         /// 8-bit floats up to 448, with no scale. It can be read but not encoded.
         F8_E4M3 = 43,
     }
-    coded_outside_gguf {
+    codebook_outside_gguf {
         /// 8-bit floats up to 57,344. It can be read but not encoded.
         F8_E5M2,
         /// As `F8_E4M3` with half the range, and no negative zero. It can be read but not encoded.
@@ -182,16 +182,6 @@ formats! {
         /// Unquantized bfloat16.
         BF16 = 30,
     }
-}
-
-/// Formats that share a memory layout and kernels.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Family {
-    Tiled(TiledFormat),
-    Coded(CodedFormat),
-    Plain(PlainFormat),
-    Absmax(Absmax),
-    Scheme(QuantScheme),
 }
 
 impl From<QuantScheme> for Format {

@@ -1,51 +1,42 @@
 //! What bytes mean: the formats, their reference decoding, and how they lie in memory.
+//!
+//! Each family of formats has a folder. [`family`] lists them, and says what each must provide.
 
 pub(crate) mod absmax;
-mod bits;
-mod classic;
-pub(crate) mod coded;
-mod float8;
-mod fp4;
-pub(crate) mod grid;
-mod i_quants;
-mod k_quants;
+pub(crate) mod block;
+mod buffer;
+pub(crate) mod codebook;
+mod family;
 mod layout;
 mod list;
+mod matrix;
 mod name;
-mod parts;
 mod plain;
 mod product;
 mod range;
-pub(crate) mod scaled;
 pub(crate) mod scheme;
-pub(crate) mod search;
-mod spec;
-mod tiles;
 
 pub(crate) mod codecs {
-    pub use super::{
-        classic::*,
-        coded::codecs::*,
-        fp4::{MXFP4, NVFP4},
-        i_quants::*,
-        k_quants::*,
-        plain::{BF16, F16, F32},
-    };
+    pub use super::block::codecs::*;
+    pub use super::codebook::codecs::*;
+    pub use super::plain::{BF16, F16, F32};
 }
 
-pub use absmax::Absmax;
-pub(crate) use coded::Coded;
-pub(crate) use fp4::DOUBLED_E2M1;
-pub use grid::Grid;
-pub use layout::Layout;
+pub use absmax::{Absmax, AbsmaxLayout};
+pub(crate) use block::{
+    Block, BlockCodec, BlockLayout, DOUBLED_E2M1, Described, LANES, Lanes, Levels, Line, STEP,
+    Scale, Spec, Subs, Table, Tile, TileMut, lanes,
+};
+pub use buffer::Buffer;
+pub(crate) use codebook::CodebookLayout;
+pub use family::Layout;
+pub(crate) use family::{Family, FamilyFormat, FamilyLayout, with_family};
 pub use list::Format;
 pub(crate) use list::{
-    CodedFormat, Family, PlainFormat, TiledFormat, with_coded_codec, with_plain_codec,
-    with_tiled_codec,
+    BlockFormat, CodebookFormat, PlainFormat, with_block_codec, with_codebook_codec,
+    with_plain_codec,
 };
-pub(crate) use parts::Parts;
-pub(crate) use plain::{Plain, PlainCodec};
+pub(crate) use matrix::MatrixLayout;
+pub(crate) use plain::{PlainCodec, PlainLayout};
 pub use product::{Compute, Product};
-pub(crate) use scaled::Scaled;
-pub(crate) use spec::{Block, BlockCodec, Described, Levels, STEP, Scale, Spec, Subs, Table};
-pub(crate) use tiles::{LANES, Lanes, Line, Tile, TileMut, Tiles, lanes};
+pub use scheme::SchemeLayout;

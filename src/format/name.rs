@@ -4,7 +4,7 @@ use core::{fmt, str::FromStr};
 
 use burn_std::quantization::{BlockSize, QuantMode, QuantStore};
 
-use super::scheme::{Coding, QuantScheme, QuantValue, ScaleDtype, check};
+use super::scheme::{QuantScheme, QuantValue, ScaleDtype, SchemeSpec, check};
 use super::{Absmax, Format};
 use crate::Error;
 
@@ -52,7 +52,7 @@ fn scheme_name(scheme: &QuantScheme) -> String {
     if *scheme != bare {
         name += &format!(":scale={}", lowercase(scheme.scale_dtype()));
     }
-    if let Some(global) = scheme.tensor_scale().filter(|_| Coding::of(scheme).two_level) {
+    if let Some(global) = scheme.tensor_scale().filter(|_| SchemeSpec::of(scheme).two_level) {
         name += &format!(":global={}", lowercase(global));
     }
     match scheme.store {

@@ -1,25 +1,28 @@
 //! Which values a format can hold.
 
-use super::{Family, Format, PlainCodec, scheme::Coding, with_plain_codec};
+use super::{FamilyFormat, Format, with_family};
 use crate::{Error, Result};
 
 impl Format {
+    /// Whether floats can be encoded in it. The others can only be read.
+    pub fn can_encode(self) -> bool {
+        self.limit().is_ok()
+    }
+
+    pub(crate) fn check_encodable(self) -> Result<()> {
+        self.limit().map(drop)
+    }
+
     /// The largest magnitude that can be encoded, and the number type that sets it.
-    pub(crate) fn limit(self) -> (f32, &'static str) {
-        match self.family() {
-            Family::Tiled(format) => format.spec().limit(),
-            Family::Coded(_) => (0.0, "no encoder"),
-            // Sums of a scale and an offset must stay finite too.
-            Family::Absmax(_) => (f32::MAX / 8.0, "f32 scales"),
-            Family::Plain(format) => with_plain_codec!(format, C => (C::LIMIT, C::NUMBERS)),
-            Family::Scheme(scheme) => Coding::of(&scheme).limit(),
-        }
+    pub(crate) fn limit(self) -> Result<(f32, &'static str)> {
+        let limit = with_family!(Family: self.family(), format => format.limit());
+        limit.ok_or(Error::NoEncoder { format: self })
     }
 
     /// Refuses the first of `values` that the format cannot hold. They start at row-major index
     /// `first` of a tensor.
     pub(crate) fn check_values(self, values: &[f32], first: usize, shape: &[usize]) -> Result<()> {
-        let (limit, scale_type) = self.limit();
+        let (limit, scale_type) = self.limit()?;
         let fits = |value: &f32| value.abs() <= limit;
         // Folding without an early exit vectorizes.
         if values.iter().fold(true, |all, value| all & fits(value)) {

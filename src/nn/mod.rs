@@ -19,9 +19,9 @@ pub use linear::{QLinear, QLinearConfig};
 pub(crate) use moving::moved;
 pub(crate) use role::Role;
 pub(crate) use stock::Obstacle;
-pub(crate) use stored::{AS_ROWS, HEADER, HEADER_BYTES, Header};
+pub(crate) use stored::{AS_ROWS, Awaited, HEADER, HEADER_BYTES, Header};
 pub(crate) use weight::Weight;
-pub(crate) use with_stock::{Presented, map_with_stock};
+pub(crate) use with_stock::{Loads, Presented, map_with_stock};
 
 /// Implements `Module` and its display for a layer made of a [`Weight`] and other modules.
 ///

@@ -107,7 +107,15 @@ impl Weight {
             compute,
             shape,
         });
-        Some(Self { values, role, compute, full_precision: false, adapter: None, stock })
+        Some(Self {
+            values,
+            role,
+            compute,
+            full_precision: false,
+            adapter: None,
+            stock,
+            awaited: None,
+        })
     }
 
     /// The parameter that the weight was made from, with all that has been done to the weight.

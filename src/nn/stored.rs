@@ -87,6 +87,27 @@ impl Header {
     }
 }
 
+/// A packed weight that a store has, and that a load is to put in a layer.
+#[derive(Clone, Copy, Debug)]
+pub struct Awaited {
+    pub header: Header,
+    pub role: Role,
+}
+
+impl Weight {
+    pub(super) fn await_load(&mut self, awaited: Option<&Awaited>) {
+        if let Some(&Awaited { header, role }) = awaited {
+            self.set_role(role);
+            self.awaited = Some(header);
+        }
+    }
+
+    /// The name of its blocks in `format`, below its own.
+    pub fn blocks_name(&self, format: Format) -> String {
+        below(self, &format.to_string())
+    }
+}
+
 /// Host bytes that are only made if someone reads them, which most mappers never do.
 pub(super) fn lazy_bytes(
     id: ParamId,
@@ -106,9 +127,9 @@ fn header_param(id: ParamId, header: Header) -> Bytes {
 }
 
 /// The blocks that `header` calls for. They are empty unless `packed` has them.
-fn blocks_param(id: ParamId, header: Header, packed: &QTensor) -> Bytes {
+fn blocks_param(id: ParamId, header: Header, packed: Option<&QTensor>) -> Bytes {
     let len = Layout::new(header.format, &header.dims).map_or(0, |layout| layout.file_bytes());
-    let own = (packed.format() == header.format && !packed.is_awaiting()).then(|| packed.clone());
+    let own = packed.filter(|packed| packed.format() == header.format).cloned();
     lazy_bytes(id, len, move || own.map_or(Vec::new(), |packed| packed.to_bytes()))
 }
 
@@ -122,7 +143,7 @@ fn below(weight: &Weight, name: &str) -> String {
 pub(super) fn visit(weight: &Weight, visitor: &mut impl ModuleVisitor) {
     let (id, Some(packed)) = (weight.id(), &weight.stored()) else { return };
     let header = Header::of(weight, packed);
-    let blocks = (header.format.to_string(), blocks_param(id, header, packed));
+    let blocks = (header.format.to_string(), blocks_param(id, header, Some(packed)));
     for (name, param) in [(HEADER.to_owned(), header_param(id, header)), blocks] {
         let name = below(weight, &name);
         visitor.enter_module(&name, CONTAINER);
@@ -139,7 +160,7 @@ pub(super) fn map(mut weight: Weight, mapper: &mut impl ModuleMapper) -> (Weight
         Ok(Some(loaded)) => weight.set_stored(&loaded),
         Err(error) => fail(mapper, &error),
     }
-    (weight, has_alpha)
+    (Weight { awaited: None, ..weight }, has_alpha)
 }
 
 /// `map` has no error to return, and a panic would abort inside burn-store. Asking for a tensor
@@ -153,18 +174,19 @@ fn try_map(
     mapper: &mut impl ModuleMapper,
     has_alpha: &mut bool,
 ) -> Result<Option<QTensor>> {
-    let (id, Some(packed)) = (weight.id(), &weight.stored()) else { return Ok(None) };
-    let own = Header { has_alpha: false, ..Header::of(weight, packed) };
+    let (id, packed) = (weight.id(), weight.stored().filter(|_| weight.awaited.is_none()));
+    let own = weight.awaited.or_else(|| Some(Header::of(weight, packed.as_ref()?)));
+    let Some(own) = own.map(|own| Header { has_alpha: false, ..own }) else { return Ok(None) };
     let header = match offer(mapper, &below(weight, HEADER), header_param(id, own)) {
         Some(data) => Header::parse(&data, weight)?,
         None => own,
     };
     *has_alpha = header.has_alpha;
-    let name = below(weight, &header.format.to_string());
-    let blocks = offer(mapper, &name, blocks_param(id, header, packed));
+    let name = weight.blocks_name(header.format);
+    let blocks = offer(mapper, &name, blocks_param(id, header, packed.as_ref()));
     blocks
         .map(|data| {
-            QTensor::from_bytes(data.as_bytes(), header.dims, header.format, &packed.device())?
+            QTensor::from_bytes(data.as_bytes(), header.dims, header.format, &weight.device())?
                 .with_scale(header.scale)
         })
         .transpose()

@@ -4,7 +4,7 @@ use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
 use super::stock::{Obstacle, Stock};
-use super::{Adapter, Role, burn_lora, stored, walk};
+use super::{Adapter, Header, Role, burn_lora, stored, walk};
 use crate::device::group_of;
 use crate::tensor::{check_last_axis, float_linear};
 use crate::{Compute, Format, QTensor, Result};
@@ -28,12 +28,23 @@ pub struct Weight {
     pub adapter: Option<Adapter>,
     /// For a parameter of one of Burn's own layers, or of none.
     pub(super) stock: Option<Stock>,
+    /// What a load that is under way will put in its place.
+    pub(super) awaited: Option<Header>,
 }
 
 impl Weight {
     pub(super) fn new(values: Values, role: Role) -> Self {
         let compute = Compute::default();
-        Self { values, role, compute, full_precision: false, adapter: None, stock: None }.adopt()
+        Self {
+            values,
+            role,
+            compute,
+            full_precision: false,
+            adapter: None,
+            stock: None,
+            awaited: None,
+        }
+        .adopt()
     }
 
     /// Whether it belongs to no `QLinear` or `QEmbedding`.
@@ -337,6 +348,7 @@ impl Module for Weight {
         let container = weight.container();
         mapper.enter_module("weight", container);
         let (weight, has_alpha) = match weight.values {
+            _ if weight.awaited.is_some() => stored::map(weight, mapper),
             Values::Float(param) => (
                 Self { values: Values::Float(Module::map(param, mapper)), ..weight }.adopt(),
                 false,

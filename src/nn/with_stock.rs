@@ -8,23 +8,27 @@ use burn::module::{
 use burn::tensor::{Bool, Device, Int, Tensor};
 
 use super::adapter::{self, Attached};
-use super::walk::{Weights, marker, offer, with_offered};
+use super::stored::Awaited;
+use super::walk::{Weights, join, marker, offer, with_offered};
 use super::{Weight, stored};
 
 /// The type that Burn gives the module around what it has attached to a parameter.
 const ATTACHMENT: &str = "Reparameterization";
 
+/// The packed weights that a load awaits, by the names of their parameters.
+pub type Loads = HashMap<String, Awaited>;
+
 /// Maps a module, and offers each matrix among its parameters as a [`Weight`] first.
 pub fn map_with_stock<M: Module>(module: M, mapper: &mut impl ModuleMapper) -> M {
-    map(module, mapper, false)
+    map(module, mapper, None)
 }
 
-fn map<M: Module>(module: M, inner: &mut impl ModuleMapper, as_stored: bool) -> M {
+fn map<M: Module>(module: M, inner: &mut impl ModuleMapper, awaited: Option<&Loads>) -> M {
     // A mapper meets a parameter before what is attached to it, so that takes a pass of its own.
     let mut found = Attachments::default();
     let module = module.map(&mut found);
     let (trail, attachments) = (Trail::default(), found.by_path);
-    let mut mapper = Mapper { inner, as_stored, trail, attachments, next: None, emptied: false };
+    let mut mapper = Mapper { inner, awaited, trail, attachments, next: None, emptied: false };
     let module = module.map(&mut mapper);
     // That is the only way to take empty adapters off, and it would merge any others.
     let only_empty = mapper.attachments.values().all(|one| matches!(one, Some(Attached(None))));
@@ -146,8 +150,8 @@ macro_rules! follow {
 
 struct Mapper<'a, M> {
     inner: &'a mut M,
-    /// Whether a packed weight is shown as its stored bytes, and not as floats.
-    as_stored: bool,
+    /// With these, packed weights are shown as their stored bytes, and not as floats.
+    awaited: Option<&'a Loads>,
     trail: Trail,
     attachments: HashMap<String, Option<Attached>>,
     /// What is to take the place of the adapter that comes next.
@@ -160,6 +164,11 @@ impl<M: ModuleMapper> ModuleMapper for Mapper<'_, M> {
         with_offered(container, |attached: &mut Attached| {
             self.next.take().into_iter().for_each(|next| *attached = next);
         });
+        if let Some(awaited) = self.awaited {
+            with_offered(container, |weight: &mut Weight| {
+                weight.await_load(awaited.get(&join(&self.trail.path(), name)));
+            });
+        }
         follow!(enter self, name, container);
     }
 
@@ -182,7 +191,9 @@ impl<M: ModuleMapper> ModuleMapper for Mapper<'_, M> {
         weight.adapter = attachment.as_deref().cloned().flatten().and_then(|attached| attached.0);
 
         let mut weight = beside!(self, offer(weight, name, self.inner));
-        let param = if self.as_stored && weight.packed().is_some() {
+        weight.await_load(self.awaited.and_then(|awaited| awaited.get(&self.trail.path())));
+        let is_packed = weight.packed().is_some() || weight.awaited.is_some();
+        let param = if self.awaited.is_some() && is_packed {
             weight = stored::map(weight, self.inner).0;
             weight.update(param)
         } else {
@@ -268,7 +279,7 @@ impl<V: ModuleVisitor> ModuleVisitor for Visitor<'_, V> {
 
 /// A module whose stock layers show a store their packed bytes, as `QLinear` does.
 #[derive(Clone, Debug)]
-pub struct Presented<M>(pub M);
+pub struct Presented<M>(pub M, pub Loads);
 
 impl<M: Module> Module for Presented<M> {
     fn collect_devices(&self, devices: Vec<Device>) -> Vec<Device> {
@@ -276,23 +287,23 @@ impl<M: Module> Module for Presented<M> {
     }
 
     fn fork(self, device: &Device) -> Self {
-        Self(self.0.fork(device))
+        Self(self.0.fork(device), self.1)
     }
 
     fn to_device(self, device: &Device) -> Self {
-        Self(self.0.to_device(device))
+        Self(self.0.to_device(device), self.1)
     }
 
     fn train(self) -> Self {
-        Self(self.0.train())
+        Self(self.0.train(), self.1)
     }
 
     fn valid(&self) -> Self {
-        Self(self.0.valid())
+        Self(self.0.valid(), self.1.clone())
     }
 
     fn materialize(self) -> Self {
-        Self(self.0.materialize())
+        Self(self.0.materialize(), self.1)
     }
 
     fn visit<V: ModuleVisitor>(&self, inner: &mut V) {
@@ -306,6 +317,6 @@ impl<M: Module> Module for Presented<M> {
     }
 
     fn map<N: ModuleMapper>(self, mapper: &mut N) -> Self {
-        Self(map(self.0, mapper, true))
+        Self(map(self.0, mapper, Some(&self.1)), self.1)
     }
 }

@@ -7,7 +7,8 @@ use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Autodiff, AutodiffBackend};
 
 use super::{PackedOps, Part};
-use crate::format::{Compute, Grid, Layout, Product};
+use crate::format::scheme::Transfer;
+use crate::format::{Compute, Layout, Product, SchemeLayout};
 
 #[derive(Debug)]
 struct PackedMatmul;
@@ -39,30 +40,53 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
         Self::from_inner(B::packed_rows(words, layout, indices, part))
     }
 
-    fn packed_global(words: IntTensor<Self>, grid: Grid) -> FloatTensor<Self> {
-        Self::from_inner(B::packed_global(words, grid))
+    fn packed_global(words: IntTensor<Self>, layout: SchemeLayout) -> FloatTensor<Self> {
+        Self::from_inner(B::packed_global(words, layout))
     }
 
-    fn packed_encode(values: FloatTensor<Self>, grid: Grid, tight: bool) -> IntTensor<Self> {
-        B::packed_encode(Self::inner(values), grid, tight)
+    fn packed_transfer(
+        out: IntTensor<Self>,
+        words: IntTensor<Self>,
+        list: IntTensor<Self>,
+        transfer: Transfer,
+    ) -> IntTensor<Self> {
+        B::packed_transfer(out, words, list, transfer)
+    }
+
+    fn packed_encode(
+        values: FloatTensor<Self>,
+        layout: SchemeLayout,
+        tight: bool,
+    ) -> IntTensor<Self> {
+        B::packed_encode(Self::inner(values), layout, tight)
     }
 
     fn packed_encode_given(
         values: FloatTensor<Self>,
-        grid: Grid,
+        layout: SchemeLayout,
         scales: FloatTensor<Self>,
         global: FloatTensor<Self>,
     ) -> IntTensor<Self> {
-        B::packed_encode_given(Self::inner(values), grid, Self::inner(scales), Self::inner(global))
+        B::packed_encode_given(
+            Self::inner(values),
+            layout,
+            Self::inner(scales),
+            Self::inner(global),
+        )
     }
 
     fn packed_encode_moved(
         values: FloatTensor<Self>,
-        grid: Grid,
+        layout: SchemeLayout,
         scales: FloatTensor<Self>,
         global: FloatTensor<Self>,
     ) -> IntTensor<Self> {
-        B::packed_encode_moved(Self::inner(values), grid, Self::inner(scales), Self::inner(global))
+        B::packed_encode_moved(
+            Self::inner(values),
+            layout,
+            Self::inner(scales),
+            Self::inner(global),
+        )
     }
 
     fn packed_matmul(

@@ -7,7 +7,8 @@ use burn_cubecl::{CubeBackend, CubeDevice};
 
 use super::{PackedOps, Part};
 use crate::cube::{self, Scales};
-use crate::format::{Grid, Layout, Product};
+use crate::format::scheme::Transfer;
+use crate::format::{Buffer, Layout, Product, SchemeLayout};
 use crate::{Error, Result};
 
 const _: () = assert!(
@@ -42,7 +43,7 @@ fn value_type(part: Part) -> Option<burn::tensor::DType> {
 
 impl PackedOps for CubeBackend {
     fn packed_decode(words: CubeTensor, layout: Layout, part: Part) -> CubeTensor {
-        cube::decode(&words, &layout, value_type(part))
+        cube::decode(&Buffer::new(words, layout), None, value_type(part))
     }
 
     fn packed_rows(
@@ -51,16 +52,12 @@ impl PackedOps for CubeBackend {
         indices: CubeTensor,
         part: Part,
     ) -> CubeTensor {
-        cube::decode_rows(
-            &words,
-            &layout,
-            &Self::int_cast(indices, IntDType::I32),
-            value_type(part),
-        )
+        let indices = Self::int_cast(indices, IntDType::I32);
+        cube::decode(&Buffer::new(words, layout), Some(&indices), value_type(part))
     }
 
-    fn packed_global(words: CubeTensor, grid: Grid) -> CubeTensor {
-        cube::global_scale(&words, &grid)
+    fn packed_global(words: CubeTensor, layout: SchemeLayout) -> CubeTensor {
+        cube::global_scale(&words, &layout)
     }
 
     fn packed_matmul(
@@ -69,28 +66,41 @@ impl PackedOps for CubeBackend {
         layout: Layout,
         product: Product,
     ) -> CubeTensor {
-        cube::matmul(input, &words, &layout, product)
+        cube::matmul(input, &Buffer::new(words, layout), product)
     }
 
-    fn packed_encode(values: CubeTensor, grid: Grid, tight: bool) -> CubeTensor {
-        cube::encode(as_f32(values), &grid, if tight { Scales::Tight } else { Scales::Dynamic })
+    fn packed_transfer(
+        out: CubeTensor,
+        words: CubeTensor,
+        list: CubeTensor,
+        transfer: Transfer,
+    ) -> CubeTensor {
+        let list = match transfer.listed_len() {
+            Some(_) => Self::int_cast(list, IntDType::I32),
+            None => list,
+        };
+        cube::transfer(&transfer, &list, &words, out)
+    }
+
+    fn packed_encode(values: CubeTensor, layout: SchemeLayout, tight: bool) -> CubeTensor {
+        cube::encode(as_f32(values), &layout, if tight { Scales::Tight } else { Scales::Dynamic })
     }
 
     fn packed_encode_given(
         values: CubeTensor,
-        grid: Grid,
+        layout: SchemeLayout,
         scales: CubeTensor,
         global: CubeTensor,
     ) -> CubeTensor {
-        cube::encode(as_f32(values), &grid, Scales::Given(as_f32(scales), as_f32(global)))
+        cube::encode(as_f32(values), &layout, Scales::Given(as_f32(scales), as_f32(global)))
     }
 
     fn packed_encode_moved(
         values: CubeTensor,
-        grid: Grid,
+        layout: SchemeLayout,
         scales: CubeTensor,
         global: CubeTensor,
     ) -> CubeTensor {
-        cube::encode(as_f32(values), &grid, Scales::Kept(as_f32(scales), as_f32(global)))
+        cube::encode(as_f32(values), &layout, Scales::Kept(as_f32(scales), as_f32(global)))
     }
 }

@@ -9,10 +9,11 @@ use burn_flex::FlexTensor;
 use burn_std::{Bytes, Shape};
 
 use super::{PackedOps, Part, as_bytes, filled_words};
-use crate::cpu::grid::{Reader, Scales};
+use crate::cpu::scheme::{Reader, Scales};
 use crate::cpu::{self, AnyIsa};
 use crate::error::or_panic;
-use crate::format::{Grid, Layout, Product};
+use crate::format::scheme::Transfer;
+use crate::format::{Layout, Product, SchemeLayout};
 use crate::{Error, Result};
 
 /// The values of any float tensor or view, in row-major order.
@@ -60,15 +61,17 @@ fn decode(words: &FlexTensor, layout: &Layout, rows: Option<&[usize]>, part: Par
         (Part::Values(dtype), _) => {
             float_tensor(dims.into(), dtype, |out| cpu::decode(layout, bytes, rows, out))
         }
-        (Part::Scales, Layout::Grid(grid)) => float_tensor(dims.into(), FloatDType::F32, |out| {
-            Reader::new(grid, bytes).value_scales(rows, out)
-        }),
-        (Part::Scales, _) => unreachable!("only grids are moved"),
+        (Part::Scales, Layout::Scheme(layout)) => {
+            float_tensor(dims.into(), FloatDType::F32, |out| {
+                Reader::new(layout, bytes).value_scales(rows, out)
+            })
+        }
+        (Part::Scales, _) => unreachable!("only schemes are moved"),
     }
 }
 
-fn encode(values: &[f32], grid: &Grid, scales: Scales<'_>) -> FlexTensor {
-    filled_words(grid.words(), |buffer| cpu::grid::encode(grid, values, scales, buffer))
+fn encode(values: &[f32], layout: &SchemeLayout, scales: Scales<'_>) -> FlexTensor {
+    filled_words(layout.words(), |buffer| cpu::scheme::encode(layout, values, scales, buffer))
 }
 
 impl PackedOps for Flex {
@@ -85,32 +88,45 @@ impl PackedOps for Flex {
         decode(&words, &layout, Some(&checked_indices(indices, layout.dims()[0])), part)
     }
 
-    fn packed_global(words: FlexTensor, grid: Grid) -> FlexTensor {
+    fn packed_global(words: FlexTensor, layout: SchemeLayout) -> FlexTensor {
         float_tensor(Shape::new([1]), FloatDType::F32, |out| {
-            out[0] = Reader::new(&grid, as_bytes(&words)).global
+            out[0] = Reader::new(&layout, as_bytes(&words)).global
         })
     }
 
-    fn packed_encode(values: FlexTensor, grid: Grid, tight: bool) -> FlexTensor {
-        encode(&as_f32(&values), &grid, if tight { Scales::Tight } else { Scales::Dynamic })
+    fn packed_transfer(
+        mut out: FlexTensor,
+        words: FlexTensor,
+        list: FlexTensor,
+        transfer: Transfer,
+    ) -> FlexTensor {
+        let list = transfer.listed_len().map_or(Vec::new(), |len| checked_indices(list, len));
+        let (start, end) = out.layout().contiguous_offsets().expect("packed words are contiguous");
+        let bytes = bytemuck::cast_slice_mut(&mut out.storage_mut::<u32>()[start..end]);
+        cpu::scheme::transfer(&transfer, &list, as_bytes(&words), bytes);
+        out
+    }
+
+    fn packed_encode(values: FlexTensor, layout: SchemeLayout, tight: bool) -> FlexTensor {
+        encode(&as_f32(&values), &layout, if tight { Scales::Tight } else { Scales::Dynamic })
     }
 
     fn packed_encode_given(
         values: FlexTensor,
-        grid: Grid,
+        layout: SchemeLayout,
         scales: FlexTensor,
         global: FlexTensor,
     ) -> FlexTensor {
-        encode(&as_f32(&values), &grid, Scales::Given(&as_f32(&scales), as_f32(&global)[0]))
+        encode(&as_f32(&values), &layout, Scales::Given(&as_f32(&scales), as_f32(&global)[0]))
     }
 
     fn packed_encode_moved(
         values: FlexTensor,
-        grid: Grid,
+        layout: SchemeLayout,
         scales: FlexTensor,
         global: FlexTensor,
     ) -> FlexTensor {
-        encode(&as_f32(&values), &grid, Scales::Kept(&as_f32(&scales), as_f32(&global)[0]))
+        encode(&as_f32(&values), &layout, Scales::Kept(&as_f32(&scales), as_f32(&global)[0]))
     }
 
     fn packed_matmul(

@@ -6,7 +6,7 @@ use burn::tensor::{DType, FloatDType, Tensor};
 use super::{PackedOps, Part};
 use crate::Result;
 use crate::format::scheme::{QuantScheme, QuantValue};
-use crate::format::{Grid, Layout};
+use crate::format::{Layout, SchemeLayout};
 
 /// Rounds to E4M3 under a scale for each row.
 pub fn rounded_to_fp8<const D: usize>(input: Tensor<D>) -> Result<Tensor<D>> {
@@ -19,9 +19,10 @@ pub fn rounded_to_fp8<const D: usize>(input: Tensor<D>) -> Result<Tensor<D>> {
     // A row that is not finite must spoil no other, and here all rows share a scale of one.
     let levels = values.clone() / scales.clone();
     let levels = levels.clone().mask_fill(levels.is_finite().bool_not(), 0.0);
-    let grid = Grid::new(&QuantScheme::default().with_value(QuantValue::E4M3), &dims)?;
+    let layout = SchemeLayout::new(&QuantScheme::default().with_value(QuantValue::E4M3), &dims)?;
     let one = || Tensor::<1>::ones([1], (&input.device(), DType::F32)).into_dispatch();
-    let words = Dispatch::packed_encode_given(levels.into_dispatch(), grid.clone(), one(), one());
-    let levels = Dispatch::packed_decode(words, Layout::Grid(grid), Part::Values(FloatDType::F32));
+    let words = Dispatch::packed_encode_given(levels.into_dispatch(), layout.clone(), one(), one());
+    let levels =
+        Dispatch::packed_decode(words, Layout::Scheme(layout), Part::Values(FloatDType::F32));
     Ok(input + (Tensor::from_dispatch(levels) * scales - values).cast(dtype))
 }

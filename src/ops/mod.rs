@@ -2,11 +2,11 @@
 
 #[cfg(feature = "autodiff")]
 mod autodiff;
-mod buffer;
 #[cfg(feature = "cubecl")]
 mod cube;
 mod flex;
 mod fp8;
+mod host;
 mod range;
 mod scale;
 
@@ -14,13 +14,14 @@ use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
 use burn::tensor::FloatDType;
 
-use crate::format::{Grid, Layout, Product};
+use crate::format::scheme::Transfer;
+use crate::format::{Layout, Product, SchemeLayout};
 
-pub(crate) use buffer::{Buffer, as_bytes, filled_words, packed_words};
 #[cfg(feature = "cubecl")]
 pub(crate) use cube::check_buffer;
 pub(crate) use flex::{as_f32, checked_indices, float_tensor, host_tensor};
 pub(crate) use fp8::rounded_to_fp8;
+pub(crate) use host::{HostWords, as_bytes, filled_words, packed_words};
 pub(crate) use range::largest_finite;
 pub(crate) use scale::{scaled, scaled_product};
 
@@ -29,7 +30,7 @@ pub(crate) use scale::{scaled, scaled_product};
 pub enum Part {
     /// The value, in this type.
     Values(FloatDType),
-    /// Its whole scale, in f32. Only grids have it.
+    /// Its whole scale, in f32. Only schemes have it.
     Scales,
 }
 
@@ -67,9 +68,9 @@ pub trait PackedOps: Backend {
         part: Part,
     ) -> FloatTensor<Self>;
 
-    /// A grid's global scale, as one f32.
+    /// A scheme's global scale, as one f32.
     #[fusion(dtype = burn::tensor::DType::F32, shape = [1].into())]
-    fn packed_global(words: IntTensor<Self>, grid: Grid) -> FloatTensor<Self>;
+    fn packed_global(words: IntTensor<Self>, layout: SchemeLayout) -> FloatTensor<Self>;
 
     /// The product along the last axis of an `input` of any rank, in the input's type.
     ///
@@ -82,27 +83,41 @@ pub trait PackedOps: Backend {
         product: Product,
     ) -> FloatTensor<Self>;
 
-    /// Fills a new grid, with Burn's scales or, if `tight`, the smallest that clip nothing.
-    #[fusion(dtype = burn::tensor::DType::U32, shape = [grid.words()].into())]
-    fn packed_encode(values: FloatTensor<Self>, grid: Grid, tight: bool) -> IntTensor<Self>;
+    /// Copies codes and scales from `words` into a box of `out` that holds zeros. Only listed picks
+    /// read `list`.
+    #[fusion(dtype = out, shape = out)]
+    fn packed_transfer(
+        out: IntTensor<Self>,
+        words: IntTensor<Self>,
+        list: IntTensor<Self>,
+        transfer: Transfer,
+    ) -> IntTensor<Self>;
 
-    /// Fills a new grid, with a given scale for each block.
-    #[fusion(dtype = burn::tensor::DType::U32, shape = [grid.words()].into())]
+    /// Fills a new buffer, with Burn's scales or, if `tight`, the smallest that clip nothing.
+    #[fusion(dtype = burn::tensor::DType::U32, shape = [layout.words()].into())]
+    fn packed_encode(
+        values: FloatTensor<Self>,
+        layout: SchemeLayout,
+        tight: bool,
+    ) -> IntTensor<Self>;
+
+    /// Fills a new buffer, with a given scale for each block.
+    #[fusion(dtype = burn::tensor::DType::U32, shape = [layout.words()].into())]
     fn packed_encode_given(
         values: FloatTensor<Self>,
-        grid: Grid,
+        layout: SchemeLayout,
         scales: FloatTensor<Self>,
         global: FloatTensor<Self>,
     ) -> IntTensor<Self>;
 
-    /// Fills a new grid with values that have moved, each with its [`Part::Scales`].
+    /// Fills a new buffer with values that have moved, each with its [`Part::Scales`].
     ///
     /// A block whose values all had one scale keeps it, and so its codes. The others get the
     /// smallest scale that clips nothing.
-    #[fusion(dtype = burn::tensor::DType::U32, shape = [grid.words()].into())]
+    #[fusion(dtype = burn::tensor::DType::U32, shape = [layout.words()].into())]
     fn packed_encode_moved(
         values: FloatTensor<Self>,
-        grid: Grid,
+        layout: SchemeLayout,
         scales: FloatTensor<Self>,
         global: FloatTensor<Self>,
     ) -> IntTensor<Self>;

@@ -4,7 +4,7 @@ use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor, FloatDType, TensorMetadata};
 
 use super::PackedOps;
-use crate::format::{Layout, Product};
+use crate::format::{Buffer, Product};
 
 /// `scale` times what `make` gives in the type that it is asked for.
 pub fn scaled(
@@ -22,11 +22,10 @@ pub fn scaled(
 pub fn scaled_product(
     scale: f32,
     input: DispatchTensor,
-    words: DispatchTensor,
-    layout: Layout,
+    packed: Buffer<DispatchTensor>,
     product: Product,
 ) -> DispatchTensor {
-    let own = input.dtype().into();
+    let (own, (words, layout)) = (input.dtype().into(), packed.into_parts());
     scaled(scale, own, |dtype| {
         let input = if dtype == own { input } else { Dispatch::float_cast(input, dtype) };
         Dispatch::packed_matmul(input, words, layout, product)

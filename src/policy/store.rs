@@ -8,15 +8,17 @@ use burn::store::{ApplyResult, ModuleSnapshot, ModuleStore};
 use burn::tensor::{DType, Tensor};
 
 use crate::nn::walk::{edit_weights, join};
-use crate::nn::{ALPHA, AS_ROWS, FACTORS, HEADER, Header, Presented, Role, refuse_dropped};
-use crate::{Error, QTensor, Result};
+use crate::nn::{
+    ALPHA, AS_ROWS, Awaited, FACTORS, HEADER, Header, Loads, Presented, Role, refuse_dropped,
+};
+use crate::{Error, Result};
 
 fn unreadable(cause: impl Display) -> Error {
     Error::Checkpoint(cause.to_string())
 }
 
 pub fn save(module: &impl Module, store: &mut impl ModuleStore) -> Result<()> {
-    let (module, mut check) = (Presented(module.clone()), FiniteCheck::default());
+    let (module, mut check) = (Presented(module.clone(), Loads::new()), FiniteCheck::default());
     module.visit(&mut check);
     if let Some(name) = check.first_bad {
         return Err(Error::Save(format!("{name:?} holds a NaN or an infinity")));
@@ -52,8 +54,9 @@ impl ModuleVisitor for FiniteCheck {
 /// A copy of `module` with the store's tensors.
 pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, ApplyResult)> {
     let tensors = store.get_all_tensors().map_err(unreadable)?;
-    let mut alphas = HashMap::new();
-    let module = edit_weights(module, |path, weight| {
+    let (mut alphas, mut awaited, mut blocks) = (HashMap::new(), Loads::new(), HashMap::new());
+    // This pass only looks, so its copy of the module is dropped.
+    edit_weights(module, |path, weight| {
         if let Some(alpha) = tensors.get(&join(path, ALPHA)).filter(|_| weight.adapter.is_some()) {
             alphas.insert(join(path, ALPHA), alpha.to_data().map_err(unreadable)?);
         }
@@ -70,7 +73,8 @@ pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, A
                 weight.set_role(if as_rows.is_some() { Role::Rows } else { Role::Columns });
             }
             let header = Header::parse(&header.to_data().map_err(unreadable)?, weight)?;
-            weight.set_stored(&QTensor::awaiting(header.dims, header.format, &weight.device())?);
+            blocks.insert(name.clone(), join(&name, &weight.blocks_name(header.format)));
+            awaited.insert(name, Awaited { header, role: weight.role });
         } else if tensors.contains_key(&name) && weight.packed().is_some() {
             return Err(unreadable(
                 "its weight is stored as Burn's own layer stores it, so load it before quantizing",
@@ -79,7 +83,7 @@ pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, A
         Ok(())
     })?;
 
-    let mut module = Presented(module);
+    let mut module = Presented(module.clone(), awaited);
     let mut result = module.load_from(store).map_err(unreadable)?;
     result.unused.retain(|name| !alphas.contains_key(name));
     let applied: HashSet<_> = result.applied.iter().collect();
@@ -92,7 +96,7 @@ pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, A
         {
             adapter.set_alpha(alpha)?;
         }
-        match weight.packed().is_some_and(QTensor::is_awaiting) {
+        match blocks.get(&weight.name(path)).is_some_and(|name| !applied.contains(name)) {
             true => {
                 Err(unreadable(format!("its weight was not loaded; missing: {:?}", result.missing)))
             }

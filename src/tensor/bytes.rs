@@ -1,10 +1,8 @@
 //! Packed tensors as the bytes that files hold.
 
-use burn::backend::Flex;
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::Device;
 
 use super::{QTensor, check_device};
-use crate::device::{group_of, member_of};
 use crate::format::Layout;
 use crate::ops::{as_bytes, packed_words};
 use crate::{Format, Result, cpu};
@@ -34,33 +32,16 @@ impl<const D: usize> QTensor<D> {
 
     /// The bytes that [`QTensor::from_bytes`] takes.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let words = self.words.clone().without_autodiff().to_device(&Device::flex());
-        let words = words.try_into_primitive::<Flex>().expect("the words are on Flex");
-        cpu::to_file(&self.layout, as_bytes(&words))
+        cpu::to_file(self.layout(), as_bytes(&self.host_words()))
     }
 
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        (&self.layout, self.scale, self.device()) == (&other.layout, other.scale, other.device())
+        (self.layout(), self.scale, self.device()) == (other.layout(), other.scale, other.device())
             && self.to_bytes() == other.to_bytes()
-    }
-
-    /// A tensor with no values yet, which only a load may see.
-    pub(crate) fn awaiting(dims: [usize; D], format: Format, device: &Device) -> Result<Self> {
-        Ok(Self {
-            words: Tensor::empty([0], (&member_of(device), DType::U32)),
-            layout: Layout::new(format, &dims)?,
-            dims,
-            scale: 1.0,
-            group: group_of(device),
-        })
     }
 
     #[cfg(feature = "testing")]
     pub(crate) fn raw(&self) -> (burn::tensor::TensorData, &Layout) {
-        (self.words.to_data(), &self.layout)
-    }
-
-    pub(crate) fn is_awaiting(&self) -> bool {
-        self.words.dims() != [self.layout.words()]
+        (self.words().to_data(), self.layout())
     }
 }

@@ -29,14 +29,8 @@ impl QTensor<2> {
         }
         let (device, input) = (input.device(), to_member(input));
         let input = if compute == Compute::Fp8 { rounded_to_fp8(input)? } else { input };
-        let (input, words) = (input.into_dispatch(), self.words.clone().into_dispatch());
-        let output = scaled_product(
-            self.scale,
-            input,
-            words,
-            self.layout.clone(),
-            Product::forward(compute),
-        );
+        let (input, product) = (input.into_dispatch(), Product::forward(compute));
+        let output = scaled_product(self.scale, input, self.buffer.clone(), product);
         Ok(from_member(Tensor::from_dispatch(output), &device))
     }
 
@@ -48,16 +42,16 @@ impl QTensor<2> {
     pub fn select_rows(&self, indices: Tensor<1, Int>) -> Result<Tensor<2>> {
         self.check_same_device("indices", indices.device())?;
         check_indices(&indices, self.dims[0])?;
-        let (words, dtype) =
-            (self.words.clone().into_dispatch(), self.device().settings().float_dtype);
-        let indices = indices.to_device(&self.words.device()).into_dispatch();
+        let (words, layout) = self.buffer.clone().into_parts();
+        let dtype = self.device().settings().float_dtype;
+        let indices = indices.to_device(&self.words().device()).into_dispatch();
         let rows = scaled(self.scale, dtype, |dtype| {
-            Dispatch::packed_rows(words, self.layout.clone(), indices, Part::Values(dtype))
+            Dispatch::packed_rows(words, layout, indices, Part::Values(dtype))
         });
         Ok(from_member(Tensor::from_dispatch(rows), &self.device()))
     }
 
-    fn check_same_device(&self, operand: &str, device: Device) -> Result<()> {
+    pub(super) fn check_same_device(&self, operand: &str, device: Device) -> Result<()> {
         match self.device() {
             own if own == device => Ok(()),
             own => Err(Error::Device(format!(

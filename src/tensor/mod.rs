@@ -2,19 +2,20 @@
 
 mod bytes;
 mod matrix;
+mod rows;
 mod scheme;
 mod view;
 
 use core::fmt;
 use core::ops::Range;
 
-use burn::backend::{Dispatch, Flex, GroupDevice, ops::FloatTensorOps};
+use burn::backend::{Dispatch, DispatchTensor, Flex, GroupDevice, ops::FloatTensorOps};
 use burn::tensor::{Device, FloatDType, Int, Tensor, kind::Basic};
 use burn_flex::FlexTensor;
 
 use crate::cpu::{self, AnyIsa};
 use crate::device::{check_kernels, from_member, group_of, member_of, to_member};
-use crate::format::Layout;
+use crate::format::{Buffer, Layout};
 use crate::ops::{PackedOps, Part, as_f32, packed_words, scaled};
 use crate::{Error, Format, Result};
 
@@ -41,8 +42,7 @@ pub(crate) use matrix::{check_indices, check_last_axis, float_linear};
 #[derive(Clone)]
 pub struct QTensor<const D: usize = 2> {
     /// On the device's member.
-    words: Tensor<1, Int>,
-    layout: Layout,
+    buffer: Buffer<DispatchTensor>,
     dims: [usize; D],
     scale: f32,
     /// The device, if it is one of [`crate::device`]'s kind.
@@ -62,13 +62,12 @@ impl<const D: usize> QTensor<D> {
         check_device(&device, &layout)?;
         let tensor = to_member(tensor);
         // Only the scale search needs the host, and naming the place of a bad value.
-        if let Layout::Grid(grid) = &layout
+        if let Layout::Scheme(layout) = &layout
             && tensor.device() != Device::flex()
             && holds(format, &tensor)
         {
-            let words = Dispatch::packed_encode(tensor.into_dispatch(), grid.clone(), false);
-            let words = Tensor::from_dispatch(words);
-            return Ok(Self { words, layout, dims, scale: 1.0, group: None }.moved_to(&device));
+            let words = Dispatch::packed_encode(tensor.into_dispatch(), layout.clone(), false);
+            return Ok(Self::new(Buffer::new(words, layout.clone()), dims).moved_to(&device));
         }
         let matrix = to_host(with_dims(tensor, layout.matrix()));
         // A few rows at a time, so that a half-precision or transposed tensor is never copied whole.
@@ -89,7 +88,7 @@ impl<const D: usize> QTensor<D> {
 
     /// The values, in the given float type.
     pub fn dequantize_as(&self, dtype: FloatDType) -> Tensor<D> {
-        let (words, layout) = (self.words.clone().into_dispatch(), self.layout.clone());
+        let (words, layout) = self.buffer.clone().into_parts();
         let values = scaled(self.scale, dtype, |dtype| {
             Dispatch::packed_decode(words, layout, Part::Values(dtype))
         });
@@ -104,7 +103,7 @@ impl<const D: usize> QTensor<D> {
 
     /// How the values are stored.
     pub fn format(&self) -> Format {
-        self.layout.format()
+        self.layout().format()
     }
 
     /// What the values of its blocks are multiplied by. It is 1 unless [`QTensor::with_scale`] or
@@ -126,9 +125,11 @@ impl<const D: usize> QTensor<D> {
         Ok(Self { scale, ..self })
     }
 
-    /// The memory that the values take on their device, scales and padding included.
+    /// The memory that the values take on their device, scales and padding included. A
+    /// [slice](QTensor::slice_rows) counts only its own rows.
     pub fn size_in_bytes(&self) -> usize {
-        4 * self.layout.words()
+        let own = self.layout().is_window().then(|| Layout::new(self.format(), &self.dims).ok());
+        4 * own.flatten().as_ref().unwrap_or(self.layout()).words()
     }
 
     /// The size of the same values in f32, over [`QTensor::size_in_bytes`].
@@ -138,7 +139,7 @@ impl<const D: usize> QTensor<D> {
 
     /// Where the values are.
     pub fn device(&self) -> Device {
-        let member = self.words.device();
+        let member = self.words().device();
         self.group
             .map_or(member.clone(), |group| Device::new(group).with_autodiff_context_from(&member))
     }
@@ -150,8 +151,24 @@ impl<const D: usize> QTensor<D> {
     /// If the device has no kernels in this build, or no buffer large enough.
     #[must_use]
     pub fn to_device(self, device: &Device) -> Self {
-        crate::error::or_panic(check_device(device, &self.layout), "QTensor::to_device");
-        Self { words: self.words.to_device(&member_of(device)), group: group_of(device), ..self }
+        crate::error::or_panic(check_device(device, self.layout()), "QTensor::to_device");
+        let member = member_of(device);
+        let leaves_its_buffer = self.layout().is_window() && self.words().device() != member;
+        let this = if leaves_its_buffer { self.own_rows() } else { self };
+        Self { group: group_of(device), ..this.map_words(|words| words.to_device(&member)) }
+    }
+
+    /// On the device that holds the buffer.
+    fn new(buffer: Buffer<DispatchTensor>, dims: [usize; D]) -> Self {
+        Self { buffer, dims, scale: 1.0, group: None }
+    }
+
+    fn layout(&self) -> &Layout {
+        self.buffer.layout()
+    }
+
+    fn words(&self) -> Tensor<1, Int> {
+        Tensor::from_dispatch(self.buffer.words().clone())
     }
 
     /// Takes a buffer on the host that `layout` describes.
@@ -161,24 +178,33 @@ impl<const D: usize> QTensor<D> {
         dims: [usize; D],
         device: &Device,
     ) -> Self {
-        Self { words: Tensor::from_primitive::<Flex>(words), layout, dims, scale: 1.0, group: None }
-            .moved_to(device)
+        let words = Tensor::<1, Int>::from_primitive::<Flex>(words).into_dispatch();
+        Self::new(Buffer::new(words, layout), dims).moved_to(device)
     }
 
     /// Moves a tensor from the host to a device that has been checked.
     pub(crate) fn moved_to(self, device: &Device) -> Self {
-        let words = with_autodiff_of(self.words.to_device(&member_of(device)), device);
-        Self { words, group: group_of(device), ..self }
+        let moved =
+            |words: Tensor<1, Int>| with_autodiff_of(words.to_device(&member_of(device)), device);
+        Self { group: group_of(device), ..self.map_words(moved) }
     }
 
-    /// The buffer and its layout, if they are all of it, on `device`, which is the CPU without autodiff.
+    /// The buffer, if that is all of it, on `device`, which is the CPU without autodiff.
     pub(crate) fn on_host(&self, device: &Device) -> Option<(FlexTensor, &Layout)> {
-        let words = self.words.clone().try_into_primitive::<Flex>().ok()?;
-        (self.device() == *device && self.scale == 1.0).then_some((words, &self.layout))
+        let words = self.words().try_into_primitive::<Flex>().ok()?;
+        (self.device() == *device && self.scale == 1.0).then_some((words, self.layout()))
+    }
+
+    /// The words on the host, which are shared if they are there already.
+    fn host_words(&self) -> FlexTensor {
+        let words = self.words().without_autodiff().to_device(&Device::flex());
+        words.try_into_primitive::<Flex>().expect("the words are on Flex")
     }
 
     pub(crate) fn map_words(self, map: impl FnOnce(Tensor<1, Int>) -> Tensor<1, Int>) -> Self {
-        Self { words: map(self.words), ..self }
+        let buffer =
+            self.buffer.map_words(|words| map(Tensor::from_dispatch(words)).into_dispatch());
+        Self { buffer, ..self }
     }
 }
 
@@ -209,7 +235,7 @@ fn holds<const D: usize>(format: Format, tensor: &Tensor<D>) -> bool {
 
     tensor.shape().num_elements() > 0
         && magnitudes.clone().is_finite().all().into_scalar::<bool>()
-        && magnitudes.max().into_scalar::<f32>() <= format.limit().0
+        && format.limit().is_ok_and(|(limit, _)| magnitudes.max().into_scalar::<f32>() <= limit)
 }
 
 #[cfg_attr(not(feature = "cubecl"), allow(unused_variables))]

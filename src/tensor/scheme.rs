@@ -81,10 +81,14 @@ impl QTensor<2> {
     ///
     /// If the format is not a [`Format::Scheme`]: the blocks of the others can only run along rows.
     pub fn transpose(&self) -> Result<Self> {
-        let Layout::Grid(grid) = &self.layout else {
+        let Layout::Scheme(layout) = self.layout() else {
             return Err(Error::NotAScheme(self.format().to_string()));
         };
-        let layout = Layout::Grid(grid.swapped(0, 1).expect("a block can have two axes"));
-        Ok(Self { layout, dims: [self.dims[1], self.dims[0]], ..self.clone() })
+        let layout = layout.swapped(0, 1).expect("a block can have two axes");
+        Ok(Self {
+            buffer: self.buffer.with_layout(layout),
+            dims: [self.dims[1], self.dims[0]],
+            ..self.clone()
+        })
     }
 }

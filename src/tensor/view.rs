@@ -7,14 +7,14 @@ use crate::Compute;
 use crate::device::{View, from_view, to_view};
 
 /// What a packed float tensor is made of.
-pub struct Parts {
+pub struct Behind {
     pub matrix: QTensor,
     /// Whether the tensor holds the matrix's transpose.
     pub transposed: bool,
     pub compute: Compute,
 }
 
-impl Parts {
+impl Behind {
     /// The matrix of which the tensor holds the transpose, or else the matrix that it holds.
     pub fn turned(self, transposed: bool) -> Option<QTensor> {
         if transposed == self.transposed { Some(self.matrix) } else { self.matrix.transpose().ok() }
@@ -30,19 +30,19 @@ impl QTensor<2> {
         dtype: FloatDType,
         compute: Compute,
     ) -> Tensor<D> {
-        let words = self.words.clone().without_autodiff().into_dispatch();
-        let mut view = View::new(words, self.layout.clone(), dtype, compute);
+        let buffer = self.clone().map_words(Tensor::without_autodiff).buffer;
+        let mut view = View::new(buffer, dtype, compute);
         (view.transposed, view.shape, view.scale) = (transposed, dims.into(), self.scale);
         from_view(view, &self.device())
     }
 
     /// The matrix behind a tensor that is packed, if the tensor's first axis is one of the matrix's.
-    pub(crate) fn behind<const D: usize>(tensor: &Tensor<D>) -> Option<Parts> {
+    pub(crate) fn behind<const D: usize>(tensor: &Tensor<D>) -> Option<Behind> {
         let view = to_view(tensor).filter(View::is_bare)?;
         view.matrix().filter(|matrix| matrix[0] == view.shape[0])?;
-        let (words, dims) = (Tensor::from_dispatch(view.words), view.layout.matrix());
-        let matrix = Self { words, layout: view.layout, dims, scale: view.scale, group: None }
-            .moved_to(&tensor.device());
-        Some(Parts { matrix, transposed: view.transposed, compute: view.compute })
+        let dims = view.buffer.layout().matrix();
+        let matrix =
+            Self { scale: view.scale, ..Self::new(view.buffer, dims) }.moved_to(&tensor.device());
+        Some(Behind { matrix, transposed: view.transposed, compute: view.compute })
     }
 }

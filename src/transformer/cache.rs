@@ -47,11 +47,11 @@ pub struct KvCache {
     sliding: bool,
     len: usize,
     /// The batch, the heads and the head size, with what is stored in that shape.
-    stored: Option<([usize; 3], Stored)>,
+    stored: Option<([usize; 3], Contents)>,
 }
 
 #[derive(Clone)]
-enum Stored {
+enum Contents {
     /// For each sequence, a history for each head.
     F16(Vec<History<f16>>),
     Q8_0(Vec<History<i8>>),
@@ -84,9 +84,9 @@ impl KvCache {
     pub fn size_in_bytes(&self) -> usize {
         match self.stored.as_ref().map(|(_, stored)| stored) {
             None => 0,
-            Some(Stored::F16(heads)) => heads.iter().map(History::size_in_bytes).sum(),
-            Some(Stored::Q8_0(heads)) => heads.iter().map(History::size_in_bytes).sum(),
-            Some(Stored::Tensors(both)) => {
+            Some(Contents::F16(heads)) => heads.iter().map(History::size_in_bytes).sum(),
+            Some(Contents::Q8_0(heads)) => heads.iter().map(History::size_in_bytes).sum(),
+            Some(Contents::Tensors(both)) => {
                 both.iter().map(|one| one.shape().num_elements() * one.dtype().size()).sum()
             }
         }
@@ -148,20 +148,20 @@ impl KvCache {
             self.format.check(values, &[batch, tokens, kv_heads, size])?;
         }
         let fresh = || match self.format {
-            _ if on_cpu.is_none() => Stored::Tensors([&key, &value].map(Tensor::clone).into()),
-            KvFormat::F16 => Stored::F16(vec![History::new(size); batch * kv_heads]),
-            KvFormat::Q8_0 => Stored::Q8_0(vec![History::new(size); batch * kv_heads]),
+            _ if on_cpu.is_none() => Contents::Tensors([&key, &value].map(Tensor::clone).into()),
+            KvFormat::F16 => Contents::F16(vec![History::new(size); batch * kv_heads]),
+            KvFormat::Q8_0 => Contents::Q8_0(vec![History::new(size); batch * kv_heads]),
         };
         let (_, stored) = self.stored.get_or_insert_with(|| (shape, fresh()));
         let by_token = |out| from_host(out, [batch, tokens, heads, size], &query).swap_dims(1, 2);
         let mixed = match (stored, &values) {
-            (Stored::F16(histories), Some([q, k, v])) => {
+            (Contents::F16(histories), Some([q, k, v])) => {
                 by_token(window.on_cpu(histories, dims, [q, k, v]))
             }
-            (Stored::Q8_0(histories), Some([q, k, v])) => {
+            (Contents::Q8_0(histories), Some([q, k, v])) => {
                 by_token(window.on_cpu(histories, dims, [q, k, v]))
             }
-            (Stored::Tensors(past), None) if past[0].device() == query.device() => {
+            (Contents::Tensors(past), None) if past[0].device() == query.device() => {
                 window.composed(past, query, [key, value])
             }
             _ => {

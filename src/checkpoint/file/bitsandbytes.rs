@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::Extent;
 use super::{Checkpoint, Entry, Stored};
-use crate::format::scaled::{DYNAMIC_LEVELS, NESTED_BLOCK, float_at};
-use crate::format::{Absmax, Scaled};
+use crate::format::absmax::{DYNAMIC_LEVELS, NESTED_BLOCK, float_at};
+use crate::format::{Absmax, AbsmaxLayout};
 use crate::{Error, Format, Result};
 
 const STATE: &str = ".quant_state.bitsandbytes__";
@@ -34,30 +34,30 @@ fn invalid(problem: String) -> Error {
     Error::InvalidData(problem)
 }
 
-fn scaled(entry: &Entry) -> Option<Scaled> {
+fn layout(entry: &Entry) -> Option<AbsmaxLayout> {
     let (Format::Absmax(format), [rows, cols]) = (entry.stored.format()?, entry.matrix()) else {
         return None;
     };
-    Some(Scaled { format, rows, cols })
+    Some(AbsmaxLayout::new(format, &[rows, cols]))
 }
 
 /// The tensors that stand for a weight, if it is one of this kind: codes, scales, tables and state.
 pub(crate) fn parts(entry: &Entry) -> Option<Vec<Entry>> {
-    let scaled = scaled(entry)?;
+    let layout = layout(entry)?;
     let part = |suffix: &str, len: usize, dtype: DType| {
         Entry::new(format!("{}{suffix}", entry.name), vec![len], dtype)
     };
-    let mut parts = vec![Entry::new(&entry.name, vec![scaled.file_code_bytes(), 1], DType::U8)];
-    if scaled.format.double {
-        parts.push(part(".absmax", scaled.blocks(), DType::U8));
-        parts.push(part(".nested_absmax", scaled.blocks().div_ceil(NESTED_BLOCK), DType::F32));
+    let mut parts = vec![Entry::new(&entry.name, vec![layout.file_code_bytes(), 1], DType::U8)];
+    if layout.format.double {
+        parts.push(part(".absmax", layout.blocks(), DType::U8));
+        parts.push(part(".nested_absmax", layout.blocks().div_ceil(NESTED_BLOCK), DType::F32));
         parts.push(part(".nested_quant_map", 256, DType::F32));
     } else {
-        parts.push(part(".absmax", scaled.blocks(), DType::F32));
+        parts.push(part(".absmax", layout.blocks(), DType::F32));
     }
     parts.push(part(".quant_map", 16, DType::F32));
     parts.push(part(
-        &format!("{STATE}{}", scaled.format.bitsandbytes_name()?),
+        &format!("{STATE}{}", layout.format.bitsandbytes_name()?),
         STATE_BYTES,
         DType::U8,
     ));
@@ -157,12 +157,12 @@ impl State {
 
 /// The bytes of a weight as [`QTensor::from_bytes`](crate::QTensor::from_bytes) takes them, from those of its [`parts`].
 pub(crate) fn assemble(entry: &Entry, mut bytes: Vec<Vec<u8>>) -> Result<Vec<u8>> {
-    let (scaled, parts) = scaled(entry).zip(parts(entry)).expect("the entry was joined from parts");
+    let (layout, parts) = layout(entry).zip(parts(entry)).expect("the entry was joined from parts");
     let last = parts.len() - 1;
-    let levels: &[u8] = bytemuck::cast_slice(scaled.format.levels.table());
+    let levels: &[u8] = bytemuck::cast_slice(layout.format.levels.table());
     for (place, table) in [(last - 1, levels), (last - 2, DYNAMIC_LEVELS)]
         .into_iter()
-        .take(1 + usize::from(scaled.format.double))
+        .take(1 + usize::from(layout.format.double))
     {
         if !(0..table.len() / 4)
             .all(|code| (float_at(&bytes[place], code) - float_at(table, code)).abs() <= 1e-6)
@@ -175,8 +175,8 @@ pub(crate) fn assemble(entry: &Entry, mut bytes: Vec<Vec<u8>>) -> Result<Vec<u8>
     }
     let mut whole = core::mem::take(&mut bytes[0]);
     whole.extend(&bytes[1]);
-    if scaled.format.double {
-        whole.resize(scaled.file_code_bytes() + scaled.blocks().next_multiple_of(4), 0);
+    if layout.format.double {
+        whole.resize(layout.file_code_bytes() + layout.blocks().next_multiple_of(4), 0);
         whole.extend(&bytes[2]);
         whole.extend(
             read_state(&parts[last].name, &bytes[last])?
@@ -190,9 +190,9 @@ pub(crate) fn assemble(entry: &Entry, mut bytes: Vec<Vec<u8>>) -> Result<Vec<u8>
 
 /// The inverse of [`assemble`].
 pub(crate) fn take_apart(entry: &Entry, bytes: &[u8]) -> Vec<Vec<u8>> {
-    let scaled = scaled(entry).expect("the entry has parts");
-    let (format, (codes, numbers)) = (scaled.format, bytes.split_at(scaled.file_code_bytes()));
-    let scales = scaled.numbers(numbers).0;
+    let layout = layout(entry).expect("the entry has parts");
+    let (format, (codes, numbers)) = (layout.format, bytes.split_at(layout.file_code_bytes()));
+    let scales = layout.numbers(numbers).0;
     let state = State {
         quant_type: format.bitsandbytes_name().unwrap_or_default().to_owned(),
         blocksize: format.block.map_or(0, usize::from),
@@ -206,7 +206,7 @@ pub(crate) fn take_apart(entry: &Entry, bytes: &[u8]) -> Vec<Vec<u8>> {
         format!("{:STATE_BYTES$}", serde_json::to_string(&state).expect("a state is valid JSON"));
     let scales = match format.double {
         true => vec![
-            &scales.codes[..scaled.blocks()],
+            &scales.codes[..layout.blocks()],
             &scales.floats[..scales.floats.len() - 4],
             DYNAMIC_LEVELS,
         ],

@@ -7,7 +7,7 @@ use bytemuck::try_zeroed_vec;
 
 use super::{Entry, Stored};
 use crate::format::Layout;
-use crate::ops::Buffer;
+use crate::ops::HostWords;
 use crate::{Error, Format, Result, cpu};
 
 /// Some rows of a source.
@@ -48,7 +48,7 @@ impl<'a> Chunk<'a> {
         };
         let is_scheme = matches!(format, Format::Scheme(_));
         let layout = Layout::new(format, if is_scheme { &self.entry.shape } else { &dims })?;
-        let (mut buffer, mut values) = (buffer_for(&layout)?, zeroed(dims[0] * dims[1])?);
+        let (mut buffer, mut values) = (words_for(&layout)?, zeroed(dims[0] * dims[1])?);
         match layout {
             // A float may be anything, and only a packed output refuses what is not finite.
             Layout::Plain(_) => buffer.bytes_mut()[..self.bytes.len()].copy_from_slice(self.bytes),
@@ -72,6 +72,6 @@ pub fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
     try_zeroed_vec(len).map_err(|()| Error::Allocation { bytes: len * size_of::<T>() })
 }
 
-pub fn buffer_for(layout: &Layout) -> Result<Buffer> {
-    Buffer::new(layout.words()).ok_or(Error::Allocation { bytes: 4 * layout.words() })
+pub fn words_for(layout: &Layout) -> Result<HostWords> {
+    HostWords::new(layout.words()).ok_or(Error::Allocation { bytes: 4 * layout.words() })
 }

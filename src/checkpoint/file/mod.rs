@@ -20,7 +20,7 @@ mod tensor_scales;
 mod value;
 mod writer;
 
-pub use chunk::{Chunk, buffer_for, zeroed};
+pub use chunk::{Chunk, words_for, zeroed};
 pub use entry::{Entry, Stored};
 pub use handle::hex;
 pub use listing::Checkpoint;

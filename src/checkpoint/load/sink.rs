@@ -6,19 +6,19 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_std::Bytes;
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::checkpoint::file::{Chunk, Entry, buffer_for, zeroed};
+use crate::checkpoint::file::{Chunk, Entry, words_for, zeroed};
 use crate::checkpoint::plan::{Made, Method, Places, Route, Target, has_own_rows, matrix};
 use crate::cpu::{self, AnyIsa};
 use crate::format::Layout;
 use crate::nn::Role;
-use crate::ops::{Buffer, as_bytes};
+use crate::ops::{HostWords, as_bytes};
 use crate::policy::{ErrorSum, relative_error};
 use crate::tensor::check_device;
-use crate::{Error, Format, QTensor, Result};
+use crate::{Format, QTensor, Result};
 
 enum Store {
     Dense(Bytes, DType),
-    Packed(Buffer, Layout),
+    Packed(HostWords, Layout),
 }
 
 pub struct Sink<'a> {
@@ -57,7 +57,7 @@ impl<'a> Sink<'a> {
             ),
             (_, Target::Packed(format, _)) => {
                 let layout = Layout::new(format, &shape)?;
-                Store::Packed(buffer_for(&layout)?, layout)
+                Store::Packed(words_for(&layout)?, layout)
             }
         };
         Ok(Self {
@@ -108,7 +108,7 @@ impl<'a> Sink<'a> {
             .zip(bytes.chunks((bytes.len() / rows.len()).max(1)))
             .filter_map(|(row, bytes)| Some((places.row(row)?, bytes)));
         match &mut self.store {
-            Store::Packed(buffer, layout @ (Layout::Scaled(_) | Layout::Grid(_))) => {
+            Store::Packed(buffer, layout) if layout.format().row_block().is_none() => {
                 cpu::from_file(layout, bytes, buffer.bytes_mut())
             }
             Store::Packed(buffer, layout) => cpu::place_rows(
@@ -185,8 +185,7 @@ pub fn encode(
     format.check_values(values, rows.start * cols, shape)?;
     let layout = Layout::new(format, &[rows.len(), cols])?;
     let (mut words, mut decoded) = (zeroed::<u32>(layout.words())?, zeroed(values.len())?);
-    let part =
-        |rows: Range<usize>| Ok::<_, Error>(values[rows.start * cols..rows.end * cols].to_vec());
+    let part = |rows: Range<usize>| Ok(values[rows.start * cols..rows.end * cols].to_vec());
     cpu::encode(AnyIsa::selected(), &layout, part, cast_slice_mut(&mut words))?;
     cpu::decode(&layout, cast_slice(&words), None, &mut decoded);
     error.add(values, &decoded);

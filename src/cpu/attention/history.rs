@@ -5,7 +5,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::cpu::isa::Isa;
-use crate::format::search::low_byte;
+use crate::format::block::search::low_byte;
 use crate::format::{LANES, STEP};
 
 /// The type of a stored key or value.

@@ -10,7 +10,7 @@ use super::AnyIsa;
 use super::elementwise::{exp, sum};
 use super::float::Vector;
 use super::isa::{Isa, with_isa};
-use super::patches::{for_each_patch, threads_for};
+use super::threads::{for_each_patch, threads_for};
 use crate::format::{LANES, STEP, lanes};
 
 pub use history::{History, Number};

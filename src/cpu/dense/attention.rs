@@ -14,8 +14,8 @@ use super::Strided;
 use super::batched::{BAND, Columns, band, stack, store_band};
 use super::rows::{exp_all, largest, total};
 use crate::cpu::float::Vector;
-use crate::cpu::fresh::Blank;
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
+use crate::cpu::threads::fresh::Blank;
 use crate::format::LANES;
 
 /// All are `[batch, heads, tokens, size]`, with no empty axis. The query has contiguous rows.

@@ -12,9 +12,9 @@ use bytemuck::{Zeroable, cast_slice};
 use super::Strided;
 use super::strided::Matrix;
 use crate::cpu::float::Vector;
-use crate::cpu::fresh::{self, Blank};
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
-use crate::cpu::patches::threads_for;
+use crate::cpu::threads::fresh::{self, Blank};
+use crate::cpu::threads::threads_for;
 use crate::format::LANES;
 
 /// The rows of a band. Their totals, a column's vector and a value fill AVX2's sixteen registers.

@@ -3,7 +3,7 @@
 use super::Strided;
 use crate::cpu::elementwise::{exp, sum};
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
-use crate::cpu::patches::{for_each_patch, threads_for};
+use crate::cpu::threads::{for_each_patch, threads_for};
 use crate::format::{LANES, lanes};
 
 /// The values that one thread takes at a time.
@@ -18,7 +18,7 @@ pub(super) fn for_each_part(
     edit: impl Fn(usize, &mut [f32]) + Sync,
 ) {
     let (len, part) = (values.len(), PART.next_multiple_of(cols));
-    let edit = |(): &mut (), mut patch: crate::cpu::patches::Patch<'_, f32>| {
+    let edit = |(): &mut (), mut patch: crate::cpu::threads::Patch<'_, f32>| {
         edit(patch.cols().start / cols, patch.row_mut(0));
     };
     for_each_patch(values, len, [1, part], threads_for(cost * len), || (), edit);

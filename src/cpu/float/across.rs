@@ -7,7 +7,7 @@ use bytemuck::{cast_slice, zeroed_vec};
 use super::{Source, Vector, cut, vectors_over};
 use crate::cpu::bands::{self, Band};
 use crate::cpu::isa::Isa;
-use crate::cpu::patches::{for_each_patch, threads_for};
+use crate::cpu::threads::{for_each_patch, threads_for};
 use crate::format::LANES;
 
 /// The lines summed before the sum joins the output, which keeps rounding errors from piling up.

@@ -8,7 +8,7 @@ use super::{Source, Vector, cut};
 use crate::cpu::bands::{self, Band};
 use crate::cpu::elementwise::sum;
 use crate::cpu::isa::Isa;
-use crate::cpu::patches::{Patch, for_each_patch, threads_for};
+use crate::cpu::threads::{Patch, for_each_patch, threads_for};
 use crate::format::LANES;
 
 /// The vectors in a piece. Long lines pay for the sums across lanes that end them.

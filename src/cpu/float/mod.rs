@@ -2,7 +2,6 @@
 
 mod across;
 mod along;
-mod sources;
 
 use core::ops::Range;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 
 use super::outliers::Outlier;
-use crate::cpu::{bands, isa::Isa, patches::threads_for, unpack::QUADS};
+use crate::cpu::{bands, isa::Isa, threads::threads_for, unpack::QUADS};
 use crate::format::{LANES, STEP};
 
 /// Steps whose values are all below this become zero, since their inverse scale could overflow.

@@ -10,8 +10,8 @@ use crate::cpu::bands::Band;
 use crate::cpu::float::Vector;
 use crate::cpu::isa::coarse::Coarse;
 use crate::cpu::isa::{Dots, Isa};
-use crate::cpu::unpack::{Stored, narrow_offset};
-use crate::format::{Compute, Described, STEP, Spec, Tile, Tiles};
+use crate::cpu::unpack::narrow_offset;
+use crate::format::{Compute, Described, STEP, Spec, Tile};
 
 /// The bands from which a panel saves more unpacking than its stores and loads cost.
 const PANEL_BANDS: usize = 3;
@@ -38,24 +38,6 @@ pub trait Weights: Sync {
     /// How many bytes beyond a tile's codes and headers those of the next pair lie.
     fn ahead(&self) -> (usize, usize) {
         (0, 0)
-    }
-}
-
-impl<C: Described> Weights for Stored<'_, Tiles, C> {
-    type Format = C;
-
-    fn extent(&self) -> [usize; 2] {
-        [self.matrix.rows, self.matrix.cols]
-    }
-
-    fn pair<'a>(&'a self, first: usize, _: &'a mut Vec<Vector>) -> [Tile<'a>; 2] {
-        [first, first + 1]
-            .map(|index| self.matrix.tile(self.bytes, index.min(self.matrix.count() - 1)))
-    }
-
-    fn ahead(&self) -> (usize, usize) {
-        let (codes, headers) = self.matrix.tile_bytes();
-        (2 * codes, 2 * headers)
     }
 }
 

@@ -15,9 +15,9 @@ use self::activations::{Rounded, Rounding};
 use super::AnyIsa;
 use super::elementwise::gate;
 use super::float::Vector;
-use super::fresh::{self, Blank};
 use super::isa::{Isa, with_isa};
-use super::patches::threads_for;
+use super::threads::fresh::{self, Blank};
+use super::threads::threads_for;
 use crate::format::LANES;
 
 pub use kernel::{Weights, kernel};

@@ -13,7 +13,7 @@ pub mod portable;
 
 use std::sync::LazyLock;
 
-use crate::format::{LANES, Lanes, Line, search::low_byte};
+use crate::format::{LANES, Lanes, Line, block::search::low_byte};
 
 /// A token whose existence proves that the processor has an instruction set.
 ///

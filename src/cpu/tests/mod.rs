@@ -35,7 +35,7 @@ const WIDE: [Format; 3] = [Format::Q8_0, Format::IQ4_NL, Format::IQ4_XS];
 
 fn kernels(weight: &Matrix) -> &'static [Product] {
     match weight.layout {
-        Layout::Plain(_) | Layout::Coded(_) | Layout::Scaled(_) => &[EXACT, TRANSPOSED],
+        Layout::Plain(_) | Layout::Codebook(_) | Layout::Absmax(_) => &[EXACT, TRANSPOSED],
         _ if WIDE.contains(&weight.layout.format()) => &[INT8, ADAPTIVE, EXACT, TRANSPOSED],
         _ => &[INT8, EXACT, TRANSPOSED],
     }
@@ -146,12 +146,14 @@ fn one_corrupted_block_of_one_row_is_caught() {
         let mut file = super::to_file(&weight.layout, weight.bytes());
         // A block in the middle of the row, or a run of floats, takes the bytes of the one above it.
         let block = match weight.layout {
-            Layout::Tiled(tiles) => tiles.format.block_bytes(),
-            Layout::Coded(coded) if coded.format.spec().block > 1 => coded.format.spec().bytes,
+            Layout::Block(layout) => layout.format.block_bytes(),
+            Layout::Codebook(layout) if layout.format.spec().block > 1 => {
+                layout.format.spec().bytes
+            }
             _ => 32,
         };
-        let row_bytes = if let Layout::Scaled(scaled) = weight.layout {
-            scaled.file_code_bytes()
+        let row_bytes = if let Layout::Absmax(layout) = weight.layout {
+            layout.file_code_bytes()
         } else {
             file.len()
         } / n;
@@ -229,9 +231,9 @@ fn an_outlier_in_any_column_spoils_no_neighbour_under_adaptive_int8() {
         assert_product(&weight, ADAPTIVE, &input, &[k, 3]);
         let exact = Expected::new(&weight, EXACT, &input, [false; 2]);
         for isa in AnyIsa::available() {
-            let [plain, adaptive] = [INT8, ADAPTIVE]
+            let [layout, adaptive] = [INT8, ADAPTIVE]
                 .map(|product| exact.normalised_mse(&weight.multiply(isa, product, &input)));
-            assert!(adaptive < plain / 100.0, "{format} on {}: {adaptive}, {plain}", isa.name());
+            assert!(adaptive < layout / 100.0, "{format} on {}: {adaptive}, {layout}", isa.name());
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Test weights, and the f64 product that kernels are held to.
 
-use core::convert::Infallible;
+use burn_std::TensorData;
 
 use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
 use fastrand::Rng;
@@ -8,8 +8,8 @@ use half::f16;
 
 use crate::cpu::{self, AnyIsa};
 use crate::format::{
-    Block, BlockCodec, Compute, Described, Format, Layout, Parts, PlainCodec, Product, Scale,
-    with_plain_codec, with_tiled_codec,
+    Block, BlockCodec, Compute, Described, Format, Layout, PlainCodec, Product, Scale,
+    with_block_codec, with_plain_codec,
 };
 
 /// The error allowed, as a share of Σ|w||x|. A share of the result would hide faults in sums that cancel.
@@ -68,10 +68,9 @@ impl Matrix {
             return Self::random(format, rows, cols, &mut Rng::with_seed(0));
         }
         let mut matrix = Self::new(format, rows, cols);
-        let part = |rows: core::ops::Range<usize>| {
-            Ok::<_, Infallible>(values[rows.start * cols..rows.end * cols].to_vec())
-        };
-        let Ok(()) = cpu::encode(isa, &matrix.layout, part, cast_slice_mut(&mut matrix.words));
+        let part =
+            |rows: core::ops::Range<usize>| Ok(values[rows.start * cols..rows.end * cols].to_vec());
+        cpu::encode(isa, &matrix.layout, part, cast_slice_mut(&mut matrix.words)).unwrap();
         matrix
     }
 
@@ -84,7 +83,7 @@ impl Matrix {
     /// The lowest or the highest code everywhere, under the largest sub-scale.
     pub fn extreme(format: Format, rows: usize, cols: usize, highest: bool) -> Self {
         let layout = Self::new(format, rows, cols).layout;
-        let Layout::Tiled(tiles) = layout else {
+        let Layout::Block(layout) = layout else {
             return Self::encoded(
                 format,
                 rows,
@@ -92,14 +91,14 @@ impl Matrix {
                 &vec![if highest { 0.1 } else { -0.7 }; rows * cols],
             );
         };
-        let spec = tiles.format.spec();
+        let spec = layout.format.spec();
         let mut block =
             Block { scale: spec.scale.store(0.25), minimum: f16::from_f32(0.7), ..Block::EMPTY };
         let level = if highest { spec.level_range().1 } else { spec.level_range().0 };
         block.codes.fill((0..=spec.max_code()).find(|&code| spec.level(code) == level).unwrap());
         block.sub_scales.fill(spec.subs.range().map_or(0x7e, |(_, largest)| largest));
-        let one = with_tiled_codec!(tiles.format, C => bytes_of(&C::pack(&block)).to_vec());
-        Self::from_file(format, rows, cols, &one.repeat(rows * tiles.blocks()))
+        let one = with_block_codec!(layout.format, C => bytes_of(&C::pack(&block)).to_vec());
+        Self::from_file(format, rows, cols, &one.repeat(rows * layout.blocks()))
     }
 
     /// Random bytes, which reach codes and sub-scales that no encoder picks, with finite floats.
@@ -110,37 +109,40 @@ impl Matrix {
         rng.fill(file);
         let mut float = || bell(rng) / 64.0;
         match layout {
-            Layout::Tiled(tiles) => with_tiled_codec!(tiles.format, C => {
+            Layout::Block(layout) => with_block_codec!(layout.format, C => {
                 let mut block = Block::EMPTY;
                 for stored in cast_slice_mut::<_, C>(file) {
                     stored.unpack(&mut block);
-                    (block.scale, block.minimum) = (C::SPEC.scale.store(float()), f16::from_f32(float()));
-                    if C::SPEC.scale == Scale::PowerOfTwo { block.scale[0] = block.scale[0].max(100); }
+                    block.scale = C::SPEC.scale.store(float());
+                    block.minimum = f16::from_f32(float());
+                    if C::SPEC.scale == Scale::PowerOfTwo {
+                        block.scale[0] = block.scale[0].max(100);
+                    }
                     *stored = C::pack(&block);
                 }
             }),
-            Layout::Coded(coded) if coded.format.spec().block == 1 => {
-                let spec = coded.format.spec();
+            Layout::Codebook(layout) if layout.format.spec().block == 1 => {
+                let spec = layout.format.spec();
                 file.iter_mut()
                     .filter(|byte| !spec.is_finite(&[**byte]))
                     .for_each(|byte| *byte = 1);
             }
-            Layout::Coded(coded) => {
-                let spec = coded.format.spec();
+            Layout::Codebook(layout) => {
+                let spec = layout.format.spec();
                 // The top nibble of an f16 holds its sign and the top of its exponent.
                 let top = spec.scale.at + 3 * spec.scale.strides.0;
                 file.chunks_mut(spec.bytes)
                     .for_each(|block| block[top / 8] = block[top / 8] & 0x8f | 0x20);
             }
-            Layout::Scaled(scaled) => {
-                let (codes, numbers) = file.split_at_mut(scaled.file_code_bytes());
+            Layout::Absmax(layout) => {
+                let (codes, numbers) = file.split_at_mut(layout.file_code_bytes());
                 codes
                     .iter_mut()
                     .filter(|code| **code & 0x7f == 0x7f)
-                    .for_each(|code| *code ^= u8::from(scaled.format.levels.bits() == 8));
+                    .for_each(|code| *code ^= u8::from(layout.format.levels.bits() == 8));
                 let skipped =
-                    if scaled.format.double { scaled.blocks().next_multiple_of(4) } else { 0 };
-                for numbers in numbers.chunks_mut(scaled.scale_bytes().max(1)) {
+                    if layout.format.double { layout.blocks().next_multiple_of(4) } else { 0 };
+                for numbers in numbers.chunks_mut(layout.scale_bytes().max(1)) {
                     numbers[skipped..]
                         .as_chunks_mut()
                         .0
@@ -148,30 +150,33 @@ impl Matrix {
                         .for_each(|number| *number = float().to_le_bytes());
                 }
             }
-            Layout::Plain(plain) => {
+            Layout::Plain(layout) => {
                 let values: Vec<_> = (0..rows * cols).map(|_| float()).collect();
-                with_plain_codec!(plain.format, C => C::encode(&values, cast_slice_mut(file)));
+                with_plain_codec!(layout.format, C => C::encode(&values, cast_slice_mut(file)));
             }
-            Layout::Grid(grid) => {
-                let coding = grid.coding();
-                let finite = |code: &u8| coding.levels()[usize::from(*code)].is_finite();
+            Layout::Scheme(layout) => {
+                let spec = layout.spec();
+                let finite = |code: &u8| spec.levels()[usize::from(*code)].is_finite();
                 let codes = core::iter::repeat_with(|| rng.u8(..)).filter(finite).take(rows * cols);
-                let codes = codes.map(|code| coding.widen(coding.narrow(code as i8))).collect();
-                let scales = (0..grid.scales)
-                    .map(|_| coding.scale.round_up(bell(rng).exp() / 64.0))
+                let codes: Vec<_> = codes.map(|code| spec.widen(spec.narrow(code as i8))).collect();
+                let scales: Vec<_> = (0..layout.scales)
+                    .map(|_| spec.scale.round_up(bell(rng).exp() / 64.0))
                     .collect();
-                file.copy_from_slice(
-                    Parts { codes, scales, global: 0.37 }.into_data(&grid).as_bytes(),
-                );
+                let global = spec.two_level.then_some(0.37);
+                let data =
+                    TensorData::quantized(codes, [rows, cols], layout.scheme, &scales, global);
+                file.copy_from_slice(data.as_bytes());
             }
         }
         Self::from_file(format, rows, cols, file)
     }
 
-    /// The same codes of a grid with its axes swapped.
+    /// The same codes of a scheme with its axes swapped.
     pub fn transposed(&self) -> Self {
-        let Layout::Grid(grid) = &self.layout else { panic!("only a grid can be transposed") };
-        Self { layout: Layout::Grid(grid.swapped(0, 1).unwrap()), words: self.words.clone() }
+        let Layout::Scheme(layout) = &self.layout else {
+            panic!("only a layout can be transposed")
+        };
+        Self { layout: Layout::Scheme(layout.swapped(0, 1).unwrap()), words: self.words.clone() }
     }
 
     /// Whether the kernel's scale leaves room for sums of four, and whether it keeps outliers.
@@ -228,7 +233,7 @@ impl Expected {
         let [rows, cols] = weight.layout.matrix();
         let (inputs, outputs) = product.lengths([rows, cols]);
         let input: Vec<f64> = match (product.compute, &weight.layout) {
-            (Compute::Exact | Compute::Fp8, _) | (_, Layout::Plain(_) | Layout::Coded(_)) => {
+            (Compute::Exact | Compute::Fp8, _) | (_, Layout::Plain(_) | Layout::Codebook(_)) => {
                 input.iter().copied().map(f64::from).collect()
             }
             (Compute::Int8 | Compute::AdaptiveInt8, _) => {
@@ -240,13 +245,13 @@ impl Expected {
         let add = |(sum, size): (f64, f64), term: f64| (sum + term, size + term.abs());
         for row in 0..rows {
             cpu::decode(&weight.layout, weight.bytes(), Some(&[row]), &mut decoded);
-            if let (true, Layout::Scaled(scaled)) =
+            if let (true, Layout::Absmax(layout)) =
                 (product.compute.allows_integers(), &weight.layout)
             {
                 // The integer kernel's levels are multiples of 1/127.
-                let scales = scaled.numbers(&weight.bytes()[scaled.scales_at()..]).0;
+                let scales = layout.numbers(&weight.bytes()[layout.scales_at()..]).0;
                 for (col, value) in decoded.iter_mut().enumerate() {
-                    let step = scales.get((row * cols + col) / scaled.block()) / 127.0;
+                    let step = scales.get((row * cols + col) / layout.block()) / 127.0;
                     *value = if step == 0.0 { 0.0 } else { (*value / step).round() * step };
                 }
             }

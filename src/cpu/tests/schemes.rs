@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::oracle::{Matrix, activations};
 use super::{ADAPTIVE, EXACT, INT8, LAYER_SHAPES, TRANSPOSED, assert_product};
-use crate::cpu::matmul::PANEL_ROWS;
+use crate::cpu::scheme::INTEGER_ROWS;
 use crate::format::{Compute, Format, Product};
 
 const VALUES: [&str; 9] = ["Q8F", "Q8S", "Q4F", "Q4S", "Q2F", "Q2S", "E4M3", "E5M2", "E2M1"];
@@ -68,7 +68,7 @@ fn integer_levels_with_blocks_along_the_sum_take_the_integer_kernel() {
             let weight = Matrix::random(format(value, options), rows, cols, rng);
             // The reference has rounded activations, so the float kernel would fail it.
             let input = activations(19, product.lengths([rows, cols]).0, rng);
-            assert_product(&weight, *product, &input, &[PANEL_ROWS, 19]);
+            assert_product(&weight, *product, &input, &[INTEGER_ROWS, 19]);
         }
     }
 }

@@ -7,7 +7,7 @@ use rayon::ThreadPoolBuilder;
 use super::oracle::{Matrix, activations};
 use super::{INT8, for_each_format, kernels};
 use crate::Format;
-use crate::cpu::{AnyIsa, patches::for_each_patch};
+use crate::cpu::{AnyIsa, threads::for_each_patch};
 
 #[test]
 fn results_do_not_depend_on_the_number_of_threads() {

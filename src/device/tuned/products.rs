@@ -7,7 +7,7 @@ use super::{add, as_rows, filled, flex, floats, from_values, in_rows, reshape, s
 use crate::cpu::dense::{self, Attention};
 use crate::cpu::{self, AnyIsa};
 use crate::device::shield::{is_exposed, may_be_large, member};
-use crate::format::{Compute, Layout, Plain, PlainFormat, Product};
+use crate::format::{Buffer, Compute, Layout, PlainFormat, PlainLayout, Product};
 use crate::ops::{as_bytes, checked_indices};
 
 /// The most values in the right operand of a small product, which then stays in the level 2 cache.
@@ -29,8 +29,8 @@ fn streamed(lhs: &DispatchTensor, rhs: &DispatchTensor) -> Option<Vec<f32>> {
         && depth * cols == weight.dims.iter().product::<usize>()
         && (sums_rows || [down, across] == [1, depth]);
     suits.then(|| {
-        let [rows_stored, cols] = if sums_rows { [depth, cols] } else { [cols, depth] };
-        let layout = Layout::Plain(Plain { format: PlainFormat::F32, rows: rows_stored, cols });
+        let stored = if sums_rows { [depth, cols] } else { [cols, depth] };
+        let layout = Layout::from(PlainLayout::new(PlainFormat::F32, &stored));
         let (bytes, compute) = (bytemuck::cast_slice(weight.values), Compute::Exact);
         let product = Product { sums_rows, compute };
         cpu::linear(AnyIsa::selected(), &layout, bytes, product, (rows, input))
@@ -91,12 +91,12 @@ pub fn linear(
 
 /// Some columns of a packed matrix, each as a row.
 pub fn packed_columns(
-    words: &DispatchTensor,
-    layout: &Layout,
+    packed: &Buffer<DispatchTensor>,
     indices: &DispatchTensor,
     dtype: FloatDType,
 ) -> Option<DispatchTensor> {
-    let (bytes, [rows, cols]) = (as_bytes(flex(words)?), layout.matrix());
+    let (bytes, layout) = (as_bytes(flex(packed.words())?), packed.layout());
+    let [rows, cols] = layout.matrix();
     let picked = checked_indices(flex(indices)?.clone(), cols);
     Some(filled(Shape::new([picked.len(), rows]), dtype, |out| {
         cpu::columns(AnyIsa::selected(), layout, bytes, &picked, out);

@@ -1,0 +1,191 @@
+//! Packs a tensor from floats, one bounded piece at a time.
+//!
+//! ```text
+//! for each region of whole blocks:
+//!     get its values, and the scale that each had
+//!     pack them, and copy the codes and scales into the result
+//! if all blocks share a scale and the pieces chose different ones:
+//!     do it again under the largest
+//! ```
+
+use core::ops::Range;
+use core::slice;
+use std::collections::BTreeSet;
+
+use burn::backend::quantization::QuantScheme;
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{FloatDType, Shape, TensorMetadata, try_read_sync};
+
+use super::source::Source;
+use super::{PackedBackend, PackedTensor};
+use crate::error::or_panic;
+use crate::format::SchemeLayout;
+use crate::ops::Part;
+
+/// The values in a piece: enough for 32 cores, and 12 MiB as floats with their scales.
+pub const PIECE: usize = if cfg!(test) { 96 } else { 1 << 20 };
+
+pub const VALUES: Part = Part::Values(FloatDType::F32);
+
+/// A range of each axis.
+pub type Region = Vec<Range<usize>>;
+
+/// The positions of each axis that must stay in one piece.
+pub fn grain(layout: &SchemeLayout) -> Vec<usize> {
+    let has_blocks = layout.scheme.block_size().is_some();
+    layout.axes.iter().map(|axis| if has_blocks { axis.block } else { 1 }).collect()
+}
+
+/// Cuts a shape into pieces at multiples of `grain`, and also at `seams`: an axis and a position each.
+pub fn regions(dims: &[usize], grain: &[usize], seams: &[(usize, usize)]) -> Vec<Region> {
+    if dims.iter().product::<usize>() <= PIECE {
+        return vec![dims.iter().map(|&len| 0..len).collect()];
+    }
+    let mut lens = Vec::from_iter(dims.iter().zip(grain).map(|(&len, &grain)| len.min(grain)));
+    for axis in (0..dims.len()).rev() {
+        lens[axis] = dims[axis].min(lens[axis] * (PIECE / lens.iter().product::<usize>()).max(1));
+    }
+    (0..dims.len()).fold(vec![Vec::new()], |regions, axis| {
+        let seams = seams.iter().filter(|seam| seam.0 == axis);
+        let seams = seams.map(|(_, position)| position / grain[axis] * grain[axis]);
+        let cuts = (0..dims[axis]).step_by(lens[axis]).chain(seams).chain([dims[axis]]);
+        let cuts = Vec::from_iter(BTreeSet::from_iter(cuts));
+        let longer = |region: Region| {
+            cuts.windows(2)
+                .map(move |cut| [&region[..], slice::from_ref(&(cut[0]..cut[1]))].concat())
+        };
+        regions.into_iter().flat_map(longer).collect()
+    })
+}
+
+/// How blocks get their scales.
+pub enum Scaling<B: PackedBackend> {
+    /// Under this global scale, a block whose values all had one scale keeps it.
+    Kept(FloatTensor<B>),
+    /// Each gets the smallest that clips nothing, and so does the global scale.
+    Tight,
+}
+
+/// What a region is made of.
+pub enum Piece<B: PackedBackend, F> {
+    Packed(PackedTensor<B>),
+    /// A function that gives the values or their scales.
+    Floats(F),
+}
+
+impl<B: PackedBackend> Scaling<B> {
+    pub fn pack(
+        &self,
+        layout: SchemeLayout,
+        floats: impl Fn(Part) -> FloatTensor<B>,
+    ) -> PackedTensor<B> {
+        match self {
+            Self::Kept(global) => {
+                let (values, scales) = (floats(VALUES), floats(Part::Scales));
+                let words = B::packed_encode_moved(values, layout.clone(), scales, global.clone());
+                PackedTensor::new(words, layout)
+            }
+            Self::Tight => {
+                or_panic(PackedTensor::encode(floats(VALUES), &layout.scheme, true), "a layout op")
+            }
+        }
+    }
+
+    /// Packs what `piece` gives for each region, which it gets with a layout of that size.
+    pub fn pack_regions<F: Fn(Part) -> FloatTensor<B>>(
+        &self,
+        layout: SchemeLayout,
+        regions: &[Region],
+        piece: impl Fn(&Region, &SchemeLayout) -> Piece<B, F>,
+    ) -> PackedTensor<B> {
+        let scheme = layout.scheme;
+        let piece = |region: &Region| {
+            let own = layout_of(&scheme, &Vec::from_iter(region.iter().map(Range::len)));
+            (piece(region, &own), own)
+        };
+        let pack = |region: &Region| match piece(region) {
+            (Piece::Packed(packed), _) => packed,
+            (Piece::Floats(floats), own) => self.pack(own, floats),
+        };
+        if let [only] = regions {
+            return pack(only);
+        }
+        let shares =
+            scheme.block_size().is_none() || layout.spec().two_level && matches!(self, Self::Tight);
+        let mut chosen = Vec::new();
+        let first_try = join(&layout, regions, |region| {
+            let packed = pack(region);
+            chosen.extend(shares.then(|| packed.shared_scale()));
+            packed
+        });
+        if !shares || read_bits::<B>(&chosen).is_some_and(|bits| all_equal(&bits)) {
+            return first_try;
+        }
+        drop(first_try);
+        // A maximum may pass over a NaN, and a sum does not.
+        let chosen = B::float_cat(chosen, 0);
+        let nan_or_zero = B::float_sum(B::float_mul_scalar(chosen.clone(), 0.0.into()));
+        let largest = B::float_add(B::float_max(chosen), nan_or_zero);
+        join(&layout, regions, |region| match piece(region) {
+            (Piece::Packed(packed), own) => pack_under::<B>(&largest, packed.values(), own),
+            (Piece::Floats(floats), own) => pack_under::<B>(&largest, floats(VALUES), own),
+        })
+    }
+}
+
+pub fn layout_of(scheme: &QuantScheme, dims: &[usize]) -> SchemeLayout {
+    or_panic(SchemeLayout::new(scheme, dims), "a layout op")
+}
+
+fn join<B: PackedBackend>(
+    layout: &SchemeLayout,
+    regions: &[Region],
+    mut pack: impl FnMut(&Region) -> PackedTensor<B>,
+) -> PackedTensor<B> {
+    let source = |region: &Region| {
+        let at = region.iter().map(|range| range.start).collect();
+        Source { at, ..Source::of(&pack(region)) }
+    };
+    Source::join(regions.iter().map(source), layout.clone())
+}
+
+/// Packs under a given [shared scale](PackedTensor::shared_scale).
+fn pack_under<B: PackedBackend>(
+    shared: &FloatTensor<B>,
+    values: FloatTensor<B>,
+    layout: SchemeLayout,
+) -> PackedTensor<B> {
+    let (device, shared) = (values.device(), shared.clone());
+    let words = if layout.spec().two_level {
+        // No block keeps a scale of zero, so each gets a tight one.
+        let scales = B::float_zeros(values.shape(), &device, FloatDType::F32);
+        B::packed_encode_moved(values, layout.clone(), scales, shared)
+    } else {
+        let global = B::float_ones(Shape::new([1]), &device, FloatDType::F32);
+        B::packed_encode_given(values, layout.clone(), shared, global)
+    };
+    PackedTensor::new(words, layout)
+}
+
+impl<B: PackedBackend> PackedTensor<B> {
+    /// The global scale if there are two levels, and otherwise the scale of the first value.
+    pub(super) fn shared_scale(&self) -> FloatTensor<B> {
+        let layout = self.layout();
+        if layout.spec().two_level {
+            return self.global();
+        }
+        let first =
+            (0..layout.axes.len()).fold(layout.clone(), |view, axis| view.window(axis, 0..1));
+        B::float_reshape(self.view(first).decode(Part::Scales), Shape::new([1]))
+    }
+}
+
+/// The bits of some scales, where the host can wait for the device.
+pub fn read_bits<B: PackedBackend>(scales: &[FloatTensor<B>]) -> Option<Vec<u32>> {
+    let data = try_read_sync(B::float_into_data(B::float_cat(scales.to_vec(), 0)))?.ok()?;
+    Some(data.iter().map(f32::to_bits).collect())
+}
+
+pub fn all_equal(bits: &[u32]) -> bool {
+    bits.iter().all(|other| *other == bits[0])
+}

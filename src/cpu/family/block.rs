@@ -1,0 +1,238 @@
+//! GGUF's block formats, which lie in tiles as the integer kernel takes them.
+
+use core::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use rayon::prelude::*;
+
+use super::{CpuFamily, Floats, Row, SourceUser, Typed, for_each_row, refuse_row};
+use crate::Result;
+use crate::cpu::float::{Source, Vector};
+use crate::cpu::int8::{Multiplier, Weights, kernel};
+use crate::cpu::isa::{AnyIsa, Dots, Isa, with_isa};
+use crate::cpu::threads::{for_each_patch, threads_for};
+use crate::cpu::unpack::{Prefetcher, QUADS, StepOf, narrow_offset, unroll};
+use crate::format::block::search;
+use crate::format::{
+    Block, BlockCodec, BlockLayout, Described, LANES, Product, STEP, Tile, TileMut,
+    with_block_codec,
+};
+
+impl CpuFamily for BlockLayout {
+    fn encode(&self, isa: AnyIsa, values: Floats<'_>, buffer: &mut [u8]) -> Result<()> {
+        let encode = |(index, tile): (usize, _)| {
+            let rows = values(index * LANES..self.rows.min((index + 1) * LANES))?;
+            with_block_codec!(self.format, C => {
+                with_isa!(isa, isa => encode_tile::<_, C>(isa, &rows, self.cols, tile))
+            });
+            Ok(())
+        };
+        let tiles = Vec::from_iter(self.tiles_mut(buffer)).into_par_iter().enumerate();
+        tiles.map(encode).find_first(Result::is_err).unwrap_or(Ok(()))
+    }
+
+    fn place_rows(&self, rows: &[Row<'_>], buffer: &mut [u8]) -> Result<()> {
+        let bad_row = with_block_codec!(self.format, C => tile_rows::<C>(self, rows, buffer));
+        refuse_row(self.format(), bad_row)
+    }
+
+    fn write_file(&self, buffer: &[u8], file: &mut [u8]) {
+        with_block_codec!(self.format, C => pack_rows::<C>(self, buffer, cast_slice_mut(file)));
+    }
+
+    fn decode_rows(&self, buffer: &[u8], rows: Option<&[usize]>, out: &mut [f32]) {
+        for_each_row(self.cols, rows, out, &|row, out| {
+            with_block_codec!(self.format, C => decode_row::<C>(self, buffer, row, out));
+        });
+    }
+
+    fn with_source<I: Isa>(&self, buffer: &[u8], body: SourceUser<'_, I>) {
+        with_block_codec!(self.format, C => body(&Typed::<_, C>::new(self, buffer), true));
+    }
+
+    fn multiplier<'a, D: Dots>(
+        &'a self,
+        dots: D,
+        buffer: &'a [u8],
+        Product { sums_rows, compute }: Product,
+        _: usize,
+    ) -> Option<Box<dyn Multiplier + 'a>> {
+        (!sums_rows).then(|| {
+            with_block_codec!(self.format, C => {
+                kernel(dots, Typed::<_, C>::new(self, buffer), compute)
+            })
+        })
+    }
+}
+
+fn encode_tile<I: Isa, C: BlockCodec>(isa: I, rows: &[f32], cols: usize, mut tile: TileMut<'_>) {
+    let mut columns = vec![[0.0; LANES]; C::SPEC.block];
+    let mut blocks = [Block::EMPTY; LANES];
+    for (index, first) in (0..cols).step_by(C::SPEC.block).enumerate() {
+        let columns = &mut columns[..C::SPEC.block.min(cols - first)];
+        for (lane, row) in rows.chunks_exact(cols).enumerate() {
+            for (column, &value) in columns.iter_mut().zip(&row[first..]) {
+                column[lane] = value;
+            }
+        }
+        isa.run(
+            #[inline(always)]
+            || search::encode_blocks(&C::SPEC, columns, &mut blocks),
+        );
+        for (lane, block) in blocks.iter().enumerate().take(rows.len() / cols) {
+            tile.write(&C::SPEC, lane, index, block);
+        }
+    }
+}
+
+fn tile_rows<C: BlockCodec>(
+    layout: &BlockLayout,
+    rows: &[Row<'_>],
+    buffer: &mut [u8],
+) -> Option<usize> {
+    let by_tile = rows.chunk_by(|a, b| a.0 / LANES == b.0 / LANES);
+    let mut all = layout.tiles_mut(buffer).enumerate();
+    let mut work: Vec<_> = by_tile
+        .filter_map(|rows| {
+            all.find(|(index, _)| *index == rows[0].0 / LANES).map(|(_, tile)| (rows, tile, None))
+        })
+        .collect();
+    // A load comes here with one small chunk after another, too often for a hand-off to rayon.
+    let threads = threads_for(rows.len() * layout.cols);
+    for_each_patch(
+        &mut work,
+        1,
+        [1, 1],
+        threads,
+        || (),
+        |(), mut patch| {
+            let (rows, tile, bad_row) = &mut patch.row_mut(patch.rows().start)[0];
+            *bad_row = fill_tile::<C>(rows, tile);
+        },
+    );
+    work.into_iter().find_map(|(.., bad_row)| bad_row)
+}
+
+/// Gives the first row that is not finite.
+fn fill_tile<C: BlockCodec>(rows: &[Row<'_>], tile: &mut TileMut<'_>) -> Option<usize> {
+    let mut block = Block::EMPTY;
+    for &(row, bytes) in rows {
+        for (index, stored) in cast_slice::<_, C>(bytes).iter().enumerate() {
+            stored.unpack(&mut block);
+            if !block.is_finite(&C::SPEC) {
+                return Some(row);
+            }
+            tile.write(&C::SPEC, row % LANES, index, &block);
+        }
+    }
+    None
+}
+
+fn pack_rows<C: BlockCodec>(layout: &BlockLayout, buffer: &[u8], file: &mut [C]) {
+    file.par_chunks_mut(layout.blocks()).enumerate().for_each(|(row, out)| {
+        for_each_block::<C>(layout, buffer, row, |index, block| out[index] = C::pack(block));
+    });
+}
+
+fn for_each_block<C: BlockCodec>(
+    layout: &BlockLayout,
+    buffer: &[u8],
+    row: usize,
+    mut visit: impl FnMut(usize, &Block),
+) {
+    let (tile, mut block) = (layout.tile(buffer, row / LANES), Block::EMPTY);
+    for index in 0..layout.blocks() {
+        tile.read(&C::SPEC, row % LANES, index, &mut block);
+        visit(index, &block);
+    }
+}
+
+fn decode_row<C: BlockCodec>(layout: &BlockLayout, buffer: &[u8], row: usize, out: &mut [f32]) {
+    for_each_block::<C>(layout, buffer, row, |index, block| {
+        let first = index * C::SPEC.block;
+        block.decode(&C::SPEC, &mut out[first..layout.cols.min(first + C::SPEC.block)]);
+    });
+}
+
+impl<C: Described> Weights for Typed<'_, BlockLayout, C> {
+    type Format = C;
+
+    fn extent(&self) -> [usize; 2] {
+        [self.layout.rows, self.layout.cols]
+    }
+
+    fn pair<'a>(&'a self, first: usize, _: &'a mut Vec<Vector>) -> [Tile<'a>; 2] {
+        [first, first + 1]
+            .map(|index| self.layout.tile(self.bytes, index.min(self.layout.tiles() - 1)))
+    }
+
+    fn ahead(&self) -> (usize, usize) {
+        let (codes, headers) = self.layout.tile_bytes();
+        (2 * codes, 2 * headers)
+    }
+}
+
+/// A line is a column of the matrix.
+impl<I: Isa, C: Described> Source<I> for Typed<'_, BlockLayout, C> {
+    fn extent(&self) -> [usize; 2] {
+        [self.layout.cols, self.layout.rows]
+    }
+
+    fn runs_down(&self) -> bool {
+        true
+    }
+
+    fn decode(
+        &self,
+        isa: I,
+        lines: Range<usize>,
+        vectors: Range<usize>,
+        out: &mut [Vector],
+        stride: usize,
+    ) {
+        let (codes, headers) = self.layout.tile_bytes();
+        let ahead = (stride * codes, stride * headers);
+        isa.run(
+            #[inline(always)]
+            || {
+                for (column, index) in vectors.enumerate() {
+                    let tile = self.layout.tile(self.bytes, index);
+                    let steps = lines.start / STEP..lines.end.div_ceil(STEP);
+                    let mut prefetcher = Prefetcher::<C>::new(&tile, ahead, 1).skip(steps.start);
+                    for (step, out) in steps.zip(out.chunks_exact_mut(STEP * stride)) {
+                        prefetcher.request(isa);
+                        let step = StepOf::<C>::new(&tile, step);
+                        decode_step(isa, step, &mut out[column..], stride);
+                    }
+                }
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn decode_step<I: Isa, C: Described>(
+    isa: I,
+    step: StepOf<'_, C>,
+    out: &mut [Vector],
+    stride: usize,
+) {
+    let offset = const { narrow_offset(&C::SPEC) };
+    let (mut scale, mut shift) = (isa.splat(0.0), isa.splat(0.0));
+    let group_quads = QUADS * C::SPEC.group / STEP;
+    unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+        if quad.is_multiple_of(group_quads) {
+            // Both products of a value are exact in f32, so this rounds as the reference does.
+            scale = step.scale(isa, quad / group_quads);
+            shift = match C::SPEC.minimum {
+                true => isa.mul(step.minimum(isa, quad / group_quads), isa.splat(-1.0)),
+                false => isa.mul(scale, isa.splat(-f32::from(offset.unwrap_or(0)))),
+            };
+        }
+        let four = step.levels(isa, quad, offset.unwrap_or(0));
+        for byte in 0..4 {
+            let value = isa.to_float(isa.shift_right(isa.shift_left(four, 24 - 8 * byte as u32), 24));
+            out[(4 * quad + byte) * stride].0 = isa.store(isa.mul_add(value, scale, shift));
+        }
+    });
+}

@@ -1,0 +1,60 @@
+//! The formats that are only read. They take the float kernel, through their reference decoding.
+
+use core::ops::Range;
+
+use super::{CpuFamily, Row, SourceUser, Typed, copy_rows, for_each_row, refuse_row};
+use crate::Result;
+use crate::cpu::float::{Source, Vector};
+use crate::cpu::isa::Isa;
+use crate::format::{CodebookLayout, LANES};
+
+impl CpuFamily for CodebookLayout {
+    fn place_rows(&self, rows: &[Row<'_>], buffer: &mut [u8]) -> Result<()> {
+        copy_rows(rows, buffer);
+        let spec = self.format.spec();
+        buffer[self.codebook_at()..][..spec.codebook().len()].copy_from_slice(spec.codebook());
+        let finite = |row: &[u8]| row.chunks_exact(spec.bytes).all(|block| spec.is_finite(block));
+        let bad_row = rows.iter().find(|(_, bytes)| !finite(bytes));
+        refuse_row(self.format(), bad_row.map(|&(row, _)| row))
+    }
+
+    fn write_file(&self, buffer: &[u8], file: &mut [u8]) {
+        file.copy_from_slice(&buffer[self.first_row * self.row_bytes()..][..file.len()]);
+    }
+
+    fn decode_rows(&self, buffer: &[u8], rows: Option<&[usize]>, out: &mut [f32]) {
+        for_each_row(self.cols, rows, out, &|row, out| self.decode(buffer, row, 0, out));
+    }
+
+    fn with_source<I: Isa>(&self, buffer: &[u8], body: SourceUser<'_, I>) {
+        body(&Typed::<_, ()>::new(self, buffer), false);
+    }
+}
+
+/// A line is a row of the matrix. The format is only known at run time.
+impl<I: Isa> Source<I> for Typed<'_, CodebookLayout, ()> {
+    fn extent(&self) -> [usize; 2] {
+        [self.layout.rows, self.layout.cols]
+    }
+
+    fn runs_down(&self) -> bool {
+        false
+    }
+
+    fn decode(
+        &self,
+        _: I,
+        lines: Range<usize>,
+        vectors: Range<usize>,
+        out: &mut [Vector],
+        stride: usize,
+    ) {
+        let first = vectors.start * LANES;
+        for (line, out) in lines.zip(out.chunks_mut(stride)) {
+            let out: &mut [f32] = bytemuck::cast_slice_mut(&mut out[..vectors.len()]);
+            let (values, padding) = out.split_at_mut(out.len().min(self.layout.cols - first));
+            self.layout.decode(self.bytes, line, first, values);
+            padding.fill(0.0);
+        }
+    }
+}

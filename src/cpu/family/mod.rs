@@ -1,0 +1,111 @@
+//! What each family of formats needs on the CPU: conversions, and a way into the two kernels.
+
+pub mod absmax;
+mod block;
+mod codebook;
+mod plain;
+pub mod scheme;
+
+use core::marker::PhantomData;
+use core::ops::Range;
+
+use super::float::Source;
+use super::int8::Multiplier;
+use super::isa::{AnyIsa, Dots, Isa};
+use super::threads::{for_each_patch, threads_for};
+use crate::format::{LANES, Product};
+use crate::{Error, Format, Result};
+
+/// Gives some rows of the floats to encode.
+pub type Floats<'a> = &'a (dyn Fn(Range<usize>) -> Result<Vec<f32>> + Sync);
+
+/// A row's index, and its bytes in a file.
+pub type Row<'a> = (usize, &'a [u8]);
+
+/// Takes a source of the float kernel, and whether its lines are the matrix's columns.
+pub type SourceUser<'a, I> = &'a mut dyn FnMut(&dyn Source<I>, bool);
+
+/// A family's layout implements this. `convert.rs` says what each conversion must do.
+pub trait CpuFamily {
+    fn encode(&self, _isa: AnyIsa, _values: Floats<'_>, _buffer: &mut [u8]) -> Result<()> {
+        unreachable!("callers check that the format has an encoder")
+    }
+
+    /// A family whose rows share scales replaces this. The others replace `place_rows`.
+    fn read_file(&self, rows: usize, file: &[u8], buffer: &mut [u8]) -> Result<()> {
+        if file.is_empty() {
+            return Ok(());
+        }
+        self.place_rows(&Vec::from_iter(file.chunks_exact(file.len() / rows).enumerate()), buffer)
+    }
+
+    /// The rows come in ascending order.
+    fn place_rows(&self, _rows: &[Row<'_>], _buffer: &mut [u8]) -> Result<()> {
+        unreachable!("its rows share scales")
+    }
+
+    /// Fills a file of zeros that is not empty.
+    fn write_file(&self, buffer: &[u8], file: &mut [u8]);
+
+    fn decode_rows(&self, buffer: &[u8], rows: Option<&[usize]>, out: &mut [f32]);
+
+    /// Calls `body` with the matrix as a source of the float kernel.
+    fn with_source<I: Isa>(&self, buffer: &[u8], body: SourceUser<'_, I>);
+
+    /// The integer kernel for a product of `rows` rows, if there is one.
+    fn multiplier<'a, D: Dots>(
+        &'a self,
+        _dots: D,
+        _buffer: &'a [u8],
+        _product: Product,
+        _rows: usize,
+    ) -> Option<Box<dyn Multiplier + 'a>> {
+        None
+    }
+}
+
+/// A matrix in memory, with its format as a type.
+struct Typed<'a, M, C> {
+    layout: &'a M,
+    bytes: &'a [u8],
+    format: PhantomData<C>,
+}
+
+impl<'a, M, C> Typed<'a, M, C> {
+    fn new(layout: &'a M, bytes: &'a [u8]) -> Self {
+        Self { layout, bytes, format: PhantomData }
+    }
+}
+
+/// Calls `decode` with the index of each row that is wanted and its place in `out`, on all cores.
+fn for_each_row(
+    cols: usize,
+    rows: Option<&[usize]>,
+    out: &mut [f32],
+    decode: &(dyn Fn(usize, &mut [f32]) + Sync),
+) {
+    let threads = threads_for(16 * out.len());
+    for_each_patch(
+        out,
+        cols,
+        [LANES, cols],
+        threads,
+        || (),
+        |(), mut patch| {
+            for index in patch.rows() {
+                decode(rows.map_or(index, |rows| rows[index]), patch.row_mut(index));
+            }
+        },
+    );
+}
+
+/// For the layouts that are a file's bytes.
+fn copy_rows(rows: &[Row<'_>], buffer: &mut [u8]) {
+    for &(row, bytes) in rows {
+        buffer[row * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+    }
+}
+
+fn refuse_row(format: Format, not_finite: Option<usize>) -> Result<()> {
+    not_finite.map_or(Ok(()), |row| Err(Error::NotFiniteData { format, row }))
+}

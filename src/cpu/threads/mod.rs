@@ -1,0 +1,26 @@
+//! Shares work among threads.
+
+mod board;
+pub mod fresh;
+mod patches;
+mod pool;
+
+pub use patches::{Patch, for_each_patch};
+
+/// What `board` and `patches` build on. `tests/loom.rs` gives them loom's types in its place.
+mod sync {
+    pub use std::hint::spin_loop;
+    pub use std::sync::{Mutex, atomic};
+    pub use std::thread::yield_now;
+}
+
+/// Below this many multiplications a thread, a hand-off costs more than it gains.
+const WORK_PER_THREAD: usize = 32 * 1024;
+
+/// The threads worth using for `work` multiplications. Rayon's setting is the limit.
+pub fn threads_for(work: usize) -> usize {
+    match work / WORK_PER_THREAD {
+        0 | 1 => 1,
+        worthwhile => worthwhile.min(rayon::current_num_threads()),
+    }
+}

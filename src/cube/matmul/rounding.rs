@@ -1,0 +1,54 @@
+//! Rounds activations to eight bits, as the CPU does.
+
+use cubecl::prelude::*;
+
+use super::band::Four;
+use crate::cube::numbers::MAGNITUDE;
+
+/// 1.5 * 2^23: a sum of this size has no fraction, and an integer in its low bits.
+const NO_FRACTION: f32 = 12_582_912.0;
+
+/// Gives the scale of the step at `first`. The low byte of each of `levels` is a rounded value.
+#[cube]
+pub fn round_step<F: Float>(input: &[Four<F>], first: usize, levels: &mut Array<Four<f32>>) -> f32 {
+    // Compared as integers, a NaN is the largest magnitude and so reaches the scale.
+    let mut peaks = Four::new(0u32);
+    #[unroll]
+    for quad in 0..8usize {
+        levels[quad] = Four::<f32>::cast_from(input[first + quad]);
+        peaks = max(peaks, Four::<u32>::reinterpret(levels[quad]) & Four::new(MAGNITUDE));
+    }
+    let peak = max(
+        max(peaks.extract(0usize), peaks.extract(1usize)),
+        max(peaks.extract(2usize), peaks.extract(3usize)),
+    );
+    let inverse =
+        select(peak < comptime!(1e-35f32.to_bits()), 0f32, 127f32 / f32::reinterpret(peak));
+    #[unroll]
+    for quad in 0..8usize {
+        levels[quad] = levels[quad] * Four::new(inverse) + Four::new(NO_FRACTION);
+    }
+    f32::reinterpret(peak) / 127f32
+}
+
+/// Writes the values that `steps` whole steps stand for once they are rounded.
+#[cube(launch)]
+pub fn round_steps<F: Float>(
+    input: &[Four<F>],
+    out: &mut [Four<F>],
+    steps: usize,
+    #[define(F)] _dtype: ElemType,
+) {
+    if ABSOLUTE_POS < steps {
+        let mut levels = Array::<Four<f32>>::new(8usize);
+        let scale = round_step::<F>(input, 8 * ABSOLUTE_POS, &mut levels);
+        #[unroll]
+        for quad in 0..8usize {
+            // Through integers, since a compiler may cancel a float subtraction against the sum.
+            let whole = Four::<i32>::reinterpret(levels[quad])
+                - Four::new(comptime!(NO_FRACTION.to_bits() as i32));
+            out[8 * ABSOLUTE_POS + quad] =
+                Four::<F>::cast_from(Four::<f32>::cast_from(whole) * Four::new(scale));
+        }
+    }
+}

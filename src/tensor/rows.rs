@@ -1,0 +1,183 @@
+//! Slices and joins the rows of packed matrices.
+
+use core::ops::Range;
+
+use burn::backend::ops::QTensorOps;
+use burn::backend::{Dispatch, Slice};
+use burn::tensor::{Device, Tensor};
+use burn_flex::FlexTensor;
+
+use super::{QTensor, check_device, check_last_axis};
+use crate::cpu::{self, AnyIsa};
+use crate::error::or_panic;
+use crate::format::{Absmax, AbsmaxLayout, Family, LANES, Layout};
+use crate::ops::{as_bytes, filled_words, packed_words};
+use crate::{Error, Packed, PackedTensor, Result};
+
+/// The rows that pass through a file's layout at a time.
+const ROWS_AT_ONCE: usize = 16 * LANES;
+
+/// Some rows of a matrix.
+type Rows<'a> = (&'a QTensor, Range<usize>);
+
+impl QTensor<2> {
+    /// Some rows, still packed.
+    ///
+    /// The result shares the tensor's memory if the range starts at a multiple of 16 that also
+    /// starts a block. Otherwise it is a copy, as [`QTensor::cat`] makes them.
+    ///
+    /// ```
+    /// use burn::tensor::{Device, Distribution, Tensor};
+    /// use burn_quant::{Format, QTensor};
+    ///
+    /// let weight = Tensor::<2>::random([96, 256], Distribution::Default, &Device::flex());
+    /// let fused = QTensor::quantize(weight, Format::Q4_K)?;
+    /// let (query, rest) = (fused.slice_rows(0..64)?, fused.slice_rows(64..96)?);
+    /// assert_eq!(QTensor::cat(&[query, rest])?.to_bytes(), fused.to_bytes());
+    /// # Ok::<(), burn_quant::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the range ends before it starts, or beyond the last row.
+    pub fn slice_rows(&self, rows: Range<usize>) -> Result<Self> {
+        let [len, cols] = self.dims;
+        if rows.start > rows.end || rows.end > len {
+            return Err(Error::InvalidData(format!("{rows:?} is no range of {len} rows")));
+        }
+        match self.buffer.rows(rows.clone()) {
+            Some(buffer) => Ok(Self { buffer, dims: [rows.len(), cols], ..self.clone() }),
+            None => join(&[(self, rows)]),
+        }
+    }
+
+    /// The rows of several matrices, one after the other, in memory of their own.
+    ///
+    /// Every block that stays whole keeps its values bit for bit, and GGUF's always do. A block
+    /// that crosses rows and is cut is encoded again. Two things cannot be kept:
+    ///
+    /// - Double quantization ties all of a tensor's scales together, so whole blocks come out with
+    ///   f32 scales, and the format says so.
+    /// - Matrices in a scheme with a scale for the whole tensor are encoded again under one such scale.
+    ///
+    /// Only a [`Format::Scheme`](crate::Format::Scheme) is copied on a GPU itself. The others go by way of the host.
+    ///
+    /// # Errors
+    ///
+    /// If there is no matrix, or they differ in format, columns, [scale](QTensor::scale) or device.
+    pub fn cat(tensors: &[Self]) -> Result<Self> {
+        let first = tensors.first();
+        let first =
+            first.ok_or_else(|| Error::InvalidData("there is no matrix to join".to_owned()))?;
+        for other in tensors {
+            check_last_axis("matrix to join", &other.dims, first.dims[1])?;
+            first.check_same_device("matrix to join", other.device())?;
+            if (other.format(), other.scale) != (first.format(), first.scale) {
+                let [first, other] = [first, other]
+                    .map(|one| format!("{} under the scale {}", one.format(), one.scale));
+                return Err(Error::InvalidData(format!("{first} cannot be joined with {other}")));
+            }
+        }
+        join(&Vec::from_iter(tensors.iter().map(|tensor| (tensor, 0..tensor.dims[0]))))
+    }
+}
+
+impl<const D: usize> QTensor<D> {
+    /// A slice, without the rest of its buffer.
+    pub(super) fn own_rows(self) -> Self {
+        let dims = self.layout().matrix();
+        let slice = QTensor { buffer: self.buffer, dims, scale: self.scale, group: self.group };
+        let QTensor { buffer, .. } = or_panic(join(&[(&slice, 0..dims[0])]), "QTensor::to_device");
+        Self { buffer, ..self }
+    }
+}
+
+fn join(parts: &[Rows<'_>]) -> Result<QTensor> {
+    let (first, rows) = (parts[0].0, parts.iter().map(|(_, rows)| rows.len()).sum());
+    let (dims, device) = ([rows, first.dims[1]], first.device());
+    let layout = Layout::new(first.format(), &dims)?;
+    check_device(&device, &layout)?;
+    let joined = match first.format().family() {
+        Family::Scheme(_) => join_schemes(parts, dims),
+        Family::Absmax(format) => join_absmax(parts, format, dims)?,
+        _ => join_separate_rows(parts, layout)?,
+    };
+    Ok(QTensor { scale: first.scale, ..joined.moved_to(&device) })
+}
+
+fn join_schemes(parts: &[Rows<'_>], dims: [usize; 2]) -> QTensor {
+    let sliced = |(tensor, rows): &Rows<'_>| {
+        let buffer = QTensor::clone(tensor).map_words(Tensor::without_autodiff).buffer;
+        match rows.len() == tensor.dims[0] {
+            true => PackedTensor { buffer },
+            false => {
+                Packed::<Dispatch>::q_slice(PackedTensor { buffer }, &[Slice::from(rows.clone())])
+            }
+        }
+    };
+    QTensor::new(PackedTensor::cat(&Vec::from_iter(parts.iter().map(sliced)), 0).buffer, dims)
+}
+
+/// For the formats whose rows a file stores one by one.
+fn join_separate_rows(parts: &[Rows<'_>], layout: Layout) -> Result<QTensor> {
+    let words = packed_words(layout.words(), |out| {
+        let mut done = 0;
+        for (tensor, rows) in parts.iter().filter(|_| layout.file_bytes() > 0) {
+            let words = tensor.host_words();
+            for first in (rows.start / LANES * LANES..rows.end).step_by(ROWS_AT_ONCE) {
+                let end = rows.end.min(first + ROWS_AT_ONCE);
+                let window = tensor.layout().rows(first..end).expect("it starts a tile");
+                let file = cpu::to_file(&window, as_bytes(&words));
+                let taken =
+                    file.chunks(file.len() / (end - first)).skip(rows.start.saturating_sub(first));
+                let placed = Vec::from_iter((done..).zip(taken));
+                done += placed.len();
+                cpu::place_rows(&layout, placed, out)?;
+            }
+        }
+        Ok::<_, Error>(())
+    })?;
+    Ok(on_host(words, layout))
+}
+
+fn join_absmax(parts: &[Rows<'_>], format: Absmax, dims: [usize; 2]) -> Result<QTensor> {
+    let words = Vec::from_iter(parts.iter().map(|(tensor, _)| tensor.host_words()));
+    let rows = parts
+        .iter()
+        .enumerate()
+        .flat_map(|(index, (_, rows))| rows.clone().map(move |row| (index, row)));
+    let (rows, cols) = (Vec::from_iter(rows), dims[1]);
+    let starts_a_block =
+        |row: usize| format.block.is_none_or(|block| (row * cols).is_multiple_of(block.get()));
+    // A block can only break where the result passes from one part to the next.
+    let is_whole = |index: usize| {
+        let (part, row) = rows[index];
+        index > 0 && rows[index - 1].0 == part || starts_a_block(index) && starts_a_block(row)
+    };
+    if (0..rows.len()).all(is_whole) {
+        let layout = AbsmaxLayout::new(Absmax { double: false, ..format }, &dims);
+        let sources = parts.iter().zip(&words).map(|((tensor, _), words)| match tensor.layout() {
+            Layout::Absmax(layout) => (layout, as_bytes(words)),
+            _ => unreachable!("the parts have one format"),
+        });
+        let (sources, len) = (Vec::from_iter(sources), Layout::from(layout).words());
+        let words = filled_words(len, |out| cpu::absmax::join_rows(&layout, &sources, &rows, out));
+        return Ok(on_host(words, layout.into()));
+    }
+    let values = |wanted: Range<usize>| {
+        let mut values = vec![0.0; wanted.len() * cols];
+        for (&(part, row), out) in rows[wanted].iter().zip(values.chunks_mut(cols)) {
+            cpu::decode(parts[part].0.layout(), as_bytes(&words[part]), Some(&[row]), out);
+        }
+        Ok(values)
+    };
+    let layout = Layout::new(format.into(), &dims)?;
+    let words =
+        packed_words(layout.words(), |out| cpu::encode(AnyIsa::selected(), &layout, values, out))?;
+    Ok(on_host(words, layout))
+}
+
+fn on_host(words: FlexTensor, layout: Layout) -> QTensor {
+    let dims = layout.matrix();
+    QTensor::from_words(words, layout, dims, &Device::flex())
+}

@@ -8,6 +8,7 @@ mod device;
 mod files;
 mod formats;
 mod layers;
+mod layout_ops;
 mod loading;
 mod memory;
 mod nf4;
@@ -17,6 +18,7 @@ mod policy;
 mod refusals;
 #[cfg(feature = "remote")]
 mod remote;
+mod rows;
 mod schemes;
 mod support;
 mod tensor_scales;

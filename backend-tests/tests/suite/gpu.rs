@@ -67,6 +67,8 @@ pub fn trials() -> Vec<Trial> {
         add(format!("stock::{name}"), Box::new(case), false);
     }
     add("stock::quantizer".into(), Box::new(crate::stock::quantizer), false);
+    add("large_moves".into(), Box::new(crate::moves::large_moves), false);
+    add("rows".into(), Box::new(crate::moves::rows), false);
     add("bad_input".into(), Box::new(bad_input), false);
     add("modes".into(), Box::new(modes), false);
     add("transformer".into(), Box::new(transformer), false);

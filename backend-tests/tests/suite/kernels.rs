@@ -16,6 +16,9 @@ use fastrand::Rng;
 /// The error allowed, as a share of Σ|w||x|.
 const TOLERANCE: f32 = 1e-5;
 
+/// Burn's product may round the weights to the ten bits of TF32. The activations fit in those.
+const PANEL_TOLERANCE: f32 = 1.0 / 1024.0;
+
 /// As `(k, n)`.
 const LAYER_SHAPES: [(usize, usize); 9] = [
     (2560, 9216),
@@ -133,6 +136,10 @@ impl Expected {
     }
 
     fn check(&self, actual: TensorData) -> Result<(), String> {
+        self.check_within(TOLERANCE, actual)
+    }
+
+    fn check_within(&self, tolerance: f32, actual: TensorData) -> Result<(), String> {
         assert!(
             2 * self.values.iter().filter(|&&value| value == 0.0).count() < self.values.len(),
             "mostly zeros"
@@ -140,7 +147,7 @@ impl Expected {
         assert_eq!(actual.num_elements(), self.values.len());
         for (index, actual) in actual.iter::<f32>().enumerate() {
             let error = (actual - self.values[index]).abs();
-            if error.is_nan() || error > TOLERANCE * self.sizes[index] {
+            if error.is_nan() || error > tolerance * self.sizes[index] {
                 return Err(format!("output {index} is {actual}, not {}", self.values[index]));
             }
         }
@@ -174,10 +181,11 @@ fn compare(
 
 pub fn trials(device: &CubeDevice) -> Vec<Trial> {
     type Case = fn(&CubeDevice, Format);
-    let cases: [(_, Case); 6] = [
+    let cases: [(_, Case); 7] = [
         ("layer_sizes", layer_sizes),
         ("ragged", ragged),
         ("planes", planes),
+        ("row_slices", row_slices),
         ("panels", panels),
         ("corrupted_block", corrupted_block),
         ("real_tensors", real_tensors),
@@ -213,6 +221,16 @@ fn ragged(device: &CubeDevice, format: Format) {
     }
 }
 
+/// A slice that shares a larger buffer.
+fn row_slices(device: &CubeDevice, format: Format) {
+    let slice = packed(&uneven([100, 320], 3), format).slice_rows(48..85).unwrap();
+    compare(device, &slice, 1, false, &fused(format)[1..]);
+    let expected = Expected::new(&slice, 20, false);
+    let kernel = Kernel::Panels { bytes: 24 << 10 };
+    let actual = multiply(device, kernel, Compute::Int8, false, &slice, expected.input.clone());
+    assert_eq!(expected.check_within(PANEL_TOLERANCE, actual), Ok(()));
+}
+
 /// The cases to repeat at other plane sizes.
 fn planes(device: &CubeDevice, format: Format) {
     for (k, n) in [(3584, 1024), (1040, 33)] {
@@ -220,7 +238,6 @@ fn planes(device: &CubeDevice, format: Format) {
     }
 }
 
-/// Burn's product may round its operands, so it is held to the bound of Int8 compute.
 fn panels(device: &CubeDevice, format: Format) {
     let weight = packed(&uneven([100, 300], 5), format);
     for (bytes, sums_rows) in [(1 << 20, false), (48 << 10, false), (48 << 10, true)] {
@@ -231,13 +248,17 @@ fn panels(device: &CubeDevice, format: Format) {
             Compute::Int8,
             sums_rows,
             &weight,
-            expected.input,
+            expected.input.clone(),
         );
-        let error: f32 =
-            actual.iter::<f32>().zip(&expected.values).map(|(a, b)| (a - b).powi(2)).sum();
+        assert_eq!(expected.check_within(PANEL_TOLERANCE, actual.clone()), Ok(()), "{bytes} bytes");
+
+        // The control: one output of the median size goes missing.
+        let mut spoilt: Vec<f32> = actual.iter().collect();
+        let mut order = Vec::from_iter(0..spoilt.len());
+        order.sort_by(|&a, &b| spoilt[a].abs().total_cmp(&spoilt[b].abs()));
+        spoilt[order[order.len() / 2]] = 0.0;
         assert!(
-            error <= 5e-4 * expected.values.iter().map(|value| value * value).sum::<f32>(),
-            "{bytes} bytes"
+            expected.check_within(PANEL_TOLERANCE, TensorData::new(spoilt, [order.len()])).is_err()
         );
     }
 }

@@ -5,9 +5,11 @@ mod gpu;
 #[cfg(feature = "gpu")]
 mod kernels;
 #[cfg(feature = "gpu")]
+mod moves;
+#[cfg(feature = "gpu")]
 mod stock;
 
-use backend_tests::{Trial, run, trials};
+use backend_tests::{Extension, Suite, Trial, run, trials};
 use burn::backend::{Autodiff, Dispatch, Flex};
 use burn::tensor::Device;
 use burn_quant::Packed;
@@ -38,14 +40,11 @@ const AHEAD_OF_THE_DEVICE: [&str; 18] = [
 ];
 
 fn on_device(name: &str, device: &Device) -> Vec<Trial> {
-    let mark = |trial: Trial| {
-        let case = &trial.name()[name.len() + 2..];
-        // A group uploads data when it is first used, so that is when it refuses any.
-        let is_late = case == "refusals::a_code_that_does_not_exist";
-        let skipped = is_late || AHEAD_OF_THE_DEVICE.iter().any(|start| case.starts_with(start));
-        if skipped { trial.with_ignored_flag(true) } else { trial }
-    };
-    trials::<Dispatch>(name, device.as_dispatch().clone()).into_iter().map(mark).collect()
+    // A group uploads data when it is first used, so that is when it refuses any.
+    let suite = Suite::<Dispatch>::new(device.as_dispatch().clone())
+        .with(Extension::ALL)
+        .skip("refusals::a_code_that_does_not_exist");
+    AHEAD_OF_THE_DEVICE.into_iter().fold(suite, Suite::skip).trials(name)
 }
 
 fn main() {

@@ -1,4 +1,11 @@
 //! Causal grouped-query attention, straight from the stored keys and values.
+//!
+//! ```text
+//! for each key head and each few of its queries, on any thread:
+//!     scores = queries · keys, with a token in each lane
+//!     weights = softmax(the scores of the tokens that each query sees)
+//!     out = weights · values, with a channel in each lane
+//! ```
 
 mod history;
 

@@ -1,4 +1,12 @@
 //! The product that sums over a source's lines: a lane is an output.
+//!
+//! ```text
+//! for each patch of the output, on any thread:
+//!     for each piece of the source that it needs:
+//!         decode the piece into the level 1 cache
+//!         for each band, and each line of the piece:
+//!             totals[row] += input[row][line] * the line's vectors
+//! ```
 
 use core::ops::Range;
 

@@ -1,4 +1,13 @@
 //! The product that sums along a source's lines: a line is an output.
+//!
+//! ```text
+//! for each patch of the output, on any thread:
+//!     for each piece of the source that it needs:
+//!         decode the piece into the level 1 cache
+//!         for each band, and each few lines:
+//!             totals[row][line] += input[row] * line, vector by vector
+//!             out[row][line] += the sum of that total's lanes
+//! ```
 
 use core::ops::Range;
 

@@ -1,4 +1,11 @@
 //! Quantizes activations to eight bits for the integer kernel.
+//!
+//! ```text
+//! for each step of each row:
+//!     scale = its largest magnitude / 127
+//!     bytes = round(values / scale)
+//!     terms = what the weight's format needs of the bytes' sum
+//! ```
 
 use std::sync::Arc;
 

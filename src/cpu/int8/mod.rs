@@ -1,4 +1,13 @@
 //! Products with activations that are rounded to eight bits.
+//!
+//! ```text
+//! round each step of each input row to 32 bytes and a scale       (activations.rs)
+//! for each patch of the output, on any thread:
+//!     for each pair of tiles:                                     (kernel.rs)
+//!         for each band of rows:                                  (stream.rs or panel.rs)
+//!             add up the products of all steps                    (sums.rs)
+//!             write the band's 32 outputs a row
+//! ```
 
 mod activations;
 mod kernel;

@@ -1,4 +1,10 @@
 //! Unpacks a span of a tile once, into the level 1 cache, for many short bands.
+//!
+//! ```text
+//! for each span of 32 steps, and each tile of the pair:
+//!     unpack it into a panel: a byte for each level, a float for each scale
+//!     for each band: multiply by the panel, and add to the band's outputs
+//! ```
 
 use core::ops::Range;
 

@@ -1,4 +1,10 @@
 //! Unpacks the weights in registers, once for each band. With few rows, memory sets the pace.
+//!
+//! ```text
+//! for each band, and each span of 32 steps:
+//!     for each step: prefetch a little of the next pair of tiles, unpack, multiply
+//!     add the span's totals to the band's outputs
+//! ```
 
 use bytemuck::Zeroable;
 

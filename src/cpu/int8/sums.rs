@@ -1,4 +1,16 @@
 //! The arithmetic of the integer kernel: a band of rows times a span of one or two tiles.
+//!
+//! A vector has a lane for each of a tile's sixteen outputs.
+//!
+//! ```text
+//! for each step:
+//!     sums[row] = -offset * sum(activations)         since the codes are unsigned
+//!     for each quad:
+//!         sums[row] += dot(the quad of each output, the row's four activations)
+//!     totals[row] += sums[row] * weight scales * the row's scale - minimums * sum(activations)
+//! ```
+//!
+//! A format with a scale for each sixteen values takes the last line twice a step.
 
 use super::Pair;
 use super::activations::{Step, Term};

@@ -1,5 +1,7 @@
-use std::panic::catch_unwind;
+use std::panic::{catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use rayon::ThreadPoolBuilder;
@@ -69,4 +71,61 @@ fn every_cell_is_in_one_patch_even_after_a_panic() {
         },
     );
     assert_eq!(visits, [1; 23 * 17]);
+}
+
+/// Runs two patches that wait for each other, until a helper has taken one. Other tests may have the
+/// helpers for a while.
+fn with_a_helper(then: impl Fn(bool) + Sync) {
+    let (caller, helped, start) = (thread::current().id(), AtomicBool::new(false), Instant::now());
+    while !helped.load(SeqCst) {
+        assert!(start.elapsed() < Duration::from_secs(300), "no helper ever came");
+        let since = Instant::now();
+        for_each_patch(
+            &mut [0; 2],
+            1,
+            [1, 1],
+            2,
+            || (),
+            |(), _| {
+                let is_helper = thread::current().id() != caller;
+                helped.fetch_or(is_helper, SeqCst);
+                while !helped.load(SeqCst) && since.elapsed() < Duration::from_millis(20) {
+                    thread::yield_now();
+                }
+                if helped.load(SeqCst) {
+                    then(is_helper);
+                }
+            },
+        );
+    }
+}
+
+#[test]
+fn helpers_join_a_job_even_after_they_have_slept() {
+    for _ in 0..3 {
+        with_a_helper(|_| {});
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[test]
+fn a_panic_reaches_the_caller_only_once_the_helpers_have_finished() {
+    for helper_panics in [false, true] {
+        let finished = AtomicUsize::new(0);
+        let ended = catch_unwind(|| {
+            with_a_helper(|is_helper| {
+                if is_helper {
+                    thread::sleep(Duration::from_millis(30));
+                    finished.fetch_add(1, SeqCst);
+                }
+                if is_helper == helper_panics {
+                    resume_unwind(Box::new("expected"));
+                }
+            });
+        });
+        // A helper that is quick enough takes both patches, and the caller none.
+        let panicked = ended.is_err_and(|payload| payload.downcast_ref() == Some(&"expected"));
+        assert_eq!(finished.load(SeqCst), if panicked { 1 } else { 2 });
+        assert!(panicked || !helper_panics);
+    }
 }

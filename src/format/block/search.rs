@@ -1,8 +1,13 @@
 //! The encoder of every block format: a search for the scales that leave the least squared error.
 //!
-//! Each group first gets the best real-valued scale out of a few trials. The stored scales near it
-//! are then judged by the error that they really leave. Sixteen rows are searched side by side in
-//! branch-free loops, which the compiler turns into the vectors of whichever function inlines them.
+//! ```text
+//! for each group of a block: try a few real-valued scales, and keep the best
+//! choose the block's scale from those of its groups
+//! for each group: try the stored scales near its own, and keep the one that leaves the least error
+//! ```
+//!
+//! Sixteen rows are searched side by side in branch-free loops, which the compiler turns into the
+//! vectors of whichever function inlines them.
 
 use half::f16;
 

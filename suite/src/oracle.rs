@@ -182,6 +182,8 @@ impl Parameters {
 pub struct Encoded {
     pub data: TensorData,
     pub values: Dense,
+    /// For each value, the distance between the levels around it.
+    pub steps: Vec<f32>,
 }
 
 impl Encoded {
@@ -200,12 +202,12 @@ impl Encoded {
         let encode = |(value, &block): (&f32, &usize)| {
             let scale = parameters.global.unwrap_or(1.0) * scales[block];
             let (code, level) = levels.nearest(value / scale);
-            (code, scale * level)
+            (code, (scale * level, scale * levels.step(value / scale)))
         };
-        let (codes, decoded): (Vec<_>, Vec<_>) =
+        let (codes, (decoded, steps)): (Vec<_>, (Vec<_>, Vec<_>)) =
             values.items.iter().zip(&blocks.of_value).map(encode).unzip();
         let data =
             TensorData::quantized(codes, values.dims.clone(), *scheme, &scales, parameters.global);
-        Self { data, values: Dense::new(&values.dims, decoded) }
+        Self { data, values: Dense::new(&values.dims, decoded), steps }
     }
 }

@@ -5,12 +5,16 @@ use burn::backend::{Backend, FloatDType, TensorMetadata, TensorPrimitive};
 use fastrand::Rng;
 
 use super::{Cases, add_all};
+use crate::Extension::{EmptyTensors, ExactProducts, ShortBlocks};
+use crate::compare::assert_same;
 use crate::dense::Dense;
 use crate::schemes::{self, VALUES, per_block, per_tensor, sample};
 use crate::subject::Subject;
 
 /// The error allowed, as a share of Σ|a||b|.
-const TOLERANCE: f64 = 1e-5;
+pub fn tolerance<B: Backend>(on: &Subject<B>) -> f64 {
+    if on.has(ExactProducts) { 1e-5 } else { 2f64.powi(-7) }
+}
 
 /// An operand's shape, its scheme if it is quantized, and the order that its axes are stored in.
 type Operand<'a> = (&'a [usize], Option<QuantScheme>, &'a [usize]);
@@ -18,33 +22,31 @@ type Operand<'a> = (&'a [usize], Option<QuantScheme>, &'a [usize]);
 const PLAIN: &[usize] = &[0, 1, 2];
 const TURNED: &[usize] = &[0, 2, 1];
 
-pub fn add<B: Backend>(cases: &mut Cases<B>) {
+pub fn add<B: Backend>(cases: &mut Cases<'_, B>) {
     for value in VALUES {
         for (side, left, right) in
             [("right", false, true), ("left", true, false), ("both", true, true)]
         {
             for (orientation, order) in [("plain", PLAIN), ("transposed", TURNED)] {
-                cases.add(
-                    format!("{side}::{orientation}::{}", schemes::name(value)),
-                    move |on, rng| {
-                        for scheme in sample(value) {
-                            check(
-                                on,
-                                rng,
-                                (&[2, 4, 16], left.then_some(scheme), order),
-                                (&[2, 16, 32], right.then_some(scheme), order),
-                            );
-                        }
-                    },
-                );
+                let name = format!("{side}::{orientation}::{}", schemes::name(value));
+                cases.add(&[ExactProducts], &name, move |on, rng| {
+                    on.each(sample(value), |scheme| {
+                        let [left, right] = [left, right].map(|packed| packed.then_some(scheme));
+                        check(on, rng, (&[2, 4, 16], left, order), (&[2, 16, 32], right, order));
+                    });
+                });
             }
         }
     }
-    add_all!(cases: batches_broadcast, ragged_shapes, non_square_weights, a_batch_axis_innermost, many_rows, empty_operands);
+    add_all!(cases.add(&[ExactProducts]): non_square_weights, a_batch_axis_innermost, many_rows);
+    add_all!(cases.add(&[ExactProducts, ShortBlocks]): batches_broadcast, ragged_shapes);
+    add_all!(cases.add_only(&[ExactProducts, EmptyTensors]): empty_operands);
     // The output is rounded once, to half a unit in its last place.
     for (dtype, rounding) in [(FloatDType::F16, 2f64.powi(-11)), (FloatDType::BF16, 2f64.powi(-8))]
     {
-        cases.add_in(dtype, "half_type", move |on, rng| half_type(on, rng, dtype, rounding));
+        cases.add_in(dtype, &[ExactProducts], "half_type", move |on, rng| {
+            half_type(on, rng, dtype, rounding)
+        });
     }
 }
 
@@ -79,12 +81,12 @@ fn operand<B: Backend>(
 }
 
 #[track_caller]
-pub fn assert_product(actual: &Dense, lhs: &Dense, rhs: &Dense, tolerance: f64, what: &str) {
+pub fn assert_product(actual: &Dense, lhs: &Dense, rhs: &Dense, tolerance: f64) {
     let rank = lhs.dims.len();
     let mut dims: Vec<_> =
         lhs.dims.iter().zip(&rhs.dims).map(|(&a, &b)| if a == 1 { b } else { a }).collect();
     (dims[rank - 2], dims[rank - 1]) = (lhs.dims[rank - 2], rhs.dims[rank - 1]);
-    assert_eq!(actual.dims, dims, "{what}");
+    assert_same("the shape", &actual.dims, &dims);
 
     let (k, n) = (lhs.dims[rank - 1], dims[rank - 1]);
     let first = |operand: &Dense, at: &[usize], summed: usize| {
@@ -102,12 +104,13 @@ pub fn assert_product(actual: &Dense, lhs: &Dense, rhs: &Dense, tolerance: f64, 
         k == 0
             || 2 * expected.items.iter().filter(|(sum, _)| *sum == 0.0).count()
                 <= expected.items.len(),
-        "{what}: mostly zeros"
+        "the case is mostly zeros"
     );
     for (index, (&actual, (sum, size))) in actual.items.iter().zip(expected.items).enumerate() {
         assert!(
             (f64::from(actual) - sum).abs() <= tolerance * size,
-            "{what}: output {index} is {actual}, not {sum}"
+            "output {index}: expected {sum} ± {}, got {actual}",
+            tolerance * size
         );
     }
 }
@@ -116,43 +119,38 @@ pub fn assert_product(actual: &Dense, lhs: &Dense, rhs: &Dense, tolerance: f64, 
 fn check<B: Backend>(on: &Subject<B>, rng: &mut Rng, lhs: Operand<'_>, rhs: Operand<'_>) {
     let ((left, left_values), (right, right_values)) =
         (operand(on, rng, lhs), operand(on, rng, rhs));
+    let (dims, scheme, _) = if rhs.1.is_some() { rhs } else { lhs };
+    let op = format!("q_matmul of {lhs:?} by {rhs:?}, each as shape, scheme and order of axes");
+    on.doing(&op, &scheme.expect("an operand is quantized"), dims);
     let TensorPrimitive::Float(output) = B::q_matmul(left, right) else {
-        panic!("the product is quantized, though the device does not propagate quantization");
+        panic!(
+            "expected a float product, since the device does not propagate quantization, got a quantized one"
+        );
     };
-    assert_product(
-        &on.read(output),
-        &left_values,
-        &right_values,
-        TOLERANCE,
-        &format!("{lhs:?} by {rhs:?}"),
-    );
+    assert_product(&on.read(output), &left_values, &right_values, tolerance(on));
 }
 
 fn batches_broadcast<B: Backend>(on: &Subject<B>, rng: &mut Rng) {
     let (order, scheme) = (&[0, 1, 2, 3], Some(per_block(QuantValue::Q4S, &[2, 1, 8])));
-    for (lhs, rhs) in
-        [([2, 1], [1, 1]), ([1, 1], [3, 2]), ([3, 1], [1, 2]), ([3, 2], [3, 1]), ([2, 4], [2, 4])]
-    {
+    let batches =
+        [([2, 1], [1, 1]), ([1, 1], [3, 2]), ([3, 1], [1, 2]), ([3, 2], [3, 1]), ([2, 4], [2, 4])];
+    let sides = [(None, scheme), (scheme, None), (scheme, scheme)];
+    let products = batches.into_iter().flat_map(|batch| sides.map(|side| (batch, side)));
+    on.each(products, |((lhs, rhs), (left, right))| {
         let (lhs, rhs) = ([lhs[0], lhs[1], 3, 16], [rhs[0], rhs[1], 16, 8]);
-        for (left, right) in [(None, scheme), (scheme, None), (scheme, scheme)] {
-            check(on, rng, (&lhs, left, order), (&rhs, right, order));
-        }
-    }
+        check(on, rng, (&lhs, left, order), (&rhs, right, order));
+    });
 }
 
 fn ragged_shapes<B: Backend>(on: &Subject<B>, rng: &mut Rng) {
-    for (k, n, rows) in
-        [(48, 4, 50), (48, 33, 50), (48, 96, 1), (1040, 4, 50), (1040, 33, 1), (1040, 96, 1)]
-    {
-        for (block, order) in [(&[16][..], PLAIN), (&[16], TURNED), (&[16, 1], PLAIN)] {
-            check(
-                on,
-                rng,
-                (&[1, rows, k], None, PLAIN),
-                (&[1, k, n], Some(per_block(QuantValue::Q8S, block)), order),
-            );
-        }
-    }
+    let shapes =
+        [(48, 4, 50), (48, 33, 50), (48, 96, 1), (1040, 4, 50), (1040, 33, 1), (1040, 96, 1)];
+    let weights = [(&[16][..], PLAIN), (&[16], TURNED), (&[16, 1], PLAIN)];
+    let products = shapes.into_iter().flat_map(|shape| weights.map(|weight| (shape, weight)));
+    on.each(products, |((k, n, rows), (block, order))| {
+        let scheme = Some(per_block(QuantValue::Q8S, block));
+        check(on, rng, (&[1, rows, k], None, PLAIN), (&[1, k, n], scheme, order));
+    });
 }
 
 fn non_square_weights<B: Backend>(on: &Subject<B>, rng: &mut Rng) {
@@ -185,16 +183,11 @@ fn half_type<B: Backend>(on: &Subject<B>, rng: &mut Rng, dtype: FloatDType, roun
     let (weight, decoded) =
         on.load(&Dense::uneven(&[64, 32], rng), &per_block(QuantValue::Q8S, &[32]));
     let input = B::float_cast(on.floats(&Dense::uneven(&[3, 64], rng)), dtype);
+    on.doing_to(&format!("q_matmul by an input in {dtype:?}"), &weight);
     let output =
         B::q_matmul(TensorPrimitive::Float(input.clone()), TensorPrimitive::QFloat(weight.clone()));
-    assert_eq!(output.dtype(), dtype.into());
-    assert_product(
-        &on.read(output.tensor()),
-        &on.read(input),
-        &decoded,
-        TOLERANCE + rounding,
-        "a half type",
-    );
+    assert_same("the type", output.dtype(), dtype.into());
+    assert_product(&on.read(output.tensor()), &on.read(input), &decoded, tolerance(on) + rounding);
 }
 
 fn empty_operands<B: Backend>(on: &Subject<B>, rng: &mut Rng) {

@@ -87,8 +87,4 @@ impl Dense {
         }
         Self::new(dims, items)
     }
-
-    pub fn bits(&self) -> Dense<u32> {
-        Dense::new(&self.dims, self.items.iter().map(|value| value.to_bits()).collect::<Vec<_>>())
-    }
 }

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use burn::backend::quantization::QuantizedBytes;
 use burn::backend::{Backend, TensorMetadata};
 
-use crate::dense::Dense;
+use crate::Extension::KeptBlocks;
+use crate::compare::assert_same;
+use crate::dense::{Dense, coordinates};
 use crate::oracle::{Blocks, Levels, round_up};
 use crate::subject::Subject;
 
@@ -48,17 +50,16 @@ pub fn trace<B: Backend>(
     )
 }
 
-/// A block that stayed whole keeps its values bit for bit. Any other is within half a step of
-/// them, and its scale is no coarser than they call for.
+/// A block keeps its values, or is within half a step of them under a scale that is no coarser than
+/// they call for. With [`KeptBlocks`], one that stayed whole must keep them.
 #[track_caller]
 pub fn assert_moved<B: Backend>(
     on: &Subject<B>,
     tensor: &B::QuantizedTensorPrimitive,
     expected: &Dense<Traced>,
-    what: &str,
 ) {
     let (actual, scheme) = (on.values(tensor), tensor.scheme());
-    assert_eq!(actual.dims, expected.dims, "{what}");
+    assert_same("the shape", &actual.dims, &expected.dims);
     on.assert_survives_its_data(tensor);
     let (_, scales) =
         QuantizedBytes { bytes: on.data(tensor).into_bytes(), scheme, shape: tensor.shape() }
@@ -69,7 +70,8 @@ pub fn assert_moved<B: Backend>(
         let sources: Vec<_> = members.iter().map(|&index| expected.items[index]).collect();
         let Some(first) = sources.first() else { continue };
         let one_block = sources.iter().all(|source| source.block == first.block);
-        let whole = one_block
+        let whole = on.has(KeptBlocks)
+            && one_block
             && sources.iter().map(|source| source.index).collect::<BTreeSet<_>>().len()
                 >= first.needed;
         let pairs =
@@ -77,18 +79,19 @@ pub fn assert_moved<B: Backend>(
         if pairs().all(|(actual, expected)| actual.to_bits() == expected.to_bits()) {
             continue;
         }
-        assert!(
-            !whole,
-            "{what} changed a whole block under {scheme:?}: {:?}",
-            pairs().collect::<Vec<_>>()
-        );
-
         let scale = global * stored;
-        for (actual, expected) in pairs() {
+        for (&index, (got, expected)) in members.iter().zip(pairs()) {
             let allowed = scale * levels.step(expected / scale) / 2.0 + ROUNDING * expected.abs();
+            let at = || coordinates(&actual.dims, index);
             assert!(
-                (actual - expected).abs() <= allowed,
-                "{what} made {actual} of {expected} under {scheme:?}, scale {scale}"
+                !whole || got.to_bits() == expected.to_bits(),
+                "the value at {:?}, whose block stayed whole: expected {expected:?}, got {got:?}",
+                at()
+            );
+            assert!(
+                (got - expected).abs() <= allowed,
+                "the value at {:?}: expected {expected:?} ± {allowed:?}, got {got:?}",
+                at()
             );
         }
         let peak = pairs().map(|(_, expected)| expected.abs()).fold(0.0, f32::max);
@@ -96,7 +99,7 @@ pub fn assert_moved<B: Backend>(
             round_up(peak / levels.highest() / global * (1.0 + ROUNDING), scheme.scale_dtype());
         assert!(
             stored <= coarsest,
-            "{what} chose the scale {stored} over {coarsest} under {scheme:?}"
+            "a new block's scale: expected at most {coarsest:?}, got {stored:?}"
         );
     }
 }

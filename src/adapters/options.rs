@@ -193,7 +193,8 @@ impl Options {
             || self.targets.as_ref().is_some_and(|layers| !layers.has(path))
             || self.excluded.as_ref().is_some_and(|layers| layers.has(path))
         {
-            return refuse("it has factors, but target_modules, exclude_modules or layers_to_transform leaves it out".to_owned());
+            let keys = "target_modules, exclude_modules or layers_to_transform";
+            return refuse(format!("it has factors, but {keys} leaves it out"));
         }
         if let Some(stated) =
             self.ranks.get(path).or(self.rank).filter(|&stated| stated != rank as f64)

@@ -2,6 +2,7 @@
 
 pub mod compute;
 pub(crate) mod forward;
+mod inner;
 mod ir;
 mod matmul;
 mod moves;

@@ -80,7 +80,9 @@ impl<B: PackedBackend> Source<B> {
     pub fn join(sources: impl IntoIterator<Item = Self>, to: SchemeLayout) -> PackedTensor<B> {
         let mut out = None;
         for Self { tensor, picks, at, list, .. } in sources {
-            let zeros = || B::int_zeros([to.words()].into(), &tensor.device(), IntDType::U32);
+            // Flex's `int_zeros` allocates twice.
+            let zeros =
+                || B::int_full([to.words()].into(), 0.into(), &tensor.device(), IntDType::U32);
             let list = list.unwrap_or_else(|| tensor.words());
             let transfer = Transfer { from: tensor.layout().clone(), picks, to: to.clone(), at };
             out =

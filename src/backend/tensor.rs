@@ -3,6 +3,7 @@
 use burn::backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{DType, ExecutionError, FloatDType, Shape, TensorData, TensorMetadata};
+use burn_std::Bytes;
 
 use super::PackedBackend;
 use crate::cpu::{self, scheme::write_parts};
@@ -43,7 +44,8 @@ impl<B: PackedBackend> PackedTensor<B> {
         let (shape, dtype, (words, layout)) =
             (self.shape(), self.dtype(), self.buffer.into_parts());
         let words = B::int_into_data(words).await?;
-        Ok(TensorData::from_bytes_vec(cpu::to_file(&layout, words.as_bytes()), shape, dtype))
+        let bytes = Bytes::from_elems(cpu::to_file(&layout, words.as_bytes()));
+        Ok(TensorData::from_bytes(bytes, shape, dtype))
     }
 
     pub(super) fn encode(

@@ -68,7 +68,12 @@ fn for_each_row(
         threads,
         || (),
         |(), mut patch| {
-            with_isa!(isa, isa => isa.run(#[inline(always)] || for row in patch.rows() { fill(row, patch.row_mut(row)); }));
+            with_isa!(isa, isa => isa.run(
+                #[inline(always)]
+                || for row in patch.rows() {
+                    fill(row, patch.row_mut(row));
+                }
+            ));
         },
     );
 }

@@ -164,10 +164,12 @@ impl Module for Attached {
 pub fn refuse_dropped<'a>(unused: impl IntoIterator<Item = &'a String>) -> Result<()> {
     match unused.into_iter().find(|name| name.split('.').any(|part| part.starts_with("lora_"))) {
         Some(name) if name.ends_with(ALPHA) => Err(Error::Checkpoint(format!(
-            "{name:?} was saved by burn-store, and would be dropped; load the file with load_quantized"
+            "{name:?} was saved by burn-store, and would be dropped; \
+             load the file with load_quantized"
         ))),
         Some(name) => Err(Error::Checkpoint(format!(
-            "{name:?} belongs to an adapter that the module lacks, and would be dropped; attach the adapters first"
+            "{name:?} belongs to an adapter that the module lacks, and would be dropped; \
+             attach the adapters first"
         ))),
         None => Ok(()),
     }

@@ -40,7 +40,8 @@ macro_rules! layer_module {
             }
 
             fn to_device(self, device: &Device) -> Self {
-                Self { weight: self.weight.to_device(device), $($field: self.$field.to_device(device),)* }
+                let weight = self.weight.to_device(device);
+                Self { weight, $($field: self.$field.to_device(device),)* }
             }
 
             fn train(self) -> Self {

@@ -7,7 +7,7 @@ use burn::tensor::{Device, Tensor};
 use super::probe::probe;
 use super::{Capabilities, Kept, LayerReport, Mode, Pattern, Policy, Protection, budget};
 use crate::nn::Role;
-use crate::{Error, Format, Result};
+use crate::{Absmax, Error, Format, Result};
 
 /// Where the weights will be, which limits their formats and sets their size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,8 +57,9 @@ impl Destination {
             Self::Memory => true,
             Self::Gguf => format.gguf_id().is_some(),
             Self::Safetensors => {
+                let is_named = |absmax: Absmax| absmax.bitsandbytes_name().is_some();
                 format.row_block() == Some(1)
-                    || matches!(format, Format::Absmax(absmax) if absmax.bitsandbytes_name().is_some())
+                    || matches!(format, Format::Absmax(absmax) if is_named(absmax))
             }
         };
         if !stored {

@@ -66,7 +66,8 @@ pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, A
         if let Some(header) = header.or(as_rows.filter(|_| weight.is_bare())) {
             if weight.obstacle().is_some() {
                 return Err(unreadable(
-                    "its weight is stored packed, which a stock layer can only be on burn_quant::device()",
+                    "its weight is stored packed, which a stock layer can only be \
+                     on burn_quant::device()",
                 ));
             }
             if weight.is_bare() {

@@ -1,25 +1,16 @@
-//! Hands every op that is not quantized to an inner backend.
+//! The signatures of Burn's float, integer and boolean ops, listed once as macros.
 //!
-//! The signatures are listed once, as macros. [`Packed`] and the device's backend both expand them,
-//! each with a `call!` of its own.
+//! A backend that hands those ops to another expands the lists, with a `call!` of its own.
 
-// A provided method left out here would quietly replace the inner backend's own fast one.
-#![deny(clippy::missing_trait_methods)]
-
-mod device;
 mod modules;
 mod tensors;
-
-use burn::backend::distributed::ReduceOperation;
-
-use self::names::*;
-use super::{Packed, PackedBackend, compute::ComputeType};
 
 pub(crate) use modules::{activation_ops, collective_ops, module_ops};
 pub(crate) use tensors::{bool_ops, float_ops, int_ops};
 
 /// What the signatures name.
 pub(crate) mod names {
+    pub use burn::backend::distributed::ReduceOperation;
     pub use burn::backend::ops::*;
     pub use burn::backend::tensor::{
         BoolTensor as Bool, Device, FloatTensor as Float, IntTensor as Int,
@@ -67,37 +58,3 @@ macro_rules! forward {
     };
 }
 pub(crate) use forward;
-
-macro_rules! call {
-    (float_matmul $args:tt) => {
-        super::matmul::float_matmul::<B> $args
-    };
-    ($name:ident $args:tt) => {
-        B::$name $args
-    };
-}
-use call;
-
-impl<B: PackedBackend, M: ComputeType> FloatTensorOps<Self> for Packed<B, M> {
-    float_ops!();
-}
-
-impl<B: PackedBackend, M: ComputeType> IntTensorOps<Self> for Packed<B, M> {
-    int_ops!();
-}
-
-impl<B: PackedBackend, M: ComputeType> BoolTensorOps<Self> for Packed<B, M> {
-    bool_ops!();
-}
-
-impl<B: PackedBackend, M: ComputeType> ModuleOps<Self> for Packed<B, M> {
-    module_ops!();
-}
-
-impl<B: PackedBackend, M: ComputeType> ActivationOps<Self> for Packed<B, M> {
-    activation_ops!();
-}
-
-impl<B: PackedBackend, M: ComputeType> CollectiveOps<Self> for Packed<B, M> {
-    collective_ops!();
-}

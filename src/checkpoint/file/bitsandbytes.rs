@@ -146,7 +146,8 @@ impl State {
             (Some(NESTED_BLOCK), Some(_)) => format.with_double_quantization(),
             _ => {
                 return Err(invalid(format!(
-                    "its quant_state must have a nested_offset and a nested_blocksize of {NESTED_BLOCK}, or neither"
+                    "its quant_state must have a nested_offset and a nested_blocksize of \
+                     {NESTED_BLOCK}, or neither"
                 )));
             }
         };

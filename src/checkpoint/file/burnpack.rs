@@ -33,7 +33,8 @@ pub fn read_header(file: &Handle) -> Result<Header> {
             .map_err(|error| file.refuse(error))?;
     if version > pack::FORMAT_VERSION || len > pack::MAX_METADATA_SIZE {
         return Err(file.refuse(format!(
-            "it is burnpack version {version} with a header of {len} bytes, which Burn does not read"
+            "it is burnpack version {version} with a header of {len} bytes, \
+             which Burn does not read"
         )));
     }
     let bytes = file.read_some(pack::HEADER_SIZE as u64, len as usize)?;

@@ -241,7 +241,8 @@ impl Loader {
         for (name, to) in &self.ties {
             if weight(name).is_none() || weight(name) != weight(to) {
                 return Err(Error::Checkpoint(format!(
-                    "{name:?} and {to:?} cannot be tied: they are not weights of one shape and device, in linear layers or embeddings that can be packed"
+                    "{name:?} and {to:?} cannot be tied: they are not weights of one shape and \
+                     device, in linear layers or embeddings that can be packed"
                 )));
             }
             if absent.contains(name) && !absent.contains(to) {

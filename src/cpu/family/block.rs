@@ -231,7 +231,8 @@ fn decode_step<I: Isa, C: Described>(
         }
         let four = step.levels(isa, quad, offset.unwrap_or(0));
         for byte in 0..4 {
-            let value = isa.to_float(isa.shift_right(isa.shift_left(four, 24 - 8 * byte as u32), 24));
+            let level = isa.shift_right(isa.shift_left(four, 24 - 8 * byte as u32), 24);
+            let value = isa.to_float(level);
             out[(4 * quad + byte) * stride].0 = isa.store(isa.mul_add(value, scale, shift));
         }
     });

@@ -127,7 +127,8 @@ pub fn multiply<
                 for t in 0..WIDTH {
                     if D::COARSE {
                         let earlier = isa.splat_int(input[r].quads[quad & !1]);
-                        sums[r][t] = dots.dot(sums[r][t], steps[t].levels(isa, quad & !1, bias), earlier);
+                        let levels = steps[t].levels(isa, quad & !1, bias);
+                        sums[r][t] = dots.dot(sums[r][t], levels, earlier);
                     }
                     sums[r][t] = match narrow {
                         true => dots.dot(sums[r][t], weights[t], four),

@@ -112,7 +112,8 @@ impl Isa for Avx2 {
             ))
         }
         fn peak(values: &[f32; 2 * LANES]) -> f32 {
-            let ([a, b, c, d], mask): ([__m256i; 4], _) = (cast(*values), _mm256_set1_epi32(i32::MAX));
+            let [a, b, c, d]: [__m256i; 4] = cast(*values);
+            let mask = _mm256_set1_epi32(i32::MAX);
             let ab = _mm256_max_epi32(_mm256_and_si256(a, mask), _mm256_and_si256(b, mask));
             let cd = _mm256_max_epi32(_mm256_and_si256(c, mask), _mm256_and_si256(d, mask));
             let [low, high]: [__m128i; 2] = cast(_mm256_max_epi32(ab, cd));
@@ -123,15 +124,20 @@ impl Isa for Avx2 {
         fn quartet_peak(values: &[f32; 2 * LANES]) -> f32 {
             let ([a, b, c, d], sign): ([__m256; 4], _) = (cast(*values), _mm256_set1_ps(-0.0));
             let ([even, odd], eighth) = ([[a, c], [b, d]], _mm256_set1_ps(0.125));
-            let low = both!(i => _mm256_mul_ps(_mm256_permute2f128_ps::<0x20>(even[i], odd[i]), eighth));
-            let high = both!(i => _mm256_mul_ps(_mm256_permute2f128_ps::<0x31>(even[i], odd[i]), eighth));
+            let low = both!(i => _mm256_permute2f128_ps::<0x20>(even[i], odd[i]));
+            let high = both!(i => _mm256_permute2f128_ps::<0x31>(even[i], odd[i]));
+            let low = both!(i => _mm256_mul_ps(low[i], eighth));
+            let high = both!(i => _mm256_mul_ps(high[i], eighth));
             let sums = both!(i => _mm256_add_ps(low[i], high[i]));
-            let sizes = both!(i => _mm256_add_ps(_mm256_andnot_ps(sign, low[i]), _mm256_andnot_ps(sign, high[i])));
+            let sizes = both!(i => {
+                _mm256_add_ps(_mm256_andnot_ps(sign, low[i]), _mm256_andnot_ps(sign, high[i]))
+            });
             let sums = _mm256_andnot_ps(sign, _mm256_hadd_ps(sums[0], sums[1]));
             Self(()).peak(&cast([_mm256_add_ps(_mm256_hadd_ps(sizes[0], sizes[1]), sums); 4]))
         }
         fn round_to_bytes(values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
-            let ([first, second], factor): ([Float; 2], _) = (cast(*values), _mm256_set1_ps(factor));
+            let [first, second]: [Float; 2] = cast(*values);
+            let factor = _mm256_set1_ps(factor);
             let [a, b] = both!(i => _mm256_cvtps_epi32(_mm256_mul_ps(first[i], factor)));
             let [c, d] = both!(i => _mm256_cvtps_epi32(_mm256_mul_ps(second[i], factor)));
             let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
@@ -149,7 +155,8 @@ impl Isa for Avx2 {
         fn add(a: Float, b: Float) -> Float { both!(i => _mm256_add_ps(a[i], b[i])) }
         fn div(a: Float, b: Float) -> Float { both!(i => _mm256_div_ps(a[i], b[i])) }
         fn if_less(a: Float, b: Float, then: Float, otherwise: Float) -> Float {
-            both!(i => _mm256_blendv_ps(otherwise[i], then[i], _mm256_cmp_ps::<_CMP_LT_OQ>(a[i], b[i])))
+            let less = both!(i => _mm256_cmp_ps::<_CMP_LT_OQ>(a[i], b[i]));
+            both!(i => _mm256_blendv_ps(otherwise[i], then[i], less[i]))
         }
         fn to_float(a: Int) -> Float { both!(i => _mm256_cvtepi32_ps(a[i])) }
         fn splat(value: f32) -> Float { [_mm256_set1_ps(value); 2] }

@@ -44,7 +44,11 @@ macro_rules! each {
 fn sdot(mut sum: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     // SAFETY: the instruction only touches its operands.
     unsafe {
-        asm!("sdot {0:v}.4s, {1:v}.16b, {2:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack, preserves_flags));
+        asm!(
+            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
+            inout(vreg) sum, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
     }
     sum
 }
@@ -55,7 +59,11 @@ fn widen_f16(halves: uint16x4_t) -> float32x4_t {
     let floats;
     // SAFETY: every AArch64 processor has the instruction, and it only touches its operands.
     unsafe {
-        asm!("fcvtl {0:v}.4s, {1:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack, preserves_flags));
+        asm!(
+            "fcvtl {0:v}.4s, {1:v}.4h",
+            lateout(vreg) floats, in(vreg) halves,
+            options(pure, nomem, nostack, preserves_flags),
+        );
     }
     floats
 }
@@ -99,7 +107,11 @@ impl Isa for Neon {
 
     intrinsics! {
         fn prefetch(address: *const u8) {
-            asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            asm!(
+                "prfm pldl2keep, [{0}]",
+                in(reg) address,
+                options(readonly, nostack, preserves_flags),
+            )
         }
         fn splat_int(value: u32) -> Int { [vdupq_n_s32(value as i32); 4] }
         fn load_i8(bytes: &[u8; LANES]) -> Int {
@@ -114,8 +126,12 @@ impl Isa for Neon {
         }
         fn and(a: Int, b: Int) -> Int { each!(i => vandq_s32(a[i], b[i])) }
         fn xor(a: Int, b: Int) -> Int { each!(i => veorq_s32(a[i], b[i])) }
-        fn shift_left(a: Int, bits: u32) -> Int { each!(i => vshlq_s32(a[i], vdupq_n_s32(bits as i32))) }
-        fn shift_right(a: Int, bits: u32) -> Int { each!(i => vshlq_s32(a[i], vdupq_n_s32(-(bits as i32)))) }
+        fn shift_left(a: Int, bits: u32) -> Int {
+            each!(i => vshlq_s32(a[i], vdupq_n_s32(bits as i32)))
+        }
+        fn shift_right(a: Int, bits: u32) -> Int {
+            each!(i => vshlq_s32(a[i], vdupq_n_s32(-(bits as i32))))
+        }
         fn look_up(table: &[u8; 16], indices: Int) -> Int {
             each!(i => cast(vqtbl1q_u8(cast(*table), cast(indices[i]))))
         }
@@ -138,7 +154,9 @@ impl Isa for Neon {
             each!(i => vbslq_f32(vcltq_f32(a[i], b[i]), then[i], otherwise[i]))
         }
         fn mul(a: Float, b: Float) -> Float { each!(i => vmulq_f32(a[i], b[i])) }
-        fn mul_add(a: Float, b: Float, c: Float) -> Float { each!(i => vfmaq_f32(c[i], a[i], b[i])) }
+        fn mul_add(a: Float, b: Float, c: Float) -> Float {
+            each!(i => vfmaq_f32(c[i], a[i], b[i]))
+        }
     }
 }
 

@@ -112,7 +112,12 @@ fn inputs_longer_than_one_pass_match_the_reference() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(6),
+        failure_persistence: None,
+        ..Default::default()
+    })]
 
     #[test]
     fn any_shape_matches_the_reference(

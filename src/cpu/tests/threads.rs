@@ -9,7 +9,10 @@ use rayon::ThreadPoolBuilder;
 use super::oracle::{Matrix, activations};
 use super::{INT8, for_each_format, kernels};
 use crate::Format;
-use crate::cpu::{AnyIsa, threads::for_each_patch};
+use crate::cpu::{
+    AnyIsa,
+    threads::{Patch, for_each_patch},
+};
 
 #[test]
 fn results_do_not_depend_on_the_number_of_threads() {
@@ -73,30 +76,23 @@ fn every_cell_is_in_one_patch_even_after_a_panic() {
     assert_eq!(visits, [1; 23 * 17]);
 }
 
-/// Runs two patches that wait for each other, until a helper has taken one. Other tests may have the
-/// helpers for a while.
+/// Tries a job of two patches until two threads are in them at once, and then calls `then` on both
+/// with whether it is the helper. Other tests may have the helpers for a while.
 fn with_a_helper(then: impl Fn(bool) + Sync) {
-    let (caller, helped, start) = (thread::current().id(), AtomicBool::new(false), Instant::now());
-    while !helped.load(SeqCst) {
-        assert!(start.elapsed() < Duration::from_secs(300), "no helper ever came");
+    let (caller, present, start) = (thread::current().id(), AtomicUsize::new(0), Instant::now());
+    let meet = |(): &mut (), _: Patch<'_, u8>| {
         let since = Instant::now();
-        for_each_patch(
-            &mut [0; 2],
-            1,
-            [1, 1],
-            2,
-            || (),
-            |(), _| {
-                let is_helper = thread::current().id() != caller;
-                helped.fetch_or(is_helper, SeqCst);
-                while !helped.load(SeqCst) && since.elapsed() < Duration::from_millis(20) {
-                    thread::yield_now();
-                }
-                if helped.load(SeqCst) {
-                    then(is_helper);
-                }
-            },
-        );
+        present.fetch_add(1, SeqCst);
+        while present.load(SeqCst) == 1 && since.elapsed() < Duration::from_millis(20) {
+            thread::yield_now();
+        }
+        if present.compare_exchange(1, 0, SeqCst, SeqCst).is_err() {
+            then(thread::current().id() != caller);
+        }
+    };
+    while present.load(SeqCst) < 2 {
+        assert!(start.elapsed() < Duration::from_secs(300), "no helper ever came");
+        for_each_patch(&mut [0; 2], 1, [1, 1], 2, || (), meet);
     }
 }
 
@@ -109,23 +105,19 @@ fn helpers_join_a_job_even_after_they_have_slept() {
 }
 
 #[test]
-fn a_panic_reaches_the_caller_only_once_the_helpers_have_finished() {
+fn a_panic_reaches_the_caller_only_once_the_helper_has_finished() {
     for helper_panics in [false, true] {
-        let finished = AtomicUsize::new(0);
-        let ended = catch_unwind(|| {
-            with_a_helper(|is_helper| {
-                if is_helper {
-                    thread::sleep(Duration::from_millis(30));
-                    finished.fetch_add(1, SeqCst);
-                }
-                if is_helper == helper_panics {
-                    resume_unwind(Box::new("expected"));
-                }
-            });
-        });
-        // A helper that is quick enough takes both patches, and the caller none.
-        let panicked = ended.is_err_and(|payload| payload.downcast_ref() == Some(&"expected"));
-        assert_eq!(finished.load(SeqCst), if panicked { 1 } else { 2 });
-        assert!(panicked || !helper_panics);
+        let finished = AtomicBool::new(false);
+        let work = |is_helper| {
+            if is_helper {
+                thread::sleep(Duration::from_millis(30));
+                finished.store(true, SeqCst);
+            }
+            if is_helper == helper_panics {
+                resume_unwind(Box::new("expected"));
+            }
+        };
+        let payload = catch_unwind(|| with_a_helper(work)).unwrap_err();
+        assert_eq!((payload.downcast_ref(), finished.load(SeqCst)), (Some(&"expected"), true));
     }
 }

@@ -89,7 +89,8 @@ fn nearest<const CODE: bool>(spec: &Spec, target: Lanes) -> Lanes {
             let lowest = if CODE { table.ascending[0].into() } else { spec.level_range().0 as f32 };
             let mut best = [lowest; LANES];
             for &[start, level, code] in table.rungs() {
-                best = lanes!(i => choose(target[i] > start, if CODE { code } else { level }, best[i]));
+                let rung = if CODE { code } else { level };
+                best = lanes!(i => choose(target[i] > start, rung, best[i]));
             }
             best
         }
@@ -284,7 +285,8 @@ fn search_float_sub_scale(spec: &Spec, values: &[Lanes]) -> Fit {
     for level in [12.0, 13.2, 11.0, 10.0, 8.6, 8.0, 7.4] {
         let ideal = lanes!(i => clamp(peak[i].abs() / level, 1.0 / 1024.0, Subs::LARGEST_FLOAT));
         let normal = lanes!(i => f32::from_bits((ideal[i].to_bits() + (1 << 19)) & 0xfff0_0000));
-        let scale = lanes!(i => choose(ideal[i] < 1.0 / 128.0, round(ideal[i] * 1024.0) / 1024.0, normal[i]));
+        let subnormal = lanes!(i => round(ideal[i] * 1024.0) / 1024.0);
+        let scale = lanes!(i => choose(ideal[i] < 1.0 / 128.0, subnormal[i], normal[i]));
         let fit = Fit { scale, minimum: ZERO };
         best.offer(fit, fit.squared_error(spec, values));
     }

@@ -18,7 +18,7 @@ pub fn add<B: Backend>(cases: &mut Cases<'_, B>) {
         a_transposed_row_flattens,
         each_tile_has_its_own_scale,
     );
-    add_all!(cases.add(&[ExactProducts]): linear_uses_the_decoded_weight);
+    add_all!(cases.add(&[ExactProducts, KeptBlocks]): linear_uses_the_decoded_weight);
     add_all!(cases.add_only(&[KeptBlocks]):
         transposing_twenty_times_changes_nothing,
         full_range_values_do_not_shrink,
@@ -47,10 +47,13 @@ fn transposing_twenty_times_changes_nothing<B: Backend>(on: &Subject<B>, _: &mut
 /// As Burn's `linear` does it: the weight is unsqueezed to the input's rank.
 fn linear_uses_the_decoded_weight<B: Backend>(on: &Subject<B>, rng: &mut Rng) {
     let weight = on.quantize(&Dense::uneven(&[256, 32], rng), &per_block(QuantValue::Q4F, &[32]));
-    let (decoded, input) =
-        (Dense::new(&[1, 256, 32], on.values(&weight).items), Dense::uneven(&[2, 1, 256], rng));
     on.doing_to("q_reshape to [1, 256, 32], then q_matmul", &weight);
-    let weight = TensorPrimitive::QFloat(B::q_reshape(weight, [1, 256, 32].into()));
+    let (before, weight) = (on.values(&weight), B::q_reshape(weight, [1, 256, 32].into()));
+    let (decoded, input) = (on.values(&weight), Dense::uneven(&[2, 1, 256], rng));
+    if on.has(KeptBlocks) {
+        assert_near(&decoded.items, &before.items, |_| 0.0);
+    }
+    let weight = TensorPrimitive::QFloat(weight);
     let output = B::q_matmul(TensorPrimitive::Float(on.floats(&input)), weight).tensor();
     assert_product(&on.read(output), &input, &decoded, tolerance(on));
 }

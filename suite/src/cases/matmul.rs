@@ -67,11 +67,14 @@ fn operand<B: Backend>(
     let moved = !order.is_sorted();
     match scheme {
         Some(scheme) => {
-            let (tensor, values) = on.load(&stored, &scheme);
-            (
-                TensorPrimitive::QFloat(if moved { B::q_permute(tensor, order) } else { tensor }),
-                values.permute(order),
-            )
+            let mut tensor = on.load(&stored, &scheme).0;
+            if moved {
+                on.doing_to(&format!("q_permute with {order:?}"), &tensor);
+                tensor = B::q_permute(tensor, order);
+            }
+            // A permutation may round, and that is for the layout cases to judge.
+            let values = on.values(&tensor);
+            (TensorPrimitive::QFloat(tensor), values)
         }
         None => (
             TensorPrimitive::Float(B::float_permute(on.floats(&stored), order)),
@@ -120,12 +123,10 @@ fn check<B: Backend>(on: &Subject<B>, rng: &mut Rng, lhs: Operand<'_>, rhs: Oper
     let ((left, left_values), (right, right_values)) =
         (operand(on, rng, lhs), operand(on, rng, rhs));
     let (dims, scheme, _) = if rhs.1.is_some() { rhs } else { lhs };
-    let op = format!("q_matmul of {lhs:?} by {rhs:?}, each as shape, scheme and order of axes");
+    let op = format!("q_matmul of {lhs:?} by {rhs:?} (shape, scheme, order of axes)");
     on.doing(&op, &scheme.expect("an operand is quantized"), dims);
     let TensorPrimitive::Float(output) = B::q_matmul(left, right) else {
-        panic!(
-            "expected a float product, since the device does not propagate quantization, got a quantized one"
-        );
+        panic!("without propagation: expected a float product, got a quantized one");
     };
     assert_product(&on.read(output), &left_values, &right_values, tolerance(on));
 }

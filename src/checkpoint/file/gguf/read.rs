@@ -158,13 +158,17 @@ macro_rules! values {
             fn array(&mut self, depth: usize) -> Result<Array> {
                 Ok(match self.number()? {
                     $($id => Array::$name(self.numbers()?),)*
-                    BOOL => Array::Bool(self.numbers::<u8>()?.iter().map(|&byte| byte != 0).collect()),
+                    BOOL => {
+                        Array::Bool(self.numbers::<u8>()?.iter().map(|&byte| byte != 0).collect())
+                    }
                     STRING => self.strings()?,
                     ARRAY if depth == MAX_NESTING => {
-                        return Err(self.file.refuse(format!("its arrays nest deeper than {MAX_NESTING}")));
+                        let problem = format!("its arrays nest deeper than {MAX_NESTING}");
+                        return Err(self.file.refuse(problem));
                     }
                     ARRAY => {
-                        let arrays = (0..self.count("arrays", MAX_ITEMS, 12)?).map(|_| self.array(depth + 1));
+                        let count = self.count("arrays", MAX_ITEMS, 12)?;
+                        let arrays = (0..count).map(|_| self.array(depth + 1));
                         Array::Array(arrays.collect::<Result<_>>()?)
                     }
                     kind => return Err(self.unknown(kind)),

@@ -79,8 +79,12 @@ macro_rules! values {
 
             fn array(&mut self, array: &Array) {
                 match array {
-                    $(Array::$name(all) => self.start_array($id, all.len()).0.extend(cast_slice::<_, u8>(all)),)*
-                    Array::Bool(all) => self.start_array(BOOL, all.len()).0.extend(cast_slice::<_, u8>(all)),
+                    $(Array::$name(all) => {
+                        self.start_array($id, all.len()).0.extend(cast_slice::<_, u8>(all))
+                    })*
+                    Array::Bool(all) => {
+                        self.start_array(BOOL, all.len()).0.extend(cast_slice::<_, u8>(all))
+                    }
                     Array::String(all) => self.strings(all),
                     Array::Bytes(all) => self.strings(all),
                     Array::Array(all) => {

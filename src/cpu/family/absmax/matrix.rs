@@ -122,7 +122,7 @@ impl<'a> AbsmaxMatrix<'a> {
             {
                 if col == end {
                     let blocks = self.blocks_at(index, col);
-                    let of = |numbers: Numbers<'_>| lanes!(i => if i < valid { numbers.get(blocks[i]) } else { 0.0 });
+                    let of = |all| in_lanes(all, &blocks, valid);
                     scale = isa.load(&of(self.scales));
                     zero = isa.load(&self.zeros.map_or([0.0; LANES], of));
                     end = (col / self.run + 1) * self.run;
@@ -139,6 +139,12 @@ impl<'a> AbsmaxMatrix<'a> {
             && (self.run.is_multiple_of(STEP) || self.run == self.layout.cols);
         fits.then_some(IntegerNf4(isa, self))
     }
+}
+
+/// The numbers of `blocks` in the first `valid` lanes, and zeros in the others.
+#[inline(always)]
+fn in_lanes(numbers: Numbers<'_>, blocks: &[usize; LANES], valid: usize) -> Lanes {
+    lanes!(i => if i < valid { numbers.get(blocks[i]) } else { 0.0 })
 }
 
 /// The finite E4M3 floats in the lanes' low bytes.

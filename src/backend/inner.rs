@@ -1,18 +1,54 @@
-//! The calls that concern a device as a whole.
+//! Hands every op that is not quantized to the inner backend.
+
+// A provided method left out here would quietly replace the inner backend's own fast one.
+#![deny(clippy::missing_trait_methods)]
 
 use burn::backend::distributed::{DistributedConfig, DistributedOps, DistributedParams, TensorRef};
-use burn::backend::ops::{
-    QTensorOps, TransactionOps, TransactionPrimitive, TransactionPrimitiveData,
-};
-use burn::backend::tensor::{Device, FloatTensor};
+use burn::backend::tensor::FloatTensor;
 use burn::backend::{
-    Backend, BackendGraph, DType, DTypeUsage, DTypeUsageSet, ExecutionError, MemoryPoolUsage,
-    ProfileDuration, ProfileOptions, ProfileToken, SlicedPoolReport, TensorData,
+    Backend, BackendGraph, DType, DTypeUsage, DTypeUsageSet, MemoryPoolUsage, ProfileDuration,
+    ProfileOptions, ProfileToken, SlicedPoolReport,
 };
 
-use super::{call, forward};
-use crate::backend::{Packed, PackedBackend, compute::ComputeType};
+use super::forward::names::*;
+use super::forward::{
+    activation_ops, bool_ops, collective_ops, float_ops, forward, int_ops, module_ops,
+};
+use super::{Packed, PackedBackend, compute::ComputeType};
 use crate::format::scheme;
+
+macro_rules! call {
+    (float_matmul $args:tt) => {
+        super::matmul::float_matmul::<B> $args
+    };
+    ($name:ident $args:tt) => {
+        B::$name $args
+    };
+}
+
+impl<B: PackedBackend, M: ComputeType> FloatTensorOps<Self> for Packed<B, M> {
+    float_ops!();
+}
+
+impl<B: PackedBackend, M: ComputeType> IntTensorOps<Self> for Packed<B, M> {
+    int_ops!();
+}
+
+impl<B: PackedBackend, M: ComputeType> BoolTensorOps<Self> for Packed<B, M> {
+    bool_ops!();
+}
+
+impl<B: PackedBackend, M: ComputeType> ModuleOps<Self> for Packed<B, M> {
+    module_ops!();
+}
+
+impl<B: PackedBackend, M: ComputeType> ActivationOps<Self> for Packed<B, M> {
+    activation_ops!();
+}
+
+impl<B: PackedBackend, M: ComputeType> CollectiveOps<Self> for Packed<B, M> {
+    collective_ops!();
+}
 
 impl<B: PackedBackend, M: ComputeType> Backend for Packed<B, M> {
     fn name(device: &Device<B>) -> String {

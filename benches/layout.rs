@@ -25,7 +25,7 @@ type B = Packed<Dispatch>;
 /// Prints a table for each scheme.
 #[derive(Parser)]
 struct Args {
-    #[arg(default_values = ["Q4S:block=32", "Q4S:block=32x1", "Q8S:block=32"])]
+    #[arg(default_values = ["Q4S:block=32", "Q4S:block=32x1", "Q8S"])]
     schemes: Vec<Format>,
     /// The length of both axes, a multiple of 128.
     #[arg(long, default_value_t = 4096)]
@@ -163,6 +163,10 @@ impl Bench {
             Format::from(self.scheme)
         );
         println!("|---|--:|--:|--:|--:|");
+        let recode = || {
+            let values = B::dequantize(packed.clone(), FloatDType::F32);
+            drop(black_box(B::quantize_dynamic(values, &self.scheme)));
+        };
         for axis in [0, 1] {
             let short = B::q_slice(packed.clone(), &slices(axis, Slice::from(0..side - 1)));
             let ours = |op| PACKED.apply(op, axis, &packed, &short);
@@ -176,13 +180,17 @@ impl Bench {
             }
             for op in [Op::Slice(1), Op::CatUnevenly].into_iter().filter(|_| blocks[axis] > 1) {
                 // All of a slice changes, and of the other only the second part.
-                let base = || {
-                    let values = B::dequantize(packed.clone(), FloatDType::F32);
-                    drop(black_box(B::quantize_dynamic(values, &self.scheme)));
-                };
                 let name = format!("{op:?} along {axis}, beside decoding and encoding");
-                self.print(&name, ours(op).size_in_bytes(), &|| drop(black_box(ours(op))), &base);
+                self.print(&name, ours(op).size_in_bytes(), &|| drop(black_box(ours(op))), &recode);
             }
+        }
+        if self.scheme.block_size().is_none() || self.scheme.num_levels() == 2 {
+            // The second part changes, since it takes the first one's scale.
+            let smaller =
+                B::quantize_dynamic(B::float_mul_scalar(floats.clone(), 0.3.into()), &self.scheme);
+            let ours = || B::q_cat(vec![packed.clone(), smaller.clone()], 0);
+            let name = "Cat of two scales, beside decoding and encoding";
+            self.print(name, ours().size_in_bytes(), &|| drop(black_box(ours())), &recode);
         }
         let ours = || drop(black_box(read_sync(B::q_into_data(B::q_transpose(packed.clone())))));
         let base =

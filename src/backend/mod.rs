@@ -1,5 +1,6 @@
 //! A Burn backend whose quantized tensors stay packed.
 
+mod cat;
 pub mod compute;
 pub(crate) mod forward;
 mod inner;

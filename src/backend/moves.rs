@@ -13,23 +13,16 @@ use burn::backend::quantization::QuantScheme;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{FloatDType, Shape, Slice, TensorMetadata, try_read_sync};
 
-use super::pieces::{
-    PIECE, Piece, Region, Scaling, all_equal, grain, layout_of, read_bits, regions,
-};
+use super::pieces::{Piece, Region, Scaling, grain, is_large, layout_of, regions};
 use super::source::Source;
 use super::{PackedBackend, PackedTensor};
 use crate::format::SchemeLayout;
 use crate::format::scheme::{Axis, Picks, swap_order};
 use crate::ops::Part;
 
-/// Whether a tensor is worth waiting for the device, to learn if its blocks stay whole.
-fn is_large(dims: &[usize]) -> bool {
-    dims.iter().product::<usize>() > PIECE
-}
-
 impl<B: PackedBackend> PackedTensor<B> {
     /// Fills `layout` with sources that follow each other along `axis`.
-    fn arrange(
+    pub(super) fn arrange(
         sources: &[Source<B>],
         axis: usize,
         layout: SchemeLayout,
@@ -73,13 +66,6 @@ impl<B: PackedBackend> PackedTensor<B> {
         let mut source = Source::of(self);
         change(&mut source.picks);
         Self::take(source, &self.scheme())
-    }
-
-    /// A view of a region that starts a block, or lies within one, along each axis.
-    fn window(&self, region: &[Range<usize>]) -> Self {
-        let narrowed =
-            |view: SchemeLayout, (axis, range): (_, &Range<_>)| view.window(axis, range.clone());
-        self.view(region.iter().enumerate().fold(self.layout().clone(), narrowed))
     }
 
     pub(super) fn permute(&self, order: &[usize]) -> Self {
@@ -135,53 +121,6 @@ impl<B: PackedBackend> PackedTensor<B> {
         let known = matters.then(read).flatten();
         let known_list = known.map(|data| data.iter::<i64>().map(|index| index as usize).collect());
         Self::take(Source { list: Some(indices), known_list, ..source }, &self.scheme())
-    }
-
-    /// The result takes the first tensor's scheme.
-    pub(crate) fn cat(tensors: &[Self], dim: usize) -> Self {
-        let first = tensors.first().expect("cat needs a tensor");
-        let (mut dims, spec) = (first.layout().dims(), first.layout().spec());
-        let mut sources = Vec::from_iter(tensors.iter().map(Source::of));
-        dims[dim] = 0;
-        for source in &mut sources {
-            let mut own = source.dims();
-            source.at[dim] = dims[dim];
-            dims[dim] += own[dim];
-            own[dim] = dims[dim];
-            assert_eq!(own, dims, "q_cat: {:?} does not fit along axis {dim}", source.dims());
-        }
-        let layout = layout_of(&first.scheme(), &dims);
-        let globals = || Vec::from_iter(tensors.iter().map(Self::global));
-        // Under the largest global scale, every block's scale fits its type.
-        let kept = || Scaling::Kept(B::float_max(B::float_cat(globals(), 0)));
-        let has_one_scale = |tensor: &Self| tensor.scheme().block_size().is_none();
-
-        if tensors.iter().any(|tensor| tensor.layout().spec() != spec) {
-            return Self::cat_tightly(sources, dim, layout);
-        }
-        if spec.two_level {
-            let bits = is_large(&dims).then(|| read_bits::<B>(&globals())).flatten();
-            for (index, source) in sources.iter_mut().enumerate() {
-                let is_largest = |bits: &Vec<u32>| bits.iter().max() == Some(&bits[index]);
-                source.keeps_scales = bits.as_ref().is_some_and(is_largest);
-            }
-        } else if has_one_scale(first) && is_large(&dims) {
-            sources.retain(|source| source.picks[dim].len > 0);
-            let scales = Vec::from_iter(sources.iter().map(|source| source.tensor.shared_scale()));
-            let is_one = sources.iter().all(|source| has_one_scale(&source.tensor))
-                && read_bits::<B>(&scales).is_some_and(|bits| all_equal(&bits));
-            return if is_one {
-                Source::join(sources, layout)
-            } else {
-                Self::cat_tightly(sources, dim, layout)
-            };
-        }
-        Self::arrange(&sources, dim, layout, kept)
-    }
-
-    fn cat_tightly(mut sources: Vec<Source<B>>, dim: usize, layout: SchemeLayout) -> Self {
-        sources.iter_mut().for_each(|source| source.keeps_scales = false);
-        Self::arrange(&sources, dim, layout, || Scaling::Tight)
     }
 
     pub(super) fn reshape(&self, shape: Shape) -> Self {

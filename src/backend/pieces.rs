@@ -23,12 +23,18 @@ use crate::format::SchemeLayout;
 use crate::ops::Part;
 
 /// The values in a piece: enough for 32 cores, and 12 MiB as floats with their scales.
-pub const PIECE: usize = if cfg!(test) { 96 } else { 1 << 20 };
+const PIECE: usize = if cfg!(test) { 96 } else { 1 << 20 };
 
 pub const VALUES: Part = Part::Values(FloatDType::F32);
 
 /// A range of each axis.
 pub type Region = Vec<Range<usize>>;
+
+/// Whether a tensor takes several pieces. Only such a one is worth waiting for the device, to learn
+/// if its blocks stay whole.
+pub fn is_large(dims: &[usize]) -> bool {
+    dims.iter().product::<usize>() > PIECE
+}
 
 /// The positions of each axis that must stay in one piece.
 pub fn grain(layout: &SchemeLayout) -> Vec<usize> {
@@ -38,7 +44,7 @@ pub fn grain(layout: &SchemeLayout) -> Vec<usize> {
 
 /// Cuts a shape into pieces at multiples of `grain`, and also at `seams`: an axis and a position each.
 pub fn regions(dims: &[usize], grain: &[usize], seams: &[(usize, usize)]) -> Vec<Region> {
-    if dims.iter().product::<usize>() <= PIECE {
+    if !is_large(dims) {
         return vec![dims.iter().map(|&len| 0..len).collect()];
     }
     let mut lens = Vec::from_iter(dims.iter().zip(grain).map(|(&len, &grain)| len.min(grain)));
@@ -64,6 +70,8 @@ pub enum Scaling<B: PackedBackend> {
     Kept(FloatTensor<B>),
     /// Each gets the smallest that clips nothing, and so does the global scale.
     Tight,
+    /// As `Tight`, under this [shared scale](PackedTensor::shared_scale).
+    Under(FloatTensor<B>),
 }
 
 /// What a region is made of.
@@ -88,6 +96,7 @@ impl<B: PackedBackend> Scaling<B> {
             Self::Tight => {
                 or_panic(PackedTensor::encode(floats(VALUES), &layout.scheme, true), "a layout op")
             }
+            Self::Under(shared) => pack_under::<B>(shared, floats(VALUES), layout),
         }
     }
 
@@ -110,8 +119,11 @@ impl<B: PackedBackend> Scaling<B> {
         if let [only] = regions {
             return pack(only);
         }
-        let shares =
-            scheme.block_size().is_none() || layout.spec().two_level && matches!(self, Self::Tight);
+        let shares = match self {
+            Self::Kept(_) => scheme.block_size().is_none(),
+            Self::Tight => scheme.block_size().is_none() || layout.spec().two_level,
+            Self::Under(_) => false,
+        };
         let mut chosen = Vec::new();
         let first_try = join(&layout, regions, |region| {
             let packed = pack(region);
@@ -122,15 +134,18 @@ impl<B: PackedBackend> Scaling<B> {
             return first_try;
         }
         drop(first_try);
-        // A maximum may pass over a NaN, and a sum does not.
         let chosen = B::float_cat(chosen, 0);
-        let nan_or_zero = B::float_sum(B::float_mul_scalar(chosen.clone(), 0.0.into()));
-        let largest = B::float_add(B::float_max(chosen), nan_or_zero);
+        let largest = B::float_add(B::float_max(chosen.clone()), nan_or_zero::<B>(chosen));
         join(&layout, regions, |region| match piece(region) {
             (Piece::Packed(packed), own) => pack_under::<B>(&largest, packed.values(), own),
             (Piece::Floats(floats), own) => pack_under::<B>(&largest, floats(VALUES), own),
         })
     }
+}
+
+/// NaN if a value is not finite, which a maximum may pass over.
+fn nan_or_zero<B: PackedBackend>(values: FloatTensor<B>) -> FloatTensor<B> {
+    B::float_sum(B::float_mul_scalar(values, 0.0.into()))
 }
 
 pub fn layout_of(scheme: &QuantScheme, dims: &[usize]) -> SchemeLayout {
@@ -149,7 +164,6 @@ fn join<B: PackedBackend>(
     Source::join(regions.iter().map(source), layout.clone())
 }
 
-/// Packs under a given [shared scale](PackedTensor::shared_scale).
 fn pack_under<B: PackedBackend>(
     shared: &FloatTensor<B>,
     values: FloatTensor<B>,
@@ -168,15 +182,30 @@ fn pack_under<B: PackedBackend>(
 }
 
 impl<B: PackedBackend> PackedTensor<B> {
+    /// A view of a region that starts a block, or lies within one, along each axis.
+    pub(super) fn window(&self, region: &[Range<usize>]) -> Self {
+        let narrowed =
+            |view: SchemeLayout, (axis, range): (_, &Range<_>)| view.window(axis, range.clone());
+        self.view(region.iter().enumerate().fold(self.layout().clone(), narrowed))
+    }
+
+    /// A few vectors, whose values call for the same scale as all of the tensor's do. It is not empty.
+    pub(super) fn extremes(&self) -> Vec<FloatTensor<B>> {
+        let of_region = |region: Region| {
+            let values = self.window(&region).values();
+            [B::float_min(values.clone()), B::float_max(values.clone()), nan_or_zero::<B>(values)]
+        };
+        regions(&self.shape(), &grain(self.layout()), &[]).into_iter().flat_map(of_region).collect()
+    }
+
     /// The global scale if there are two levels, and otherwise the scale of the first value.
     pub(super) fn shared_scale(&self) -> FloatTensor<B> {
         let layout = self.layout();
         if layout.spec().two_level {
             return self.global();
         }
-        let first =
-            (0..layout.axes.len()).fold(layout.clone(), |view, axis| view.window(axis, 0..1));
-        B::float_reshape(self.view(first).decode(Part::Scales), Shape::new([1]))
+        let first = self.window(&vec![0..1; layout.axes.len()]);
+        B::float_reshape(first.decode(Part::Scales), Shape::new([1]))
     }
 }
 

@@ -6,9 +6,10 @@ use rayon::prelude::*;
 
 use super::TASK;
 use super::codes::write_codes;
+use super::summary::{Summary, summaries};
 use crate::format::SchemeLayout;
-use crate::format::scheme::{Axis, Parts, Place};
-use crate::format::scheme::{GLOBAL_REACH, ScaleDtype, SchemeSpec, stored_scale};
+use crate::format::scheme::{GLOBAL_REACH, ScaleDtype, stored_scale};
+use crate::format::scheme::{Parts, Place};
 
 /// Where the scales of an encoding come from.
 #[derive(Clone, Copy)]
@@ -22,75 +23,6 @@ pub enum Scales<'a> {
     /// The whole scale that each value had before a move, and the global scale to use. A block
     /// whose values all had the same one keeps it, and so its codes. The others get a tight one.
     Kept(&'a [f32], f32),
-}
-
-/// What a block's scale depends on.
-#[derive(Clone, Copy)]
-struct Summary {
-    lowest: f32,
-    highest: f32,
-    finite: bool,
-}
-
-impl Summary {
-    const EMPTY: Self = Self { lowest: f32::INFINITY, highest: f32::NEG_INFINITY, finite: true };
-
-    fn of(values: &[f32]) -> Self {
-        // As integers in this order, floats compare in a way that vectorizes, with NaN outermost.
-        let flip = |bits: i32| bits ^ ((bits >> 31) as u32 >> 1) as i32;
-        let keys = values.iter().map(|value| flip(value.to_bits() as i32));
-        let (lowest, highest) =
-            keys.fold((i32::MAX, i32::MIN), |(low, high), key| (low.min(key), high.max(key)));
-        let [lowest, highest] = [lowest, highest].map(|key| f32::from_bits(flip(key) as u32));
-        Self { lowest, highest, finite: lowest.is_finite() && highest.is_finite() }
-    }
-
-    fn join(self, other: Self) -> Self {
-        Self {
-            lowest: self.lowest.min(other.lowest),
-            highest: self.highest.max(other.highest),
-            finite: self.finite && other.finite,
-        }
-    }
-
-    /// The scale before it is rounded to its type, or NaN.
-    fn scale(&self, spec: &SchemeSpec, tight: bool) -> f32 {
-        let (low, high) = spec.value.range();
-        match tight {
-            _ if !self.finite => f32::NAN,
-            true => (self.lowest / low).max(self.highest / high).max(0.0),
-            false => (-self.lowest).max(self.highest).max(0.0) / ((high - low) / 2.0),
-        }
-    }
-}
-
-/// Joins the summaries of the values that `block` has on `axes`, from row-major index `first` on.
-fn summarize(values: &[f32], axes: &[Axis], block: usize, first: usize) -> Summary {
-    let Some((axis, inner)) = axes.split_first() else {
-        return Summary::of(&values[first..=first]);
-    };
-    let start =
-        block.checked_div(axis.scale_stride).map_or(0, |index| index % axis.blocks() * axis.block);
-    let positions = first * axis.len + start..first * axis.len + axis.block_end(start);
-    match inner {
-        [] => Summary::of(&values[positions]),
-        _ => positions
-            .map(|first| summarize(values, inner, block, first))
-            .fold(Summary::EMPTY, Summary::join),
-    }
-}
-
-fn summaries(layout: &SchemeLayout, values: &[f32]) -> Vec<Summary> {
-    match layout.scales {
-        1 => {
-            vec![values.par_chunks(TASK).map(Summary::of).reduce(|| Summary::EMPTY, Summary::join)]
-        }
-        count => {
-            let blocks =
-                (0..count).into_par_iter().with_min_len(TASK * count / values.len().max(1) + 1);
-            blocks.map(|block| summarize(values, &layout.axes, block, 0)).collect()
-        }
-    }
 }
 
 /// The stored scales and the global one.
@@ -132,7 +64,7 @@ fn choose_scales(layout: &SchemeLayout, values: &[f32], scales: Scales<'_>) -> (
             let keep = |(needed, before): (f32, Summary)| {
                 let old = before.highest;
                 let stored = store(if spec.two_level { old / global * SLACK } else { old });
-                let fits = before.finite
+                let fits = before.is_finite()
                     && before.lowest == old
                     && global * stored == old
                     && needed * SLACK <= old;

@@ -6,6 +6,7 @@ mod encode;
 mod gather;
 mod line_scales;
 mod matrix;
+mod summary;
 mod tiles;
 mod transfer;
 

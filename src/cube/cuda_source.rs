@@ -212,7 +212,19 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
             let courses = || SequenceCompilationArg::<Course> {
                 values: [COURSE, COURSE].into_iter().collect(),
             };
-            add!("copy_codes", CopyCodes, BUFFER, BUFFER, BUFFER, (), courses(), (), (), spec, 4);
+            add!(
+                "copy_codes",
+                CopyCodes,
+                BUFFER,
+                BUFFER,
+                BUFFER,
+                (),
+                courses(),
+                (),
+                (),
+                spec.bits(),
+                4
+            );
             let size = spec.scale_bytes();
             add!(
                 "copy_scales",

@@ -14,7 +14,7 @@ use super::family::scheme::scheme_codes;
 use super::launch::{buffer, cube_dim, cubes_for};
 use super::numbers::bytes_at;
 use crate::format::LANES;
-use crate::format::scheme::{Gather, SchemeSpec, Transfer, Walk};
+use crate::format::scheme::{Gather, Transfer, Walk};
 
 /// The index of an item that the transfer does not fill.
 const NOWHERE: usize = u32::MAX as usize;
@@ -80,10 +80,10 @@ pub fn copy_codes(
     courses: Sequence<Course>,
     first_word: usize,
     end_word: usize,
-    #[comptime] spec: SchemeSpec,
+    #[comptime] bits: usize,
     #[comptime] together: usize,
 ) {
-    let (at, bits) = (first_word + ABSOLUTE_POS, comptime!(spec.bits()));
+    let at = first_word + ABSOLUTE_POS;
     if at < end_word {
         let first = at / 4 * comptime!(LANES * 8 / bits) + at % 4 * 4;
         let mask = comptime!(((1u32 << bits) - 1) * (0x0101_0101u32 >> (32 - 8 * together)));
@@ -93,7 +93,7 @@ pub fn copy_codes(
             let index = source_index(first + slot / 4 * LANES + slot % 4, origin, &courses, list);
             if index != NOWHERE {
                 let shift = u32::cast_from(slot % 4 * 8 + slot / 4 * bits);
-                word |= (scheme_codes(source, index, spec) & mask) << shift;
+                word |= (scheme_codes(source, index, bits) & mask) << shift;
             }
         }
         out[at] = word;
@@ -173,7 +173,7 @@ pub fn transfer(
         courses(&gather),
         first,
         end,
-        spec,
+        spec.bits(),
         together(&gather),
     );
     if let Some(gather) = transfer.scales() {

@@ -46,8 +46,8 @@ pub fn scheme_scale(
 /// The word that holds a code, with that code lowest. The next codes of its run follow a
 /// byte apart.
 #[cube]
-pub fn scheme_codes(words: &[u32], code: usize, #[comptime] spec: SchemeSpec) -> u32 {
-    let bit = code / LANES * comptime!(spec.bits());
+pub fn scheme_codes(words: &[u32], code: usize, #[comptime] bits: usize) -> u32 {
+    let bit = code / LANES * bits;
     bytes_at(words, bit / 8 * 4, code % LANES) >> u32::cast_from(bit % 8)
 }
 
@@ -68,5 +68,6 @@ pub fn scheme_value(
     scale: usize,
     #[comptime] spec: SchemeSpec,
 ) -> f32 {
-    scheme_scale(words, regions, scale, spec) * scheme_level(scheme_codes(words, code, spec), spec)
+    scheme_scale(words, regions, scale, spec)
+        * scheme_level(scheme_codes(words, code, comptime!(spec.bits())), spec)
 }

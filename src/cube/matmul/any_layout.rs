@@ -103,8 +103,11 @@ impl Matrix {
             let output = min(output, self.outputs.len - run);
             let input = min(input, self.inputs.len - 1);
             let spec = comptime!(decoder.scheme());
-            let codes =
-                scheme_codes(words, self.regions.first_major + self.major(output, input), spec);
+            let codes = scheme_codes(
+                words,
+                self.regions.first_major + self.major(output, input),
+                comptime!(spec.bits()),
+            );
             let scale = scheme_scale(
                 words,
                 &self.regions,

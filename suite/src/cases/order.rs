@@ -96,13 +96,13 @@ fn overall<B: Backend>(on: &Subject<B>, rng: &mut Rng, scheme: QuantScheme) {
     if !on.can_hold(&scheme, &[1]) {
         unsupported();
     }
-    let tensor = on.load(&Dense::uneven(&WHOLE_BLOCKS, rng), &scheme).0;
+    let (tensor, values) = on.load(&Dense::uneven(&WHOLE_BLOCKS, rng), &scheme);
     let mut all = trace(on, &tensor, 0).items;
     all.sort_by(|a, b| a.value.total_cmp(&b.value));
     on.doing_to("q_min", &tensor);
-    assert_moved(on, &B::q_min(tensor.clone()), &Dense::new(&[1], [all[0]]));
+    assert_composed(on, &B::q_min(tensor.clone()), &Dense::new(&[1], [all[0]]), &values);
     on.doing_to("q_max", &tensor);
-    assert_moved(on, &B::q_max(tensor), &Dense::new(&[1], [all[all.len() - 1]]));
+    assert_composed(on, &B::q_max(tensor), &Dense::new(&[1], [all[all.len() - 1]]), &values);
 }
 
 fn sort<B: Backend>(on: &Subject<B>, rng: &mut Rng, scheme: QuantScheme) {

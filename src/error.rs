@@ -1,4 +1,5 @@
 use std::io;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -274,6 +275,10 @@ pub enum Error {
 /// An [`io::Error`] that can be cloned, and that equals any other of its kind.
 #[derive(Clone, Debug)]
 pub struct IoError(Arc<io::Error>);
+
+// It never changes, so a panic cannot leave it half changed.
+impl UnwindSafe for IoError {}
+impl RefUnwindSafe for IoError {}
 
 // It is no `Error` itself, so that `source` gives the one inside.
 impl core::ops::Deref for IoError {

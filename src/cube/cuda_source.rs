@@ -123,7 +123,12 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
     }
     let axes = || SequenceCompilationArg::<Strides> { values: [AXIS, AXIS].into_iter().collect() };
     let [f32, f16, bf16] = [FloatKind::F32, FloatKind::F16, FloatKind::BF16].map(ElemType::Float);
-    let band = |int8| BandOptions { rows: tallest_band(decoder, false, int8), int8, planes: true };
+    let band = |int8| BandOptions {
+        rows: tallest_band(decoder, false, int8),
+        int8,
+        planes: true,
+        sliced: false,
+    };
     let any_band = BandOptions { rows: tallest_band(decoder, true, false), ..band(false) };
 
     let rows = Wanted { decoder, indexed: true, scales: false };

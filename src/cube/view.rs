@@ -1,7 +1,7 @@
 //! A layout as kernels take it.
 //!
 //! A value has two indices, and each axis adds to them. In a scheme they are those of its code and
-//! its scale. In every other family they are its row and its column.
+//! its scale. A plain value needs only the major one. In the other families they are its row and its column.
 
 use cubecl::prelude::*;
 

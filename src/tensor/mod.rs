@@ -8,6 +8,7 @@ mod view;
 
 use core::fmt;
 use core::ops::Range;
+use core::panic::{RefUnwindSafe, UnwindSafe};
 
 use burn::backend::{Dispatch, DispatchTensor, Flex, GroupDevice, ops::FloatTensorOps};
 use burn::tensor::{Device, FloatDType, Int, Tensor, kind::Basic};
@@ -48,6 +49,10 @@ pub struct QTensor<const D: usize = 2> {
     /// The device, if it is one of [`crate::device`]'s kind.
     group: Option<GroupDevice>,
 }
+
+// As Burn's `Tensor` is, which holds the same primitive.
+impl<const D: usize> UnwindSafe for QTensor<D> {}
+impl<const D: usize> RefUnwindSafe for QTensor<D> {}
 
 impl<const D: usize> QTensor<D> {
     /// Encodes a tensor of any float type, on all cores.

@@ -34,6 +34,6 @@ pub fn value_at(
         Decoder::Codebook(spec) => codebook_value(words, regions, major, minor, spec),
         Decoder::Absmax(format) => absmax_value(words, regions, major, minor, format),
         Decoder::Scheme(spec) => scheme_value(words, regions, major, minor, spec),
-        Decoder::Plain(dtype) => plain_value(words, regions, major, minor, dtype),
+        Decoder::Plain(dtype) => plain_value(words, major, dtype),
     }
 }

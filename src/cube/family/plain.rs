@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use crate::cube::numbers::float_at;
-use crate::cube::view::{CubeFamily, Decoder, KernelView, Regions};
+use crate::cube::view::{CubeFamily, Decoder, KernelView, Regions, Strides};
 use crate::format::scheme::ScaleDtype;
 use crate::format::{PlainFormat, PlainLayout};
 
@@ -14,17 +14,16 @@ impl CubeFamily for PlainLayout {
             PlainFormat::F16 => ScaleDtype::F16,
             PlainFormat::BF16 => ScaleDtype::BF16,
         };
-        KernelView::of_matrix(self, Decoder::Plain(dtype), Regions::default())
+        let axis = |len, major_stride| Strides { len, major_stride, block: 1, minor_stride: 0 };
+        KernelView {
+            decoder: Decoder::Plain(dtype),
+            axes: vec![axis(self.rows, self.cols), axis(self.cols, 1)],
+            regions: Regions { first_major: self.first_row * self.cols, ..Regions::default() },
+        }
     }
 }
 
 #[cube]
-pub fn plain_value(
-    words: &[u32],
-    regions: &Regions,
-    row: usize,
-    col: usize,
-    #[comptime] dtype: ScaleDtype,
-) -> f32 {
-    float_at(words, 0usize, row * regions.cols + col, dtype)
+pub fn plain_value(words: &[u32], index: usize, #[comptime] dtype: ScaleDtype) -> f32 {
+    float_at(words, 0usize, index, dtype)
 }

@@ -18,6 +18,8 @@ pub struct BandOptions {
     pub int8: bool,
     /// Whether planes may exchange values.
     pub planes: bool,
+    /// Whether the rows start after the buffer's first. Finding them takes registers that some formats lack.
+    pub sliced: bool,
 }
 
 /// The size of a product.

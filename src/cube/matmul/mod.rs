@@ -109,7 +109,9 @@ pub fn multiply(
         Kernel::Stream { planes } => {
             let int8 = product.compute.allows_integers();
             let tallest = tallest_band(view.decoder, product.sums_rows, int8);
-            let options = BandOptions { rows: rows.next_power_of_two().min(tallest), int8, planes };
+            let (band, sliced) =
+                (rows.next_power_of_two().min(tallest), view.regions.first_major > 0);
+            let options = BandOptions { rows: band, int8, planes, sliced };
             let cubes = cubes_for(
                 client,
                 UNITS * rows.div_ceil(options.rows) * outputs.len.div_ceil(LANES),
@@ -138,7 +140,7 @@ pub fn multiply(
                     );
                 },
                 decoder => {
-                    let options = BandOptions { int8: false, ..options };
+                    let options = BandOptions { int8: false, sliced: false, ..options };
                     few_rows::launch(
                         client,
                         cubes,

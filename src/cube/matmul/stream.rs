@@ -95,11 +95,12 @@ pub fn stream_tiles<F: Float>(
     // and several rows together leave no registers for that.
     let loads_first = comptime!(spec.bits <= 4 || rows == 1);
     let unit = usize::cast_from(UNIT_POS);
+    let tile = if comptime!(options.sliced) {
+        regions.first_major / LANES + extent.tile()
+    } else {
+        extent.tile()
+    };
     let quarter = unit % 4;
-    let mut tile = extent.tile();
-    if comptime!(options.sliced) {
-        tile += regions.first_major / LANES;
-    }
     let table = shared_table(spec, int8);
     // For each step: its rounded activations, and the sums of its halves before its scale.
     let mut quads =

@@ -38,8 +38,8 @@ impl Entry {
 }
 
 impl Checkpoint {
-    /// A tensor's bytes, as [`QTensor::from_bytes`] or `TensorData` takes them, without its
-    /// [scales](Entry::scales).
+    /// A tensor's bytes, as [`QTensor::from_bytes`](crate::QTensor::from_bytes) or `TensorData` takes
+    /// them, without its [scales](Entry::scales).
     ///
     /// # Errors
     ///

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from statistics import median
 
@@ -38,3 +39,15 @@ def in_turns(rounds: int, first, second) -> tuple:
     """The median of each side's figures, and the median of their ratios."""
     pairs = [(first(), second()) for _ in range(rounds)]
     return *map(median, zip(*pairs)), median(a / b for a, b in pairs)
+
+
+def vectors(command: list, texts: list[str]) -> list[list[float]]:
+    """The embeddings that a command gives."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "vectors.json"
+        output([*command, "--vectors", file, "--", *texts])
+        return json.loads(file.read_text())
+
+
+def cosines(units: list[list[float]], others: list[list[float]]) -> list[float]:
+    return [sum(a * b for a, b in zip(*pair, strict=True)) for pair in zip(units, others, strict=True)]

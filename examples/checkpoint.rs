@@ -2,6 +2,8 @@
 
 #[path = "common/cli.rs"]
 mod cli;
+#[path = "common/paths.rs"]
+mod paths;
 #[path = "common/precision.rs"]
 mod precision;
 #[path = "common/progress.rs"]
@@ -12,8 +14,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use burn_quant::Statistics;
 use burn_quant::checkpoint::{Checkpoint, Entry};
 
+use crate::paths::refuse_same;
 use crate::precision::Precision;
 
 /// Lists, decodes and quantizes GGUF, safetensors and burnpack files. INPUT is a file, an index or a folder.
@@ -29,6 +33,9 @@ enum Command {
         output: PathBuf,
         #[command(flatten)]
         precision: Precision,
+        /// An importance matrix of llama.cpp's, or saved statistics, under the file's own names.
+        #[arg(long, visible_alias = "statistics")]
+        imatrix: Option<PathBuf>,
         /// Prints the report as JSON.
         #[arg(long)]
         json: bool,
@@ -52,16 +59,22 @@ fn run(command: Command) -> Result<()> {
             Checkpoint::open(input)?.dequantize_to(&output, follow)?;
             totals(Checkpoint::open(output)?.tensors())
         }
-        Command::Quantize { input, output, precision, json } => {
-            let policy =
+        Command::Quantize { input, output, precision, imatrix, json } => {
+            let mut policy =
                 precision.policy()?.context("give one of --format, --bits and --policy")?;
+            if let Some(path) = imatrix {
+                refuse_same(&path, &output)?;
+                policy = policy.with_statistics(Statistics::open(path)?);
+            }
             let report = Checkpoint::open(input)?.quantize_to(&output, &policy, follow)?;
             report.warnings.iter().for_each(|warning| cli::note(format!("warning: {warning}")));
-            if json {
-                report.to_json()
-            } else {
-                format!("{report}\n{}", totals(Checkpoint::open(output)?.tensors()))
+            let written = Checkpoint::open(output)?;
+            if written.is_gguf() && !written.metadata().contains_key("general.architecture") {
+                cli::note(
+                    "for a file that llama.cpp runs, use `llama quantize --model FOLDER OUT.gguf`",
+                );
             }
+            if json { report.to_json() } else { format!("{report}\n{}", totals(written.tensors())) }
         }
     };
     bar.finish_and_clear();

@@ -238,6 +238,10 @@ pub enum Error {
     #[error("{0}")]
     Policy(String),
 
+    /// A calibration that cannot go on, or statistics that are damaged or do not fit the model.
+    #[error("{0}")]
+    Statistics(String),
+
     /// A mode whose trial product on a device did not match the reference.
     #[error("{mode} fails its trial on {device}: {problem}")]
     #[non_exhaustive]

@@ -4,6 +4,9 @@
 //! [`QuantizeModule::quantize`] packs its weights in a [`Format`]. They stay packed: kernels multiply
 //! them as they are. [`device_on`] does the same for a GPU.
 //!
+//! A [`Policy`] gives each layer a format of its own, and a [`Calibration`] on sample inputs makes the
+//! same bytes lose much less.
+//!
 //! [`QLinear`] and [`QEmbedding`] hold packed weights on Burn's own devices too, and [`QTensor`] is
 //! such a weight on its own. [`Packed<B>`] is for code that calls a backend's ops itself, and the
 //! `remote` feature serves that backend to other processes.
@@ -17,6 +20,7 @@ compile_error!("burn-quant's formats and kernels are little-endian");
 
 mod adapters;
 mod backend;
+mod calibration;
 pub mod checkpoint;
 mod cpu;
 #[cfg(feature = "cubecl")]
@@ -37,6 +41,9 @@ pub use adapters::{AdapterConfig, Adapters, Merge};
 #[cfg(feature = "remote")]
 pub use backend::remote;
 pub use backend::{Packed, PackedBackend, PackedTensor, compute};
+#[cfg(feature = "autodiff")]
+pub use calibration::Prediction;
+pub use calibration::{Calibration, Statistics};
 pub use device::{device, device_on, nth_device};
 pub use error::{Error, IoError, Result};
 pub use format::{Absmax, Compute, Format};

@@ -17,21 +17,23 @@ mod progress;
 
 use std::io::{Write, stdout};
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
-use burn_quant::Format;
+use burn_quant::{Calibration, Format, Prediction, Statistics};
 use clap::Parser;
 
-use crate::files::ModelFiles;
+use crate::files::{ModelFiles, read_text};
 use crate::model::{Bert, Sizes};
 use crate::precision::{Precision, with_eight_bit_tables};
 
 /// The texts that go through the model together.
 const BATCH: usize = 32;
+/// Fewer when calibrating, where a batch gives one sample of each weight's gradient.
+const CALIBRATION_BATCH: usize = 8;
 const TIMED_FOR: Duration = Duration::from_secs(2);
 const FEWEST_SAMPLES: usize = 9;
 
@@ -43,6 +45,9 @@ struct Command {
     model: String,
     #[command(flatten)]
     precision: Precision,
+    /// Encodes the weights for texts like those in this file, which has one on each line.
+    #[arg(long)]
+    calibration_text: Option<PathBuf>,
     /// All cores by default.
     #[arg(long)]
     threads: Option<NonZero<usize>>,
@@ -61,15 +66,62 @@ fn parse_shape(text: &str) -> Result<[usize; 2]> {
     Ok([batch.trim().parse::<NonZero<_>>()?.get(), tokens.trim().parse::<NonZero<_>>()?.get()])
 }
 
-/// Pads the texts to one length, and gives their embeddings one after another.
-fn embed(model: &Bert, texts: &[Vec<u32>], device: &Device) -> Vec<f32> {
+/// Pads the texts to one length, and gives a row for each.
+fn embeddings(model: &Bert, texts: &[Vec<u32>], device: &Device) -> Tensor<2> {
     let tokens = texts.iter().map(Vec::len).fold(0, usize::max);
     let places = || texts.iter().flat_map(|ids| (0..tokens).map(|place| ids.get(place)));
     let ids = places().map(|id| id.map_or(0, |&id| i64::from(id))).collect();
     let padding = places().map(|id| id.is_none()).collect();
     let ids = Tensor::from_data(TensorData::new(ids, [texts.len(), tokens]), device);
     let padding = Tensor::from_data(TensorData::new(padding, [texts.len(), tokens]), device);
-    model.forward(ids, padding).into_data().iter().collect()
+    model.forward(ids, padding)
+}
+
+fn embed(model: &Bert, texts: &[Vec<u32>], device: &Device) -> Vec<f32> {
+    embeddings(model, texts, device).into_data().iter().collect()
+}
+
+fn tokenize<'a>(
+    files: &ModelFiles,
+    sizes: &Sizes,
+    texts: impl Iterator<Item = &'a str>,
+) -> Result<Vec<Vec<u32>>> {
+    let (tokenizer, mut ids) = (load::tokenizer(files, sizes)?, Vec::new());
+    for (number, text) in (1..).zip(texts) {
+        let encoding = tokenizer.encode(text, true).map_err(|cause| anyhow!(cause))?;
+        if !encoding.get_overflowing().is_empty() {
+            cli::note(format!("text {number} is cut to the model's {} tokens", encoding.len()));
+        }
+        ensure!(
+            encoding.get_ids().iter().all(|&id| (id as usize) < sizes.vocab_size),
+            "text {number} has a token beyond the model's {}",
+            sizes.vocab_size
+        );
+        ids.push(encoding.get_ids().to_vec());
+    }
+    Ok(ids)
+}
+
+/// Measures what each layer does to the embeddings, in a model that is packed in eight bits.
+fn calibrate(
+    files: &ModelFiles,
+    sizes: &Sizes,
+    path: &Path,
+    device: &Device,
+) -> Result<Statistics> {
+    let text = read_text(path)?;
+    let lines = text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim().is_empty());
+    let mut ids = tokenize(files, sizes, lines)?;
+    ensure!(!ids.is_empty(), "{} has no text", path.display());
+    ids.sort_by_key(Vec::len);
+    let model =
+        load::model(files, sizes, Some(with_eight_bit_tables(Format::Q8_0.into())), device)?;
+    let bar = progress::bar("calibrating", ids.len().div_ceil(CALIBRATION_BATCH) as u64);
+    Calibration::new().collect_with_gradients(
+        &model,
+        bar.wrap_iter(ids.chunks(CALIBRATION_BATCH)),
+        |model, ids| Ok(Prediction::values(embeddings(model, ids, device))),
+    )
 }
 
 fn bench(model: &Bert, sizes: &Sizes, [batch, tokens]: [usize; 2], device: &Device) -> Result<()> {
@@ -104,24 +156,18 @@ impl Command {
         let device = burn_quant::device();
         let usual =
             (!files.is_used_as_stored()?).then(|| with_eight_bit_tables(Format::Q8_0.into()));
-        let model = load::model(&files, &sizes, policy.or(usual), &device)?;
+        let mut policy = policy.or(usual);
+        if let Some(path) = &self.calibration_text {
+            let policy =
+                policy.as_mut().context("give --format, --bits or --policy to calibrate for")?;
+            policy.statistics = Some(calibrate(&files, &sizes, path, &device)?);
+        }
+        let model = load::model(&files, &sizes, policy, &device)?;
         if let Some(shape) = self.bench {
             return bench(&model, &sizes, shape, &device);
         }
 
-        let (tokenizer, mut ids) = (load::tokenizer(&files, &sizes)?, Vec::new());
-        for (number, text) in (1..).zip(&self.texts) {
-            let encoding = tokenizer.encode(text.as_str(), true).map_err(|cause| anyhow!(cause))?;
-            if !encoding.get_overflowing().is_empty() {
-                cli::note(format!("text {number} is cut to the model's {} tokens", encoding.len()));
-            }
-            ensure!(
-                encoding.get_ids().iter().all(|&id| (id as usize) < sizes.vocab_size),
-                "text {number} has a token beyond the model's {}",
-                sizes.vocab_size
-            );
-            ids.push(encoding.get_ids().to_vec());
-        }
+        let ids = tokenize(&files, &sizes, self.texts.iter().map(String::as_str))?;
         let values: Vec<_> =
             ids.chunks(BATCH).flat_map(|ids| embed(&model, ids, &device)).collect();
         ensure!(values.iter().all(|value| value.is_finite()), "the model's output is not finite");

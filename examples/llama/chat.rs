@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{Write, stdout};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use burn_quant::checkpoint::Metadata;
 use serde_json::Value;
 use tokenizers::Tokenizer;
@@ -16,13 +16,22 @@ pub struct Show {
     /// As for `generate`. Its weights are not read.
     #[arg(long, default_value = USUAL_MODEL)]
     model: String,
-    prompt: String,
+    #[command(flatten)]
+    question: Question,
+}
+
+#[derive(clap::Args)]
+pub struct Question {
+    /// A system message, in place of the chat template's own.
+    #[arg(long)]
+    pub system: Option<String>,
+    pub prompt: String,
 }
 
 impl Show {
     pub fn run(self) -> Result<()> {
         let files = ModelFiles::find(&self.model)?;
-        let prompt = ask(&files, &tokenizer::load(&files)?, &self.prompt)?;
+        let prompt = ask(&files, &tokenizer::load(&files)?, &self.question)?;
         Ok(writeln!(stdout(), "{}", serde_json::to_string(&prompt)?)?)
     }
 }
@@ -34,19 +43,21 @@ pub struct Prompt {
 }
 
 /// A template, and the texts of special tokens by names such as `bos_token`.
-type Template = (String, BTreeMap<String, String>);
+pub type Template = (String, BTreeMap<String, String>);
 
-/// What asks the model to answer `prompt`. For a model with no template that is the prompt itself.
-pub fn ask(files: &ModelFiles, tokenizer: &Tokenizer, prompt: &str) -> Result<Prompt> {
+/// What asks the model to answer. For a model with no template that is the prompt itself.
+pub fn ask(files: &ModelFiles, tokenizer: &Tokenizer, question: &Question) -> Result<Prompt> {
+    let Question { system, prompt } = question;
     let encode = |text: &str, add_special| {
         anyhow::Ok(tokenizer.encode(text, add_special).map_err(Error::msg)?.get_ids().to_vec())
     };
     let template =
         files.gguf().map_or_else(|| of_folder(files), |metadata| Ok(of_gguf(metadata)))?;
     let Some((template, names)) = template else {
+        ensure!(system.is_none(), "the model has no chat template, so it takes no --system");
         return Ok(Prompt { text: prompt.to_owned(), tokens: encode(prompt, true)? });
     };
-    let text = jinja::render(&template, prompt, &names)
+    let text = jinja::render(&template, system.as_deref(), prompt, &names)
         .context("cannot apply the model's chat template")?;
     // transformers leaves special tokens to the template. llama.cpp adds those that it lacks.
     let mut tokens = encode(&text, false)?;
@@ -68,7 +79,7 @@ fn of_gguf(metadata: &Metadata) -> Option<Template> {
     ))
 }
 
-fn of_folder(files: &ModelFiles) -> Result<Option<Template>> {
+pub fn of_folder(files: &ModelFiles) -> Result<Option<Template>> {
     let settings = files.optional_json("tokenizer_config.json")?;
     let template = match (files.optional("chat_template.jinja")?, &settings["chat_template"]) {
         (Some(path), _) => read_text(&path)?.trim_start_matches('\u{feff}').to_owned(),
@@ -84,6 +95,12 @@ fn of_folder(files: &ModelFiles) -> Result<Option<Template>> {
             text.context("the chat_template of tokenizer_config.json has no default")?.to_owned()
         }
     };
+    Ok(Some((template, special_texts(files)?)))
+}
+
+/// The texts of a folder's special tokens, by names such as `bos_token`.
+pub fn special_texts(files: &ModelFiles) -> Result<BTreeMap<String, String>> {
+    let settings = files.optional_json("tokenizer_config.json")?;
     // Older tokenizers name their tokens in a file of its own.
     let older = match settings.get("added_tokens_decoder") {
         None => files.optional_json("special_tokens_map.json")?,
@@ -94,5 +111,5 @@ fn of_folder(files: &ModelFiles) -> Result<Option<Template>> {
     let names = all.filter(|(name, _)| name.ends_with("_token")).filter_map(|(name, token)| {
         Some((name.clone(), token.as_str().or(token["content"].as_str())?.to_owned()))
     });
-    Ok(Some((template, names.collect())))
+    Ok(names.collect())
 }

@@ -24,6 +24,8 @@ pub struct Config {
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
     #[serde(skip)]
+    pub is_qwen2: bool,
+    #[serde(skip)]
     pub rope: Rope,
 }
 
@@ -67,6 +69,7 @@ impl Config {
 
         let mut config = Self::deserialize(&json)?;
         config.rope = Rope::of(&json, config.max_position_embeddings)?;
+        config.is_qwen2 = kind == "qwen2";
         if kind != "llama" {
             (config.attention_bias, config.mlp_bias) = (None, None);
         }

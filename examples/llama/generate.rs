@@ -1,13 +1,14 @@
-//! Streams the most likely continuation.
+//! Streams the model's answer.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
 use crate::answer::Answer;
 use crate::config::Config;
+use crate::sampler::{Sampler, Sampling};
 use crate::stops::Stops;
 use crate::{Options, USUAL_FORMAT, chat, cli, tokenizer};
 
@@ -21,7 +22,10 @@ pub struct Generate {
     /// Writes every step's logits to a file as f32, to compare devices by.
     #[arg(long)]
     logits: Option<PathBuf>,
-    prompt: String,
+    #[command(flatten)]
+    sampling: Sampling,
+    #[command(flatten)]
+    question: chat::Question,
 }
 
 impl Generate {
@@ -29,27 +33,23 @@ impl Generate {
         let files = self.options.files()?;
         let (config, tokenizer) = (Config::read(&files)?, tokenizer::load(&files)?);
         let (prompt, stops) =
-            (chat::ask(&files, &tokenizer, &self.prompt)?.tokens, Stops::read(&files)?);
+            (chat::ask(&files, &tokenizer, &self.question)?.tokens, Stops::read(&files)?);
         config.check_fits("the prompt", prompt.len())?;
+        let mut sampler = Sampler::new(self.sampling, stops.suppressed.clone())?;
         let mut logits_file = self.logits.map(|path| files.output(&path)).transpose()?;
         let model = self.options.load(&files, USUAL_FORMAT)?;
 
         let mut cache = model.empty_cache();
-        let mut most_likely_after = |tokens: &[u32]| {
+        let mut next_after = |tokens: &[u32]| {
             let logits: Vec<f32> =
                 model.next_logits(tokens, &mut cache)?.into_data().iter().collect();
-            ensure!(
-                logits.iter().all(|logit| logit.is_finite()),
-                "the logits hold a NaN or an infinity"
-            );
+            let token = sampler.pick(&logits)?;
             if let Some(file) = &mut logits_file {
                 file.append(bytemuck::cast_slice(&logits))?;
             }
-            let allowed = (0..).zip(logits).filter(|(token, _)| !stops.suppressed.contains(token));
-            let best = allowed.reduce(|best, next| if next.1 > best.1 { next } else { best });
-            best.map(|(token, _)| token).context("every token is suppressed")
+            anyhow::Ok(token)
         };
-        let mut token = most_likely_after(&prompt)?;
+        let mut token = next_after(&prompt)?;
         let most = self.tokens.min(config.max_position_embeddings - prompt.len());
         let (mut answer, mut out, start) =
             (Answer::new(&tokenizer), io::stdout().lock(), Instant::now());
@@ -57,7 +57,7 @@ impl Generate {
         while count < most && !stops.end(&answer.text, token) {
             write!(out, "{}", answer.push(token)?)?;
             out.flush()?;
-            token = most_likely_after(&[token])?;
+            token = next_after(&[token])?;
             count += 1;
         }
         writeln!(out, "{}", answer.finish()?)?;

@@ -10,6 +10,7 @@ use regex::Regex;
 /// The text of a conversation in which the user has said `prompt`, with `tokens` as variables.
 pub fn render(
     template: &str,
+    system: Option<&str>,
     prompt: &str,
     tokens: &BTreeMap<String, String>,
 ) -> anyhow::Result<String> {
@@ -18,8 +19,9 @@ pub fn render(
     let template = marks.replace_all(template, "${1}${2}with${3}").replace("\r\n", "\n");
     let mut jinja = environment()?;
     tokens.iter().for_each(|(name, text)| jinja.add_global(name.clone(), text.clone()));
+    let turns = system.map(|text| ("system", text)).into_iter().chain([("user", prompt)]);
     let variables = context! {
-        messages => vec![context! { role => "user", content => prompt }],
+        messages => Vec::from_iter(turns.map(|(role, content)| context! { role, content })),
         add_generation_prompt => true,
         tools => (),
         documents => (),

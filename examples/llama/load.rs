@@ -3,33 +3,45 @@
 use anyhow::{Result, bail, ensure};
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, FloatDType, Tensor};
-use burn_quant::checkpoint::{Loader, Transform};
+use burn_quant::checkpoint::{Checkpoint, Loader, Plan, Transform};
 use burn_quant::transformer::Pairing;
 use burn_quant::{Mode, Policy};
 
 use crate::config::Config;
 use crate::files::ModelFiles;
 use crate::model::{Llama, Parts};
+use crate::names::{self, HEAD, ROPE_FACTORS, TABLE};
 use crate::progress;
 
-/// GGUF's names, and Hugging Face's for the same, which the model has.
-const GGUF_NAMES: [(&str, &str); 9] = [
-    (r"^token_embd\.", "model.embed_tokens."),
-    (r"^output_norm\.", "model.norm."),
-    (r"^output\.", "lm_head."),
-    (r"^blk\.", "model.layers."),
-    (r"\.attn_norm\.", ".input_layernorm."),
-    (r"\.ffn_norm\.", ".post_attention_layernorm."),
-    (r"\.attn_output\.", ".self_attn.o_proj."),
-    (r"\.attn_([qkv])\.", ".self_attn.${1}_proj."),
-    (r"\.ffn_(gate|up|down)\.", ".mlp.${1}_proj."),
-];
-const HEAD: &str = "lm_head.weight";
-const TABLE: &str = "model.embed_tokens.weight";
-const ROPE_FACTORS: &str = "rope_freqs.weight";
+/// Whether the model's head is its embedding again, which it then need not store.
+pub fn repeats_table(config: &Config, checkpoint: &Checkpoint) -> Result<bool> {
+    Ok(match (config.tie_word_embeddings, checkpoint.tensor(HEAD), checkpoint.tensor(TABLE)) {
+        (Some(false), None, _) => {
+            bail!("the model has no {HEAD}, and its tie_word_embeddings is false")
+        }
+        // A head that differs is used, as in transformers.
+        (Some(true), Some(head), Some(table)) => {
+            head.stored == table.stored && checkpoint.digest(HEAD)? == checkpoint.digest(TABLE)?
+        }
+        _ => false,
+    })
+}
 
-/// Without a policy, the weights are used as stored.
-pub fn load(files: &ModelFiles, policy: Option<Policy>, device: &Device) -> Result<Llama> {
+/// How the file's rows of queries and keys pair up.
+pub fn stored_pairing(files: &ModelFiles) -> Pairing {
+    match files.gguf().and_then(|metadata| metadata.get("general.architecture")?.as_str()) {
+        Some("llama") => Pairing::Neighbours,
+        _ => Pairing::Halves,
+    }
+}
+
+/// An empty model, and how [`load`] would fill it.
+pub fn plan(
+    files: &ModelFiles,
+    policy: Option<Policy>,
+    pairing: Pairing,
+    device: &Device,
+) -> Result<(Llama, Plan)> {
     let (config, checkpoint) = (Config::read(files)?, files.checkpoint()?);
     ensure!(
         config.num_hidden_layers <= checkpoint.tensors().len(),
@@ -42,27 +54,17 @@ pub fn load(files: &ModelFiles, policy: Option<Policy>, device: &Device) -> Resu
         .skip(r"^rope_freqs\.|\.inv_freq$", "it belongs to the rotary encoding")
         .skip(r"\.input_scale$", "it is for activations in four bits")
         .tie(HEAD, TABLE);
-    if let Some(metadata) = files.gguf() {
-        loader = GGUF_NAMES.into_iter().fold(loader, |loader, (from, to)| loader.rename(from, to));
-        if metadata["general.architecture"].as_str() == Some("llama") {
-            let to = Pairing::Halves;
-            loader = loader
-                .transform(r"\.q_proj\.", Transform::Rope { heads: config.num_attention_heads, to })
-                .transform(r"\.k_proj\.", Transform::Rope { heads: config.kv_heads(), to });
-        }
+    if files.gguf().is_some() {
+        loader = names::from_gguf().fold(loader, |loader, (from, to)| loader.rename(from, to));
     }
-    match (config.tie_word_embeddings, checkpoint.tensor(HEAD), checkpoint.tensor(TABLE)) {
-        (Some(false), None, _) => {
-            bail!("the model has no {HEAD}, and its tie_word_embeddings is false")
-        }
-        // A head that differs is used, as in transformers.
-        (Some(true), Some(head), Some(table))
-            if head.stored == table.stored
-                && checkpoint.digest(HEAD)? == checkpoint.digest(TABLE)? =>
-        {
-            loader = loader.skip(r"^lm_head\.weight$", "the head is the embedding");
-        }
-        _ => {}
+    if pairing != stored_pairing(files) {
+        let rope = |heads| Transform::Rope { heads, to: pairing };
+        loader = loader
+            .transform(r"\.q_proj\.", rope(config.num_attention_heads))
+            .transform(r"\.k_proj\.", rope(config.kv_heads()));
+    }
+    if repeats_table(&config, checkpoint)? {
+        loader = loader.skip(r"^lm_head\.weight$", "the head is the embedding");
     }
     loader = match policy {
         Some(policy) if policy.mode == Mode::None && policy.bits.is_none() => {
@@ -90,13 +92,25 @@ pub fn load(files: &ModelFiles, policy: Option<Policy>, device: &Device) -> Resu
             !found
         );
     }
-    let mut model = Llama::new(&config, parts, device);
+    let model = Llama::new(&config, parts, device);
     let plan = loader.plan(checkpoint, &model)?;
     ensure!(
         plan.unused().is_empty(),
         "the model has tensors that this example has no use for, such as {:?}",
         plan.unused()[0]
     );
+    Ok((model, plan))
+}
+
+/// Without a policy, the weights are used as stored. Adapters are for a model that pairs halves.
+pub fn load(
+    files: &ModelFiles,
+    policy: Option<Policy>,
+    pairing: Pairing,
+    device: &Device,
+) -> Result<Llama> {
+    let ((mut model, plan), checkpoint) =
+        (plan(files, policy, pairing, device)?, files.checkpoint()?);
     let bar = progress::bar("loading", plan.total_bytes());
     plan.load_with(checkpoint, &mut model, |step| {
         progress::follow(&bar, step);
@@ -108,7 +122,8 @@ pub fn load(files: &ModelFiles, policy: Option<Policy>, device: &Device) -> Resu
         bail!("tensor {name} holds a NaN or an infinity");
     }
 
-    model.frequencies = config.rope.frequencies(config.head_size() / 2);
+    model.pairing = pairing;
+    model.frequencies = model.config.rope.frequencies(model.config.head_size() / 2);
     if checkpoint.tensor(ROPE_FACTORS).is_some() {
         let factors = checkpoint.read_floats(ROPE_FACTORS)?;
         ensure!(

@@ -2,10 +2,12 @@
 
 mod answer;
 mod bench;
+mod calibrate;
 mod chat;
 #[path = "../common/cli.rs"]
 mod cli;
 mod config;
+mod convert;
 #[path = "../common/device.rs"]
 mod device;
 #[path = "../common/files.rs"]
@@ -19,21 +21,27 @@ mod load;
 #[path = "../common/memory.rs"]
 mod memory;
 mod model;
+mod names;
+#[path = "../common/paths.rs"]
+mod paths;
 mod perplexity;
 #[path = "../common/precision.rs"]
 mod precision;
 #[path = "../common/progress.rs"]
 mod progress;
+mod quantize;
 mod rope;
+mod sampler;
 mod stops;
 mod tokenizer;
+mod vocabulary;
 
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use burn_quant::transformer::KvFormat;
+use burn_quant::transformer::{KvFormat, Pairing};
 use burn_quant::{Adapters, Compute, Format, QuantizeModule};
 use clap::{Args, Parser, ValueEnum};
 
@@ -55,6 +63,8 @@ enum Command {
     Bench(bench::Bench),
     /// Trains LoRA adapters on a text, by default over NF4 weights.
     Finetune(finetune::Finetune),
+    /// Writes a GGUF file that llama.cpp runs.
+    Quantize(quantize::Quantize),
 }
 
 #[derive(Args)]
@@ -97,16 +107,19 @@ impl Options {
     fn files(&self) -> Result<ModelFiles> {
         self.precision.policy()?;
         self.device.open()?;
-        let threads = self.threads.map_or(0, NonZero::get);
-        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
+        use_threads(self.threads)?;
         ModelFiles::find(&self.model)
     }
 
     /// Unless the options say otherwise, float safetensors get the `usual` format.
     fn load(&self, files: &ModelFiles, usual: Format) -> Result<Llama> {
         let usual = (!files.is_used_as_stored()?).then(|| with_eight_bit_tables(usual.into()));
-        let mut model =
-            load::load(files, self.precision.policy()?.or(usual), &self.device.open()?)?;
+        let mut model = load::load(
+            files,
+            self.precision.policy()?.or(usual),
+            Pairing::Halves,
+            &self.device.open()?,
+        )?;
         if let Some(folder) = &self.adapter {
             model.load_adapters(folder)?;
         }
@@ -121,6 +134,12 @@ impl Options {
     }
 }
 
+fn use_threads(threads: Option<NonZero<usize>>) -> Result<()> {
+    Ok(rayon::ThreadPoolBuilder::new()
+        .num_threads(threads.map_or(0, NonZero::get))
+        .build_global()?)
+}
+
 fn main() -> ExitCode {
     cli::run(|command| match command {
         Command::Generate(command) => command.run(),
@@ -128,5 +147,6 @@ fn main() -> ExitCode {
         Command::Perplexity(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Finetune(command) => command.run(),
+        Command::Quantize(command) => command.run(),
     })
 }

@@ -25,6 +25,8 @@ pub struct Llama {
     #[module(skip)]
     pub frequencies: Vec<f32>,
     #[module(skip)]
+    pub pairing: Pairing,
+    #[module(skip)]
     pub cache_format: KvFormat,
 }
 
@@ -106,6 +108,7 @@ impl Llama {
             lm_head: linear(hidden, vocab_size, false),
             config: config.clone(),
             frequencies: Vec::new(),
+            pairing: Pairing::Halves,
             cache_format: KvFormat::default(),
         }
     }
@@ -128,16 +131,30 @@ impl Llama {
 
     /// The last block's output for each token: `[tokens, hidden_size]`.
     pub fn hidden(&self, tokens: &[u32], cache: &mut Cache) -> Result<Tensor<2>> {
+        self.hidden_of_batch(tokens, 1, cache)
+    }
+
+    /// As [`Llama::hidden`] for several texts of one length, whose tokens come one text after another.
+    pub fn hidden_of_batch(
+        &self,
+        tokens: &[u32],
+        texts: usize,
+        cache: &mut Cache,
+    ) -> Result<Tensor<2>> {
         let (first, device) =
             (cache.first().map_or(0, KvCache::len), self.model.norm.gamma.device());
         let ids = Tensor::from_data(TensorData::new(tokens.to_vec(), [1, tokens.len()]), &device);
         let mut x = self.model.embed_tokens.try_forward(ids)?.squeeze_dim(0);
-        let rotation =
-            Rotation::new(&self.frequencies, first..first + tokens.len(), Pairing::Halves, &device);
+        let rotation = Rotation::new(
+            &self.frequencies,
+            first..first + tokens.len() / texts,
+            self.pairing,
+            &device,
+        );
         for (block, cache) in self.model.layers.iter().zip(cache) {
             x = block.self_attn.forward(
                 rms_norm(&block.input_layernorm, x.clone())?,
-                self.config.head_size(),
+                [texts, self.config.head_size()],
                 &rotation,
                 cache,
             )? + x;
@@ -162,16 +179,17 @@ impl Attention {
     fn forward(
         &self,
         x: Tensor<2>,
-        head_size: usize,
+        [texts, head_size]: [usize; 2],
         rotation: &Rotation,
         cache: &mut KvCache,
     ) -> Result<Tensor<2>> {
-        let tokens = x.dims()[0] as isize;
-        let by_head = |x: Tensor<2>| x.reshape([1, tokens, -1, head_size as isize]).swap_dims(1, 2);
+        let [rows, texts, head_size] = [x.dims()[0], texts, head_size].map(|len| len as isize);
+        let by_head =
+            |x: Tensor<2>| x.reshape([texts, rows / texts, -1, head_size]).swap_dims(1, 2);
         let [query, key, value] =
             project([&self.q_proj, &self.k_proj, &self.v_proj], x)?.map(by_head);
         let mixed = cache.attend(rotation.apply(query)?, rotation.apply(key)?, value)?;
-        Ok(self.o_proj.forward(mixed.swap_dims(1, 2).reshape([tokens, -1])))
+        Ok(self.o_proj.forward(mixed.swap_dims(1, 2).reshape([rows, -1])))
     }
 }
 

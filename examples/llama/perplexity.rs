@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Error, Result, ensure};
 use burn::tensor::activation::log_softmax;
 use burn_quant::Policy;
+use burn_quant::transformer::Pairing;
 
 use crate::files::{ModelFiles, read_text};
 use crate::model::{Llama, total_loss};
@@ -86,7 +87,12 @@ impl Perplexity {
         let model = self.options.load(&files, USUAL_FORMAT)?;
         model.config.check_fits("a window", WINDOW)?;
         let float = |files: &ModelFiles| {
-            load::load(files, Some(Policy::default()), &self.options.device.open()?)
+            load::load(
+                files,
+                Some(Policy::default()),
+                Pairing::Halves,
+                &self.options.device.open()?,
+            )
         };
         let reference = match &self.reference {
             Some(name) => Some(float(&ModelFiles::find(name)?)?),

@@ -3,6 +3,7 @@
 use std::f32::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
+use burn_quant::checkpoint;
 use serde_json::Value;
 
 #[derive(Clone, Debug, Default)]
@@ -80,6 +81,28 @@ impl Rope {
             other => bail!("it asks for {other} RoPE scaling, which this example lacks"),
         };
         Ok(Self { theta: positive("rope_theta", &[own, config])?.unwrap_or(10_000.0), scaling })
+    }
+
+    /// What a GGUF file says of it, by keys below the architecture's name.
+    pub fn metadata(&self) -> Vec<(&'static str, checkpoint::Value)> {
+        let mut keys = vec![("rope.freq_base", checkpoint::Value::F32(self.theta))];
+        if let Scaling::Linear { factor } = self.scaling {
+            keys.push(("rope.scaling.type", checkpoint::Value::String("linear".to_owned())));
+            keys.push(("rope.scaling.factor", checkpoint::Value::F32(factor)));
+        }
+        keys
+    }
+
+    /// What each pair's frequency is divided by, for a scaling that GGUF holds as a tensor.
+    pub fn divisors(&self, pairs: usize) -> Option<Vec<f32>> {
+        matches!(self.scaling, Scaling::Llama3 { .. }).then(|| {
+            let plain = Self { scaling: Scaling::None, ..*self }.frequencies(pairs);
+            plain
+                .iter()
+                .zip(self.frequencies(pairs))
+                .map(|(plain, scaled)| plain / scaled)
+                .collect()
+        })
     }
 
     /// The angle by which each pair of a head turns from one position to the next.

@@ -18,7 +18,7 @@ const ENDS: &str = "<|eot_id|> <|eot|> <|eom_id|> <|im_end|> <|ifm|im_end|> <|en
 
 #[derive(Default)]
 pub struct Stops {
-    tokens: BTreeSet<u32>,
+    pub tokens: BTreeSet<u32>,
     texts: Vec<String>,
     /// Tokens that are never chosen.
     pub suppressed: BTreeSet<u32>,

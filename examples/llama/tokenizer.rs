@@ -6,6 +6,7 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use burn_quant::checkpoint::{Array, Metadata, Value};
 use serde_json::{from_value, json};
 use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::processors::template::TemplateProcessing;
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
@@ -13,9 +14,9 @@ use crate::files::ModelFiles;
 use crate::stops::ends_by_name;
 
 /// GGUF's types of token that text is never split within.
-const UNKNOWN: i32 = 2;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
+pub const UNKNOWN: i32 = 2;
+pub const CONTROL: i32 = 3;
+pub const USER_DEFINED: i32 = 4;
 
 pub fn load(files: &ModelFiles) -> Result<Tokenizer> {
     if let Some(metadata) = files.gguf() {
@@ -78,7 +79,7 @@ pub fn added_around(metadata: &Metadata) -> [Option<u32>; 2] {
     )
 }
 
-fn from_gguf(metadata: &Metadata) -> Result<Tokenizer> {
+pub fn from_gguf(metadata: &Metadata) -> Result<Tokenizer> {
     let tokens = strings(metadata, "tokens")?;
     let vocabulary: Vocab = tokens.iter().cloned().zip(0..).collect();
     let mut tokenizer = match setting(metadata, "model").and_then(Value::as_str) {
@@ -123,14 +124,8 @@ fn whole_tokens(metadata: &Metadata, tokens: &[String]) -> Result<Vec<AddedToken
     Ok((0..).zip(tokens).filter_map(whole).collect())
 }
 
-fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Result<Tokenizer> {
-    let scheme =
-        setting(metadata, "metaspace.prepend_scheme").and_then(Value::as_str).unwrap_or("never");
-    ensure!(
-        scheme == "never",
-        "its metaspace.prepend_scheme is {scheme:?}, which this example lacks"
-    );
-    let splitting = splitting(metadata);
+/// What cuts text into words in the way of this name.
+pub fn splitter(splitting: &str) -> Result<PreTokenizerWrapper> {
     let split = |regex: &str| json!({ "type": "Split", "pattern": { "Regex": regex }, "behavior": "Isolated", "invert": false });
     let bytes = |use_regex| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": use_regex });
     let words = |digits: &str| {
@@ -154,6 +149,17 @@ fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Result<Tokenizer> {
         "qwen2" => vec![words(""), bytes(false)],
         other => bail!("it splits text as {other:?} does, which this example lacks"),
     };
+    Ok(from_value(json!({ "type": "Sequence", "pretokenizers": steps }))?)
+}
+
+fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Result<Tokenizer> {
+    let scheme =
+        setting(metadata, "metaspace.prepend_scheme").and_then(Value::as_str).unwrap_or("never");
+    ensure!(
+        scheme == "never",
+        "its metaspace.prepend_scheme is {scheme:?}, which this example lacks"
+    );
+    let splitting = splitting(metadata);
     let pair = |merge: &String| {
         merge
             .split_once(' ')
@@ -164,10 +170,8 @@ fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Result<Tokenizer> {
     let model =
         BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(splitting == "llama-bpe");
     let mut tokenizer = Tokenizer::new(model.build().map_err(Error::msg)?);
-    tokenizer.with_pre_tokenizer(Some(from_value::<PreTokenizerWrapper>(
-        json!({ "type": "Sequence", "pretokenizers": steps }),
-    )?));
-    tokenizer.with_decoder(Some(from_value::<DecoderWrapper>(bytes(true))?));
+    tokenizer.with_pre_tokenizer(Some(splitter(splitting)?));
+    tokenizer.with_decoder(Some(ByteLevel::default()));
     Ok(tokenizer)
 }
 

@@ -25,13 +25,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-// `load` uses `plan`, and both use `file`.
+// `load` uses `plan`, `statistics` uses `load`, and all use `file`.
 mod file;
 mod load;
 mod plan;
+mod statistics;
 
+pub use crate::policy::Progress;
 pub use file::{Array, Checkpoint, Entry, Metadata, OutputFile, Stored, Value, Writer};
-pub use load::{Loaded, Progress, Receipt};
+pub use load::{Loaded, Receipt};
 pub use plan::{Along, LeftOut, Limits, Loader, Output, Plan, Source, Transform};
 
 pub(crate) use plan::host_available;

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::family::{CpuFamily, Row};
+use super::family::{CpuFamily, Rounder, Row, Subject};
 use super::isa::AnyIsa;
 use crate::Result;
 use crate::format::{Layout, with_family};
@@ -17,6 +17,15 @@ pub fn encode(
     buffer: &mut [u8],
 ) -> Result<()> {
     with_family!(Layout: layout, layout => layout.encode(isa, &values, buffer))
+}
+
+/// As [`encode`] one column at a time, for a format that is not plain floats.
+pub fn rounder<'a>(
+    isa: AnyIsa,
+    layout: &'a Layout,
+    subject: Subject<'_>,
+) -> Result<Box<dyn Rounder + 'a>> {
+    with_family!(Layout: layout, layout => layout.rounder(isa, subject))
 }
 
 /// Moves a file's bytes into a buffer of zeros, unless they would decode to NaN or an infinity.

@@ -44,6 +44,23 @@ impl Windows {
         let plane = image.iter().product();
         Self { starts: places(counts, stride), taps: places(kernel, dilation), plane }
     }
+
+    /// Where the values of a window over several channels lie beyond its start.
+    fn taps_over(&self, channels: usize) -> Vec<usize> {
+        let channel = |index| self.taps.iter().map(move |tap| index * self.plane + tap);
+        (0..channels).flat_map(channel).collect()
+    }
+
+    /// Every window of images with so many channels, each as a row.
+    pub fn rows(&self, images: &[f32], channels: usize) -> Vec<f32> {
+        let (taps, mut rows) = (self.taps_over(channels), Vec::new());
+        for image in images.chunks(channels * self.plane) {
+            for start in &self.starts {
+                rows.extend(taps.iter().map(|tap| image[start + tap]));
+            }
+        }
+        rows
+    }
 }
 
 /// A product: the index of a group of channels, and its input rows. The rows that it gives may
@@ -58,9 +75,7 @@ pub fn convolve(
     multiply: Multiply<'_>,
     out: &mut [f32],
 ) {
-    let channel = |index| windows.taps.iter().map(move |tap| index * windows.plane + tap);
-    let taps: Vec<_> = (0..inputs).flat_map(channel).collect();
-    let positions = windows.starts.len();
+    let (taps, positions) = (windows.taps_over(inputs), windows.starts.len());
     let run = positions.div_ceil(positions.div_ceil(RUN)).next_multiple_of(8);
     let runs = out.len() / (outputs * positions) * positions.div_ceil(run);
     // With few runs the threads do better to share each product.

@@ -24,6 +24,9 @@ pub fn linear(
         with_isa!(isa, isa => with_source(layout, bytes, &mut |source, lines_are_cols| {
             match lines_are_cols != product.sums_rows {
                 true => float::sum_lines(isa, source, input, &mut out),
+                false if product.sums_rows && source.runs_down() && rows >= float::MANY_ROWS => {
+                    float::sum_lines(isa, &float::Turned(source), input, &mut out);
+                }
                 false => float::sum_lanes(isa, source, input, &mut out),
             }
         }));

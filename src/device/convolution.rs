@@ -4,6 +4,7 @@ use core::array::from_fn;
 
 use burn::backend::ops::{ConvOptions, ConvTransposeOptions, FloatTensorOps, ModuleOps};
 use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, Slice, TensorMetadata};
+use burn::tensor::Tensor;
 use burn_std::PadMode;
 
 use super::View;
@@ -107,7 +108,7 @@ fn forward<const N: usize>(
     let multiplier = || cpu::multiplier(isa, weight.buffer.layout(), bytes, product, usize::MAX);
     // Only the integer kernel can take a group's filters alone.
     let in_integers = multiplier().is_some();
-    if weight.transposed || groups > 1 && !in_integers {
+    if weight.transposed {
         return None;
     }
     let image: [_; N] = from_fn(|axis| padding[axis].0 + shape[2 + axis] + padding[axis].1);
@@ -117,9 +118,15 @@ fn forward<const N: usize>(
     let counts: Vec<_> = (0..N).map(count).collect::<Option<_>>()?;
     let positions = shape[0] * counts.iter().product::<usize>();
     let in_place = kernel.iter().all(|&len| len == 1);
-    if !(Work { positions, matrix: [outputs, window], in_integers, in_place })
-        .is_faster_packed(weight)
-    {
+    let windows = || Windows::new(&image, &counts, &stride, kernel, &dilation);
+    let padded = || tuned::contiguous(padded(input.clone(), padding));
+    if let Some(watcher) = &weight.watcher {
+        let rows = windows().rows(&as_f32(flex(&padded())?), weight.shape[1]);
+        let shape = Shape::new([groups * positions, window]);
+        watcher.note_inputs(Tensor::from_dispatch(tuned::from_values(rows, shape)));
+    }
+    let work = Work { positions, matrix: [outputs, window], in_integers, in_place };
+    if groups > 1 && !in_integers || !work.is_faster_packed(weight) {
         return None;
     }
 
@@ -132,9 +139,8 @@ fn forward<const N: usize>(
         let weight = Box::new(Outputs(all, first - first % Outputs::ALIGN..end));
         cpu::products(isa, &[Projection { weight, gate: None }], rows).remove(0)
     };
-    let padded = tuned::contiguous(padded(input.clone(), padding));
+    let (padded, windows) = (padded(), windows());
     let (values, channels) = (as_f32(flex(&padded)?), [groups, weight.shape[1], outputs]);
-    let windows = Windows::new(&image, &counts, &stride, kernel, &dilation);
     let shape = [&[shape[0], filters], &counts[..]].concat();
     Some(filled(shape.into(), FloatDType::F32, |out| {
         convolve(&values, channels, &windows, &multiply, out)
@@ -163,6 +169,10 @@ fn transposed<const N: usize>(
             + 1
             + padding_out[axis]
     });
+    if let Some(watcher) = weight.watcher.as_ref().filter(|_| weight.transposed) {
+        let channels_last = Dispatch::float_swap_dims(input.clone(), 1, N + 1);
+        watcher.note_inputs(Tensor::from_dispatch(tuned::as_rows(channels_last)));
+    }
     let product = Product { sums_rows: !weight.transposed, compute: weight.compute };
     let positions = shape.num_elements() / shape[1];
     let in_integers =

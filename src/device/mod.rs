@@ -14,6 +14,7 @@ mod ops;
 mod shield;
 mod tuned;
 mod view;
+mod watch;
 
 use std::sync::{PoisonError, RwLock};
 
@@ -25,6 +26,7 @@ use crate::{Error, Result};
 
 pub(crate) use handover::{from_host, from_member, from_view, on_host, to_member, to_view};
 pub(crate) use view::View;
+pub(crate) use watch::{Sight, Watcher};
 
 struct Known {
     group: GroupDevice,

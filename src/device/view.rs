@@ -7,7 +7,7 @@ use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, TensorMetadata}
 use burn::tensor::{Device, Int, Tensor};
 
 use super::shield::{is_exposed, may_be_large, member, shielded, shielded_if};
-use super::tuned;
+use super::{Watcher, tuned};
 use crate::PackedTensor;
 use crate::error::or_panic;
 use crate::format::{Buffer, Compute, Layout, Product};
@@ -29,6 +29,8 @@ pub struct View {
     pub dtype: FloatDType,
     /// For the product that sums along the matrix's rows. The other one is exact.
     pub compute: Compute,
+    /// Hears of the inputs of that product.
+    pub watcher: Option<Watcher>,
     /// Two factors, whose product is added to the matrix.
     pub(super) update: Option<[DispatchTensor; 2]>,
     /// The values of a small convolution's weight, which runs faster in float.
@@ -43,7 +45,17 @@ impl View {
     /// The matrix as it is.
     pub fn new(buffer: Buffer<DispatchTensor>, dtype: FloatDType, compute: Compute) -> Self {
         let (shape, decoded) = (buffer.layout().dims().into(), OnceLock::new());
-        Self { buffer, scale: 1.0, transposed: false, shape, dtype, compute, update: None, decoded }
+        Self {
+            buffer,
+            scale: 1.0,
+            transposed: false,
+            shape,
+            dtype,
+            compute,
+            watcher: None,
+            update: None,
+            decoded,
+        }
     }
 
     /// Burn's own quantized tensors keep their activations in float.
@@ -176,6 +188,9 @@ impl View {
     /// `input · matrix`, or with `turned` the same with the matrix's transpose.
     pub(super) fn product(&self, turned: bool, input: DispatchTensor) -> DispatchTensor {
         let sums_rows = self.transposed == turned;
+        if let Some(watcher) = self.watcher.as_ref().filter(|_| !sums_rows) {
+            watcher.note_inputs(Tensor::from_dispatch(tuned::as_rows(input.clone())));
+        }
         let product =
             Product { sums_rows, compute: if sums_rows { Compute::Exact } else { self.compute } };
         let rounded = match product.compute {

@@ -75,10 +75,13 @@ impl QEmbedding {
     pub fn try_forward(&self, indices: Tensor<2, Int>) -> crate::Result<Tensor<3>> {
         let ([batch, length], [rows, d_model]) = (indices.dims(), self.weight.dims());
         let flat = with_dims(indices.clone(), [batch * length]);
-        match self.packed() {
-            Some(table) => Ok(with_dims(table.select_rows(flat)?, [batch, length, d_model])),
-            None => check_indices(&flat, rows).map(|()| embedding(self.weight.to_float(), indices)),
-        }
+        let output = match self.packed() {
+            Some(table) => with_dims(table.select_rows(flat.clone())?, [batch, length, d_model]),
+            None => {
+                check_indices(&flat, rows).map(|()| embedding(self.weight.to_float(), indices))?
+            }
+        };
+        Ok(self.weight.watch_lookup(flat, output))
     }
 
     /// The tied output head: turns `[.., d_model]` into `[.., n_embedding]` scores.

@@ -10,6 +10,7 @@ mod role;
 mod stock;
 mod stored;
 pub(crate) mod walk;
+mod watched;
 mod weight;
 mod with_stock;
 

@@ -113,6 +113,7 @@ impl Weight {
             compute,
             full_precision: false,
             adapter: None,
+            watcher: None,
             stock,
             awaited: None,
         })
@@ -137,6 +138,9 @@ impl Weight {
                 values.reshape(dims).detach().set_require_grad(old.is_require_grad())
             };
             param = mappers::initialized(param).map(replace);
+        }
+        if let Some(packed) = self.packed().filter(|_| self.watcher.is_some()) {
+            param = self.watched_param(param, packed);
         }
         self.stock = Some(Stock { changed: false, compute: self.compute, ..stock });
         if new_compute { mappers::with_noted_compute(param, self.compute) } else { param }

@@ -5,7 +5,7 @@ use burn::tensor::{DType, Device, Tensor};
 
 use super::stock::{Obstacle, Stock};
 use super::{Adapter, Header, Role, burn_lora, stored, walk};
-use crate::device::group_of;
+use crate::device::{Watcher, group_of};
 use crate::tensor::{check_last_axis, float_linear};
 use crate::{Compute, Format, QTensor, Result};
 
@@ -26,6 +26,8 @@ pub struct Weight {
     /// Whether the model asks policies to leave it float.
     pub full_precision: bool,
     pub adapter: Option<Adapter>,
+    /// Only in the copy of a module that a calibration runs.
+    pub watcher: Option<Watcher>,
     /// For a parameter of one of Burn's own layers, or of none.
     pub(super) stock: Option<Stock>,
     /// What a load that is under way will put in its place.
@@ -41,6 +43,7 @@ impl Weight {
             compute,
             full_precision: false,
             adapter: None,
+            watcher: None,
             stock: None,
             awaited: None,
         }
@@ -259,6 +262,13 @@ impl Weight {
 
     /// Turns `[.., inputs]` into `[.., outputs]`, in the input's float type.
     pub fn linear<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
+        match self.watcher {
+            None => self.product(input),
+            Some(_) => Ok(self.watch_product(input.clone(), self.product(input)?)),
+        }
+    }
+
+    fn product<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
         if let Some(packed) = self.packed() {
             return packed.linear(input, self.compute);
         }

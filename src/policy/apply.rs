@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
-use super::{AnyModule, Destination, Kept, Layer, Policy, Report, sample_rows};
+use super::{AnyModule, Destination, Kept, Layer, Policy, Progress, Report};
+use crate::calibration::{Errors, Guide, LayerStatistics};
 use crate::nn::walk::{Weights, join};
-use crate::nn::{Obstacle, Weight};
-use crate::{Error, QTensor, Result};
+use crate::nn::{Obstacle, Role, Weight};
+use crate::{Error, Format, QTensor, Result};
 
 /// The values that are decoded at once to measure an error.
 const MEASURED: usize = 1 << 20;
@@ -19,9 +20,23 @@ impl Policy {
     /// # Errors
     ///
     /// If the module has no such layer, a pattern matches none, a mode is denied or fails its trial
-    /// on the device, the budget is too small, or a weight is not finite. The module is then unchanged.
+    /// on the device, the budget is too small, a weight is not finite, or the statistics are of
+    /// another model. The module is then unchanged.
     pub fn apply(&self, module: &mut impl Module) -> Result<Report> {
         self.apply_all(&mut [("", module)])
+    }
+
+    /// As [`Policy::apply`], telling `progress` of each layer before it is encoded.
+    ///
+    /// # Errors
+    ///
+    /// As [`Policy::apply`].
+    pub fn apply_with(
+        &self,
+        module: &mut impl Module,
+        mut progress: impl FnMut(Progress<'_>),
+    ) -> Result<Report> {
+        self.run(&mut [("", module)], &mut progress)
     }
 
     /// As [`Policy::apply`] for several modules, whose names start their layers' paths.
@@ -30,6 +45,14 @@ impl Policy {
     ///
     /// As [`Policy::apply`]. All of the modules are then unchanged.
     pub fn apply_all(&self, modules: &mut [(&str, &mut dyn AnyModule)]) -> Result<Report> {
+        self.run(modules, &mut |_| {})
+    }
+
+    fn run(
+        &self,
+        modules: &mut [(&str, &mut dyn AnyModule)],
+        progress: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<Report> {
         let mut weights = Vec::new();
         for (name, module) in &*modules {
             let own = module.weights();
@@ -39,17 +62,17 @@ impl Policy {
             weights.extend(own.into_iter().map(|(path, weight)| (join(name, &path), weight)));
         }
         let (mut report, mut encoded) = (self.plan(&weights)?, HashMap::<_, QTensor>::new());
+        let (mut done, total) = (0, report.bytes_after() as u64);
         for ((path, weight), layer) in weights.iter_mut().zip(&mut report.layers) {
+            progress(Progress { name: path, bytes: layer.bytes_after, done, total });
+            done += layer.bytes_after as u64;
             weight.compute = layer.compute.unwrap_or(weight.compute);
             if let (None, Some(format)) = (&layer.kept, layer.format)
                 && weight.format() != Some(format)
             {
-                let values = weight.to_float().detach();
-                let packed = weight
-                    .role
-                    .quantize(values.clone(), format)
-                    .map_err(|error| error.in_layer(path))?;
-                layer.error = Some(relative_error(&values, &packed));
+                let (packed, errors) =
+                    self.encode(path, weight, format).map_err(|error| error.in_layer(path))?;
+                layer.set_errors(Some(errors));
                 // A tied head is its table's parameter again, and comes to the same codes.
                 let twin = encoded.remove(&weight.id()).filter(|twin| twin.is_same_as(&packed));
                 weight.set_packed(
@@ -60,6 +83,11 @@ impl Policy {
         let mut weights = weights.into_iter().map(|(_, weight)| weight);
         modules.iter_mut().for_each(|(_, module)| module.set_weights(&mut weights));
         Ok(report)
+    }
+
+    fn encode(&self, path: &str, weight: &Weight, format: Format) -> Result<(QTensor, Errors)> {
+        let statistics = self.statistics_for(path, format).map(|statistics| &**statistics);
+        quantize(weight.to_float().detach(), format, weight.role, statistics)
     }
 
     /// What [`Policy::apply`] would do, without doing it.
@@ -76,17 +104,32 @@ impl Policy {
             return Err(Error::NoLayers);
         }
         let layers: Vec<_> = weights.iter().map(|(path, weight)| Layer::of(path, weight)).collect();
-        let sample = |index: usize| {
+        let sample = |index: usize, rows: &[usize]| {
             let weight = &weights[index].1;
-            let rows = indices(sample_rows(weight.dims()[0]), &weight.device());
+            let rows = indices(rows.iter().copied(), &weight.device());
             let rows = match weight.packed() {
                 Some(packed) => packed.select_rows(rows)?,
                 None => weight.to_float().select(0, rows),
             };
             Ok(rows.without_autodiff().to_device(&Device::flex()))
         };
-        Ok(Report::of(self.choose(&layers, Destination::Memory, [0, 0], &sample)?))
+        self.choose(&layers, Destination::Memory, [0, 0], &sample)
     }
+}
+
+/// Packs values that have a row for each output, and measures what that loses.
+pub fn quantize(
+    values: Tensor<2>,
+    format: Format,
+    role: Role,
+    statistics: Option<&LayerStatistics>,
+) -> Result<(QTensor, Errors)> {
+    if let Some(statistics) = statistics {
+        return Guide::new(statistics)?.quantize(values, format, role);
+    }
+    let packed = role.quantize(values.clone(), format)?;
+    let errors = Errors::of_weights(relative_error(&values, &packed));
+    Ok((packed, errors))
 }
 
 fn has_layers(weights: &[(String, Weight)]) -> bool {

@@ -1,13 +1,14 @@
 //! Spends a number of bits where they remove most error.
 //!
-//! A layer's harm is taken as its relative squared error times its number of weights. No text is
-//! needed for that, and nothing of a model but its weights.
+//! A layer's harm is a relative squared error times what such an error does. Without statistics
+//! these are the error of its weights and their number. With statistics the error is that of its
+//! outputs, and with gradients its effect is measured too.
 
 use std::collections::BinaryHeap;
 
-use burn::tensor::Tensor;
-
-use super::{Choice, Destination, Layer, relative_error};
+use super::choose::Sample;
+use super::{Choice, Destination, Layer, Policy, relative_error};
+use crate::calibration::{Guide, Trial};
 use crate::{Error, Format, QTensor, Result};
 
 const CANDIDATES: [Format; 11] = [
@@ -25,12 +26,6 @@ const CANDIDATES: [Format; 11] = [
 ];
 const SAMPLE_ROWS: usize = 64;
 
-/// The rows on which a layer's error is measured, spread over all of them.
-pub fn sample_rows(rows: usize) -> impl Iterator<Item = usize> {
-    let count = rows.min(SAMPLE_ROWS);
-    (0..count).map(move |index| index * rows / count)
-}
-
 #[derive(Clone, Copy)]
 struct Offer {
     format: Format,
@@ -38,90 +33,123 @@ struct Offer {
     harm: f64,
 }
 
-/// A format for each of the `open` layers that can have one.
-#[allow(clippy::too_many_arguments)]
-pub fn spend(
-    bits: f64,
-    layers: &[Layer],
-    open: &[usize],
-    choices: &[Choice],
-    [other_weights, other_bytes]: [usize; 2],
-    destination: Destination,
-    allowed: &dyn Fn(Format) -> bool,
-    sample: &dyn Fn(usize) -> Result<Tensor<2>>,
-) -> Result<Vec<(usize, Format)>> {
-    if !(bits.is_finite() && bits > 0.0) {
-        return Err(Error::Policy(format!("a budget of {bits} bits is not a positive number")));
-    }
-    if destination == Destination::Safetensors {
-        return Err(Error::Policy(
-            "a budget picks among GGUF's formats, which a safetensors file cannot hold".to_owned(),
-        ));
-    }
-    let weights = other_weights + choices.iter().map(|choice| choice.weights).sum::<usize>();
-    let mut spent = other_bytes + choices.iter().map(|choice| choice.bytes_after).sum::<usize>();
-
-    // Each layer's offers, and the one that it has taken. They start at their smallest.
-    let mut markets = Vec::new();
-    for &index in open {
-        let layer = &layers[index];
-        let formats = CANDIDATES
-            .into_iter()
-            .filter(|&format| allowed(format) && destination.fits(layer, format));
-        let offers = sample(index)
-            .and_then(|rows| offers(layer, formats, destination, rows))
-            .map_err(|error| error.in_layer(&layer.path))?;
-        if let Some(&smallest) =
-            offers.iter().min_by(|a, b| a.bytes.cmp(&b.bytes).then(a.harm.total_cmp(&b.harm)))
-        {
-            spent = spent - choices[index].bytes_after + smallest.bytes;
-            markets.push((index, offers, smallest));
+impl Policy {
+    fn trial(
+        &self,
+        index: usize,
+        layer: &Layer,
+        formats: &[Format],
+        sample: Sample<'_>,
+    ) -> Result<Trial> {
+        let rows = layer.dims[0];
+        if let Some(statistics) = self.statistics.as_ref().and_then(|all| all.get(&layer.path)) {
+            return Guide::new(statistics)?.trial(formats, rows, |picked| sample(index, picked));
         }
+        let count = rows.min(SAMPLE_ROWS);
+        let rows = sample(index, &Vec::from_iter((0..count).map(|turn| turn * rows / count)))?;
+        let error = |&format| Ok(relative_error(&rows, &QTensor::quantize(rows.clone(), format)?));
+        Ok(Trial { errors: formats.iter().map(error).collect::<Result<_>>()?, effect: None })
     }
-    let Some(mut left) = ((bits * weights as f64 / 8.0) as usize).checked_sub(spent) else {
-        let least = (800.0 * spent as f64 / weights as f64).ceil() / 100.0;
-        return Err(Error::Policy(format!(
-            "a budget of {bits} bits a weight is too small: the least for this model is {least}"
-        )));
-    };
 
-    // The bytes left only shrink, so a market's best upgrade is at most the one that it has queued.
-    let best = |market: usize, (_, offers, taken): &(_, Vec<Offer>, Offer), left: usize| {
-        let better = offers.iter().enumerate().filter(|(_, offer)| {
-            offer.harm < taken.harm && offer.bytes <= left.saturating_add(taken.bytes)
+    /// The formats that each layer can have, by its index.
+    fn offers<'a>(
+        &self,
+        open: impl Iterator<Item = (usize, &'a Layer)>,
+        destination: Destination,
+        sample: Sample<'_>,
+    ) -> Result<Vec<(usize, Vec<Offer>)>> {
+        let tried = open.map(|(index, layer)| {
+            let mut formats = CANDIDATES.to_vec();
+            formats.retain(|&format| {
+                self.check_allowed(format.into()).is_ok() && destination.fits(layer, format)
+            });
+            let trial = self.trial(index, layer, &formats, sample);
+            Ok((index, layer, formats, trial.map_err(|error| error.in_layer(&layer.path))?))
         });
-        let gain = |offer: &Offer| {
-            (taken.harm - offer.harm) / offer.bytes.saturating_sub(taken.bytes).max(1) as f64
-        };
-        // Positive floats are in the order of their bits.
-        better.map(|(index, offer)| (gain(offer).to_bits(), market, index)).max()
-    };
-    let mut queue: BinaryHeap<_> =
-        markets.iter().enumerate().filter_map(|(market, one)| best(market, one, left)).collect();
-    while let Some(upgrade @ (_, market, index)) = queue.pop() {
-        if best(market, &markets[market], left) == Some(upgrade) {
-            let (_, offers, taken) = &mut markets[market];
-            left = left.saturating_add(taken.bytes) - offers[index].bytes;
-            *taken = offers[index];
-        }
-        queue.extend(best(market, &markets[market], left));
-    }
-    Ok(markets.into_iter().map(|(index, _, taken)| (index, taken.format)).collect())
-}
+        let tried: Vec<_> = tried.collect::<Result<_>>()?;
+        // A layer whose effect is unknown is taken for a typical one of its size.
+        let weights = |layer: &Layer| (layer.dims[0] * layer.dims[1]) as f64;
+        let known =
+            tried.iter().filter_map(|(_, layer, _, trial)| Some(trial.effect? / weights(layer)));
+        let mut known: Vec<_> = known.collect();
+        known.sort_by(f64::total_cmp);
+        let typical = known.get(known.len() / 2).copied().unwrap_or(1.0);
 
-fn offers(
-    layer: &Layer,
-    formats: impl Iterator<Item = Format>,
-    destination: Destination,
-    rows: Tensor<2>,
-) -> Result<Vec<Offer>> {
-    let offer = |format| {
-        let error = relative_error(&rows, &QTensor::quantize(rows.clone(), format)?);
-        Ok(Offer {
-            format,
-            bytes: destination.bytes(layer, format)?,
-            harm: (layer.dims[0] * layer.dims[1]) as f64 * error,
-        })
-    };
-    formats.map(offer).collect()
+        let offers = |(index, layer, formats, trial): (_, &Layer, Vec<Format>, Trial)| {
+            let effect = trial.effect.unwrap_or(typical * weights(layer));
+            let offer = |(format, error): (Format, f64)| {
+                Ok(Offer { format, bytes: destination.bytes(layer, format)?, harm: effect * error })
+            };
+            let offers: Result<_> = formats.into_iter().zip(trial.errors).map(offer).collect();
+            Ok((index, offers.map_err(|error| error.in_layer(&layer.path))?))
+        };
+        tried.into_iter().map(offers).collect()
+    }
+
+    /// A format for each of the `open` layers that can have one, by its index.
+    pub(super) fn spend<'a>(
+        &self,
+        bits: f64,
+        open: impl Iterator<Item = (usize, &'a Layer)>,
+        choices: &[Choice],
+        [other_weights, other_bytes]: [usize; 2],
+        destination: Destination,
+        sample: Sample<'_>,
+    ) -> Result<Vec<(usize, Format)>> {
+        if !(bits.is_finite() && bits > 0.0) {
+            return Err(Error::Policy(format!("a budget of {bits} bits is not a positive number")));
+        }
+        if destination == Destination::Safetensors {
+            return Err(Error::Policy(
+                "a budget picks among GGUF's formats, which a safetensors file cannot hold"
+                    .to_owned(),
+            ));
+        }
+        let weights = other_weights + choices.iter().map(|choice| choice.weights).sum::<usize>();
+        let mut spent =
+            other_bytes + choices.iter().map(|choice| choice.bytes_after).sum::<usize>();
+
+        // Each layer's offers, and the one that it has taken. They start at their smallest.
+        let mut markets = Vec::new();
+        for (index, offers) in self.offers(open, destination, sample)? {
+            if let Some(&smallest) =
+                offers.iter().min_by(|a, b| a.bytes.cmp(&b.bytes).then(a.harm.total_cmp(&b.harm)))
+            {
+                spent = spent - choices[index].bytes_after + smallest.bytes;
+                markets.push((index, offers, smallest));
+            }
+        }
+        let Some(mut left) = ((bits * weights as f64 / 8.0) as usize).checked_sub(spent) else {
+            let least = (800.0 * spent as f64 / weights as f64).ceil() / 100.0;
+            return Err(Error::Policy(format!(
+                "a budget of {bits} bits a weight is too small: the least for this model is {least}"
+            )));
+        };
+
+        // The bytes left only shrink, so a market's best upgrade is at most the one that it has queued.
+        let best = |market: usize, (_, offers, taken): &(_, Vec<Offer>, Offer), left: usize| {
+            let better = offers.iter().enumerate().filter(|(_, offer)| {
+                offer.harm < taken.harm && offer.bytes <= left.saturating_add(taken.bytes)
+            });
+            let gain = |offer: &Offer| {
+                (taken.harm - offer.harm) / offer.bytes.saturating_sub(taken.bytes).max(1) as f64
+            };
+            // Positive floats are in the order of their bits.
+            better.map(|(index, offer)| (gain(offer).to_bits(), market, index)).max()
+        };
+        let mut queue: BinaryHeap<_> = markets
+            .iter()
+            .enumerate()
+            .filter_map(|(market, one)| best(market, one, left))
+            .collect();
+        while let Some(upgrade @ (_, market, index)) = queue.pop() {
+            if best(market, &markets[market], left) == Some(upgrade) {
+                let (_, offers, taken) = &mut markets[market];
+                left = left.saturating_add(taken.bytes) - offers[index].bytes;
+                *taken = offers[index];
+            }
+            queue.extend(best(market, &markets[market], left));
+        }
+        Ok(markets.into_iter().map(|(index, _, taken)| (index, taken.format)).collect())
+    }
 }

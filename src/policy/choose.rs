@@ -1,11 +1,12 @@
 //! Decides every layer from its description, whether it is in a module or in a file.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use burn::tensor::{Device, Tensor};
 
 use super::probe::probe;
-use super::{Capabilities, Kept, LayerReport, Mode, Pattern, Policy, Protection, budget};
+use super::{Capabilities, Kept, LayerReport, Mode, Pattern, Policy, Protection, Report};
+use crate::calibration::Guide;
 use crate::nn::Role;
 use crate::{Absmax, Error, Format, Result};
 
@@ -31,6 +32,9 @@ pub struct Layer {
     pub format: Option<Format>,
     pub bytes: usize,
 }
+
+/// Gives some rows of the layer with an index. They come in ascending order, and may repeat.
+pub type Sample<'a> = &'a dyn Fn(usize, &[usize]) -> Result<Tensor<2>>;
 
 /// A report of what is to happen. Unless the layer is `kept`, its format is the one to encode.
 pub type Choice = LayerReport;
@@ -135,19 +139,24 @@ impl Policy {
         })
     }
 
-    /// `sample` gives some rows of a layer, and is only called for a budget. That also covers the
-    /// weights and bytes of what else there is, in `others`.
+    /// `sample` is only called for a budget. That also covers the weights and bytes of what else
+    /// there is, in `others`.
     pub(crate) fn choose(
         &self,
         layers: &[Layer],
         destination: Destination,
         others: [usize; 2],
-        sample: &dyn Fn(usize) -> Result<Tensor<2>>,
-    ) -> Result<Vec<Choice>> {
+        sample: Sample<'_>,
+    ) -> Result<Report> {
         if self.bits.is_some() && self.mode != Mode::None {
             return Err(Error::Policy(
                 "a policy takes a mode or bits, and this one has both".to_owned(),
             ));
+        }
+        if let Some(statistics) = &self.statistics {
+            let dims: HashMap<_, _> =
+                layers.iter().map(|layer| (&*layer.path, layer.dims)).collect();
+            statistics.check_fit(|path| dims.get(path).copied())?;
         }
         let paths = layers.iter().map(|layer| layer.path.as_str());
         let patterns: Vec<_> = self
@@ -198,10 +207,8 @@ impl Policy {
             choices.push(choice);
         }
         if let Some(bits) = self.bits {
-            let allowed = |format: Format| self.check_allowed(format.into()).is_ok();
-            for (index, format) in
-                budget::spend(bits, layers, &open, &choices, others, destination, &allowed, sample)?
-            {
+            let open = open.into_iter().map(|index| (index, &layers[index]));
+            for (index, format) in self.spend(bits, open, &choices, others, destination, sample)? {
                 self.settle(
                     &layers[index],
                     format.into(),
@@ -211,7 +218,30 @@ impl Policy {
                 )?;
             }
         }
-        Ok(choices)
+        Ok(self.with_notes(Report::of(choices)))
+    }
+
+    /// Says where the statistics fall short.
+    fn with_notes(&self, mut report: Report) -> Report {
+        let Some(statistics) = &self.statistics else { return report };
+        let goes_by_effect = self.bits.is_some() && statistics.has_gradients();
+        if self.bits.is_some() && !goes_by_effect {
+            let why = "the statistics have no gradients, so the budget goes by each layer's own output error";
+            report.warnings.push(why.to_owned());
+        }
+        let is_encoded =
+            |layer: &&mut Choice| layer.kept.is_none() && layer.format.is_some_and(Guide::helps);
+        for layer in report.layers.iter_mut().filter(is_encoded) {
+            let why = match statistics.get(&layer.path) {
+                None => "no product of it was seen, so it is encoded without statistics",
+                Some(own) if goes_by_effect && own.outputs.is_none() => {
+                    "no gradient reached it, so the budget goes by its own output error"
+                }
+                Some(_) => continue,
+            };
+            layer.fallbacks.push(why.to_owned());
+        }
+        report
     }
 
     fn settle(
@@ -256,6 +286,7 @@ impl Layer {
             bytes_before: self.bytes,
             bytes_after: self.bytes,
             error: None,
+            output_error: None,
         }
     }
 }

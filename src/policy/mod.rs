@@ -9,18 +9,25 @@ mod mode;
 mod module;
 mod pattern;
 mod probe;
+mod progress;
 mod report;
 mod store;
 
+use std::sync::Arc;
+
 use serde::Deserialize;
+
+use crate::calibration::{Guide, LayerStatistics};
+use crate::{Format, Statistics};
 
 pub use device::{Capabilities, DeviceClass};
 pub use mode::Mode;
 pub use module::{AnyModule, QuantizeModule};
+pub use progress::Progress;
 pub use report::{Kept, LayerReport, Report};
 
-pub(crate) use apply::{ErrorSum, relative_error};
-pub(crate) use budget::sample_rows;
+use apply::relative_error;
+pub(crate) use apply::{ErrorSum, quantize};
 pub(crate) use choose::{Choice, Destination, Layer};
 pub(crate) use pattern::Pattern;
 
@@ -70,6 +77,9 @@ pub struct Policy {
     pub embeddings: Option<Protection>,
     /// What is known of the model's family.
     pub profile: Profile,
+    /// What a calibration learned, which guides the rounding and the budget. No file has this key.
+    #[serde(skip)]
+    pub statistics: Option<Statistics>,
 }
 
 /// A mode for the layers whose path a pattern matches.
@@ -131,5 +141,23 @@ impl Policy {
     pub fn with_rule(mut self, pattern: impl Into<String>, mode: impl Into<Mode>) -> Self {
         self.rules.push(Rule { pattern: pattern.into(), mode: mode.into() });
         self
+    }
+
+    /// Encodes each layer so that its outputs change least, and lets a budget go by that.
+    ///
+    /// Statistics of another model are refused when the policy is applied. A layer that they lack is
+    /// encoded as without them, and the report says so.
+    #[must_use]
+    pub fn with_statistics(self, statistics: Statistics) -> Self {
+        Self { statistics: Some(statistics), ..self }
+    }
+
+    /// The statistics under which a layer is to be encoded in `format`.
+    pub(crate) fn statistics_for(
+        &self,
+        path: &str,
+        format: Format,
+    ) -> Option<&Arc<LayerStatistics>> {
+        self.statistics.as_ref()?.get(path).filter(|_| Guide::helps(format))
     }
 }

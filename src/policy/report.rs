@@ -2,6 +2,7 @@ use core::fmt;
 
 use serde::Serialize;
 
+use crate::calibration::Errors;
 use crate::{Compute, Format};
 
 /// What a policy did, or would do. It prints as a table.
@@ -10,7 +11,8 @@ use crate::{Compute, Format};
 pub struct Report {
     /// The layers, in the module's or the file's order.
     pub layers: Vec<LayerReport>,
-    /// Why the program that a written file is meant for cannot open it.
+    /// What the layers do not show: that a budget had no gradients to go by, or why the program that
+    /// a written file is meant for cannot open it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
 }
@@ -38,6 +40,17 @@ pub struct LayerReport {
     /// The squared error over the weights' own square. A dry run has none, nor has a layer that
     /// was not encoded.
     pub error: Option<f64>,
+    /// The same for its outputs on the calibration's inputs, if it was encoded under statistics.
+    /// With gradients, each input and output counts by its effect on the model's output.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_error: Option<f64>,
+}
+
+impl LayerReport {
+    pub(crate) fn set_errors(&mut self, errors: Option<Errors>) {
+        self.error = errors.map(|errors| errors.weights);
+        self.output_error = errors.and_then(|errors| errors.outputs);
+    }
 }
 
 /// Why a policy left a layer as it was.
@@ -119,6 +132,13 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let calibrated = self.layers.iter().any(|layer| layer.output_error.is_some());
+        let errors = |weights: String, outputs: String| match calibrated {
+            true => format!("{weights:>8} {outputs:>12}"),
+            false => weights,
+        };
+        let number =
+            |error: Option<f64>| error.map_or(String::new(), |error| format!("{error:.1e}"));
         let row = |layer: &LayerReport| {
             let notes: Vec<_> = layer
                 .kept
@@ -131,12 +151,13 @@ impl fmt::Display for Report {
                 layer.format.map_or("float".to_owned(), |format| format.to_string()),
                 layer.bytes_before.to_string(),
                 layer.bytes_after.to_string(),
-                layer.error.map_or(String::new(), |error| format!("{error:.1e}")),
+                errors(number(layer.error), number(layer.output_error)),
                 notes.join("; "),
             ]
         };
+        let heading = errors("error".to_owned(), "output error".to_owned());
         let mut rows = vec![
-            ["layer", "format", "bytes before", "bytes after", "error", ""].map(str::to_owned),
+            ["layer", "format", "bytes before", "bytes after", &heading, ""].map(str::to_owned),
         ];
         rows.extend(self.layers.iter().map(row));
         rows.push([

@@ -255,7 +255,7 @@ pub(crate) fn check_device(device: &Device, layout: &Layout) -> Result<()> {
 }
 
 /// Shares the memory of a tensor that is on the host already.
-fn to_host<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
+pub(crate) fn to_host<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
     let tensor = tensor.without_autodiff().to_device(&Device::flex());
     tensor.try_into_primitive::<Flex>().expect("the tensor is a float tensor on Flex")
 }

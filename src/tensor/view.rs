@@ -30,10 +30,21 @@ impl QTensor<2> {
         dtype: FloatDType,
         compute: Compute,
     ) -> Tensor<D> {
+        from_view(self.view(transposed, dims, dtype, compute), &self.device())
+    }
+
+    /// What is behind [`QTensor::as_float`].
+    pub(crate) fn view<const D: usize>(
+        &self,
+        transposed: bool,
+        dims: [usize; D],
+        dtype: FloatDType,
+        compute: Compute,
+    ) -> View {
         let buffer = self.clone().map_words(Tensor::without_autodiff).buffer;
         let mut view = View::new(buffer, dtype, compute);
         (view.transposed, view.shape, view.scale) = (transposed, dims.into(), self.scale);
-        from_view(view, &self.device())
+        view
     }
 
     /// The matrix behind a tensor that is packed, if the tensor's first axis is one of the matrix's.

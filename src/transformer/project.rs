@@ -64,7 +64,9 @@ fn fused<const D: usize>(
         .filter(|&rows| rows > 0 && !layers.is_empty())?;
     let buffers: Vec<(FlexTensor, &Layout)> = layers
         .iter()
-        .map(|layer| layer.packed()?.on_host(&input.device()))
+        .map(|layer| {
+            layer.packed().filter(|_| layer.weight.watcher.is_none())?.on_host(&input.device())
+        })
         .collect::<Option<_>>()?;
     let mut projections = Vec::with_capacity(layers.len());
     for (layer, (words, layout)) in layers.iter().zip(&buffers) {

@@ -7,4 +7,6 @@ mod endings;
 mod hub;
 mod models;
 mod prompts;
+mod quantizing;
 mod run;
+mod sampling;

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod bad_files;
+mod calibration;
 mod checkpoints;
 mod conversions;
 mod device;

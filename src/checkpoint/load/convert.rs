@@ -4,13 +4,13 @@ use std::path::Path;
 
 use burn::tensor::Device;
 
-use super::Progress;
 use super::sink::encode;
+use crate::calibration::{Errors, Guide, LayerStatistics};
 use crate::checkpoint::file::runtimes::{Module, llama_cpp_objections, llama_cpp_spares};
 use crate::checkpoint::file::{Checkpoint, Chunk, Entry, Metadata, Value, Writer};
 use crate::checkpoint::plan::{Made, Target};
 use crate::nn::Role;
-use crate::policy::{Destination, ErrorSum, Layer};
+use crate::policy::{Destination, ErrorSum, Layer, Progress};
 use crate::{Format, Kept, Mode, Policy, Report, Result};
 
 /// What llama.cpp calls a file that is mostly in a format.
@@ -36,6 +36,30 @@ const FILE_TYPES: [(Format, u32); 17] = {
         (NVFP4, 39),
     ]
 };
+
+/// How a tensor is encoded.
+#[derive(Clone, Copy)]
+struct Way<'a> {
+    role: Role,
+    statistics: Option<&'a LayerStatistics>,
+}
+
+impl Way<'_> {
+    const PLAIN: Self = Self { role: Role::Embedding, statistics: None };
+}
+
+/// What is to become of a checkpoint.
+struct Conversion<'a> {
+    report: Report,
+    /// The entry of each of the report's layers.
+    indices: Vec<usize>,
+    entries: Vec<Entry>,
+    ways: Vec<Way<'a>>,
+}
+
+fn is_safetensors(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"))
+}
 
 /// A file does not say what its tensors are for, so their names must.
 fn layer(entry: &Entry) -> Option<Layer> {
@@ -83,12 +107,42 @@ impl Checkpoint {
         policy: &Policy,
         progress: impl FnMut(Progress<'_>),
     ) -> Result<Report> {
-        let is_safetensors = path
-            .as_ref()
-            .extension()
-            .is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"));
+        let Conversion { mut report, indices, mut entries, ways } =
+            self.conversion(path.as_ref(), policy)?;
+        let writer = if is_safetensors(path.as_ref()) {
+            for (entry, source) in entries.iter_mut().zip(&self.entries) {
+                if !entry.scales().is_empty() && entry.stored == source.stored {
+                    entry.stored = Format::F32.into();
+                }
+                entry.set_scales(&[]);
+            }
+            Writer::safetensors_with(path, &self.text_metadata(), entries.clone())?
+        } else {
+            let metadata = self.gguf_metadata(policy.mode, &report);
+            report.warnings.extend(llama_cpp_objections(&metadata, &entries));
+            Writer::gguf(path, &metadata, entries.clone())?
+        };
+        let errors = self.write_as(writer, &entries, &ways, progress)?;
+        indices
+            .iter()
+            .zip(&mut report.layers)
+            .for_each(|(&index, layer)| layer.set_errors(errors[index]));
+        Ok(report)
+    }
+
+    /// What [`Checkpoint::quantize_to`] would do, without writing anything.
+    ///
+    /// # Errors
+    ///
+    /// As [`Policy::dry_run`], or if the path leads to the checkpoint itself.
+    pub fn dry_run(&self, path: impl AsRef<Path>, policy: &Policy) -> Result<Report> {
+        Ok(self.conversion(path.as_ref(), policy)?.report)
+    }
+
+    fn conversion<'a>(&self, path: &Path, policy: &'a Policy) -> Result<Conversion<'a>> {
+        let is_safetensors = is_safetensors(path);
         let destination = if is_safetensors { Destination::Safetensors } else { Destination::Gguf };
-        self.check_output(&path)?;
+        self.check_output(path)?;
         // From GGUF to GGUF, the metadata that says how to use a weight goes along.
         if !self.is_gguf() || is_safetensors {
             self.check_kinds()?;
@@ -107,12 +161,12 @@ impl Checkpoint {
                 entry.stored.bytes(&entry.shape).map_err(|error| error.in_tensor(&entry.name))?;
             others = [others[0] + entry.values(), others[1] + bytes];
         }
-        let mut report = Report::of(
-            policy.choose(&layers, destination, others, &|layer| self.sample(indices[layer]))?,
-        );
+        let sample =
+            |layer: usize, rows: &[usize]| self.sample_as(indices[layer], Role::Embedding, rows);
+        let mut report = policy.choose(&layers, destination, others, &sample)?;
 
         let (mut entries, modules) = (self.entries.clone(), self.transformers_modules());
-        let mut roles = vec![Role::Embedding; entries.len()];
+        let mut ways = vec![Way::PLAIN; entries.len()];
         for ((&index, layer), choice) in indices.iter().zip(&layers).zip(&mut report.layers) {
             let entry = &mut entries[index];
             if matches!(choice.format, Some(Format::Absmax(_))) && entry.has_separate_rows() {
@@ -120,32 +174,21 @@ impl Checkpoint {
                     Module::Linear => {}
                     Module::Conv1d => {
                         entry.shape.reverse();
-                        roles[index] = Role::Columns;
+                        ways[index].role = Role::Columns;
                     }
                     Module::Other => *choice = layer.unchanged(Kept::Runtime),
                 }
             }
-            entry.stored = choice.format.map_or(entry.stored.clone(), Into::into);
-        }
-        let writer = if is_safetensors {
-            for (entry, source) in entries.iter_mut().zip(&self.entries) {
-                if !entry.scales().is_empty() && entry.stored == source.stored {
-                    entry.stored = Format::F32.into();
-                }
-                entry.set_scales(&[]);
+            if let Some(format) = choice.format.filter(|&format| entry.stored != format.into()) {
+                entry.stored = format.into();
+                // Scales that are written again stay out of the values, so statistics would not fit those.
+                ways[index].statistics = policy
+                    .statistics_for(&layer.path, format)
+                    .filter(|_| entry.scales().is_empty())
+                    .map(|own| &**own);
             }
-            Writer::safetensors_with(path, &self.text_metadata(), entries.clone())?
-        } else {
-            let metadata = self.gguf_metadata(policy.mode, &report);
-            report.warnings = llama_cpp_objections(&metadata, &entries);
-            Writer::gguf(path, &metadata, entries.clone())?
-        };
-        let errors = self.write_as(writer, &entries, &roles, progress)?;
-        indices
-            .iter()
-            .zip(&mut report.layers)
-            .for_each(|(&index, layer)| layer.error = errors[index]);
-        Ok(report)
+        }
+        Ok(Conversion { report, indices, entries, ways })
     }
 
     /// Writes every tensor as f32 safetensors, under its own name and in its own shape. Integers and
@@ -169,7 +212,7 @@ impl Checkpoint {
         };
         let entries: Vec<_> = self.entries.iter().map(in_floats).collect::<Result<_>>()?;
         let writer = Writer::safetensors_with(path, &self.text_metadata(), entries.clone())?;
-        self.write_as(writer, &entries, &vec![Role::Embedding; entries.len()], progress).map(drop)
+        self.write_as(writer, &entries, &vec![Way::PLAIN; entries.len()], progress).map(drop)
     }
 
     /// What goes into a safetensors file.
@@ -204,19 +247,25 @@ impl Checkpoint {
         &self,
         mut writer: Writer,
         entries: &[Entry],
-        roles: &[Role],
+        ways: &[Way<'_>],
         mut progress: impl FnMut(Progress<'_>),
-    ) -> Result<Vec<Option<f64>>> {
+    ) -> Result<Vec<Option<Errors>>> {
         let (mut done, total) =
             (0, entries.iter().filter_map(Entry::bytes).map(|bytes| bytes as u64).sum());
         let mut errors = Vec::new();
-        for (index, (entry, &role)) in entries.iter().zip(roles).enumerate() {
+        for (index, (entry, &way)) in entries.iter().zip(ways).enumerate() {
             let (name, bytes) = (&entry.name, entry.bytes().unwrap_or_default());
             progress(Progress { name, bytes, done, total });
             done += bytes as u64;
-            let error = match entry.stored.format() {
-                Some(format) if !entry.has_separate_rows() => {
-                    self.write_whole(&mut writer, index, Target::Packed(format, role))
+            let in_rows = entry.has_separate_rows() && self.entries[index].has_separate_rows();
+            let error = match (entry.stored.format(), way.statistics) {
+                (Some(format), Some(statistics)) if in_rows => {
+                    self.write_calibrated(&mut writer, index, format, statistics)
+                }
+                (Some(format), statistics)
+                    if !entry.has_separate_rows() || statistics.is_some() =>
+                {
+                    self.write_whole(&mut writer, index, format, way)
                 }
                 _ if bytes == 0 => writer.write(&[]).map(|()| None),
                 _ => self.write_in_chunks(&mut writer, index, entry),
@@ -231,12 +280,29 @@ impl Checkpoint {
         &self,
         writer: &mut Writer,
         index: usize,
-        target: Target,
-    ) -> Result<Option<f64>> {
-        let Made::Packed(packed, error) = self.read_as(index, target, &Device::flex())? else {
+        format: Format,
+        Way { role, statistics }: Way<'_>,
+    ) -> Result<Option<Errors>> {
+        let target = Target::Packed(format, role);
+        let Made::Packed(packed, error) =
+            self.read_as(index, target, statistics, &Device::flex())?
+        else {
             unreachable!("the target is packed")
         };
         writer.write(&packed.to_bytes()).map(|()| error)
+    }
+
+    fn write_calibrated(
+        &self,
+        writer: &mut Writer,
+        index: usize,
+        format: Format,
+        statistics: &LayerStatistics,
+    ) -> Result<Option<Errors>> {
+        let (dims, rows) = (self.entries[index].matrix(), |rows| self.read_rows(index, rows));
+        let (bytes, errors) =
+            Guide::new(statistics)?.encode((format, Role::Embedding), dims, &rows)?;
+        writer.write(&bytes).map(|()| Some(errors))
     }
 
     fn write_in_chunks(
@@ -244,7 +310,7 @@ impl Checkpoint {
         writer: &mut Writer,
         index: usize,
         entry: &Entry,
-    ) -> Result<Option<f64>> {
+    ) -> Result<Option<Errors>> {
         let own = &self.entries[index];
         // Scales that are written again stay out of the values.
         let source = if entry.scales().is_empty() { own.clone() } else { own.without_scales() };
@@ -279,6 +345,8 @@ impl Checkpoint {
             }
         };
         self.for_each_chunk_as(index, &source, None, write)?;
-        Ok(format.filter(|&format| format != Format::F32).map(|_| error.relative()))
+        Ok(format
+            .filter(|&format| format != Format::F32)
+            .map(|_| Errors::of_weights(error.relative())))
     }
 }

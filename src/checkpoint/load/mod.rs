@@ -7,4 +7,4 @@ mod run;
 mod sink;
 
 pub use receipt::Receipt;
-pub use run::{Loaded, Progress};
+pub use run::Loaded;

@@ -3,6 +3,7 @@
 use burn::tensor::{DType, Device, TensorData};
 
 use super::sink::Sink;
+use crate::calibration::LayerStatistics;
 use crate::checkpoint::file::Checkpoint;
 use crate::checkpoint::plan::{Made, Route, Target};
 use crate::nn::Role;
@@ -28,7 +29,7 @@ impl Checkpoint {
                     (entry.shape.clone(), "has scales that one matrix cannot hold");
                 return Err(Error::InvalidShape { shape, problem });
             }
-            self.read_as(self.index(name)?, Target::Packed(format, Role::Embedding), device)
+            self.read_as(self.index(name)?, Target::Packed(format, Role::Embedding), None, device)
         };
         let Made::Packed(packed, _) = read().map_err(|error| error.in_tensor(name))? else {
             unreachable!("the target is packed")
@@ -42,18 +43,25 @@ impl Checkpoint {
     ///
     /// As [`Checkpoint::read_bytes`], or if packed blocks are not finite.
     pub fn read_floats(&self, name: &str) -> Result<TensorData> {
-        let made = self.read_as(self.index(name)?, Target::Dense(DType::F32), &Device::flex());
+        let made =
+            self.read_as(self.index(name)?, Target::Dense(DType::F32), None, &Device::flex());
         let Made::Dense(data) = made.map_err(|error| error.in_tensor(name))? else {
             unreachable!("the target is dense")
         };
         Ok(data)
     }
 
-    pub(crate) fn read_as(&self, index: usize, target: Target, device: &Device) -> Result<Made> {
+    pub(crate) fn read_as(
+        &self,
+        index: usize,
+        target: Target,
+        statistics: Option<&LayerStatistics>,
+        device: &Device,
+    ) -> Result<Made> {
         let (entry, route) = (&self.entries[index], Route::new(&self.entries[index]));
         self.refuse_foreign(&entry.name)?;
         entry.stored.bytes(&entry.shape)?;
-        let mut sink = Sink::new(entry, &route, target, device)?;
+        let mut sink = Sink::new(entry, &route, target, statistics, device)?;
         self.for_each_chunk(index, None, |chunk| sink.take(chunk))?;
         sink.finish()
     }

@@ -10,6 +10,7 @@ use super::sink::Sink;
 use crate::checkpoint::file::{Checkpoint, hex};
 use crate::checkpoint::plan::{Filling, Made, Plan, Source, fill, slots};
 use crate::nn::walk::{Weights, join};
+use crate::policy::Progress;
 use crate::{Error, Report, Result};
 
 /// What a load did.
@@ -20,20 +21,6 @@ pub struct Loaded {
     pub report: Report,
     /// If the loader asked for one.
     pub receipt: Option<Receipt>,
-}
-
-/// A buffer that is about to be made.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Progress<'a> {
-    /// The tensor that it is for.
-    pub name: &'a str,
-    /// Its size.
-    pub bytes: usize,
-    /// The size of those before it.
-    pub done: u64,
-    /// The size of all.
-    pub total: u64,
 }
 
 impl Plan {
@@ -92,8 +79,8 @@ impl Plan {
         let mut report = self.report.clone();
         for layer in &mut report.layers {
             let filling = fillings.get(&join(&layer.path, "weight")).or(fillings.get(&layer.path));
-            if let Some(Filling { made: Made::Packed(_, error), .. }) = filling {
-                layer.error = *error;
+            if let Some(Filling { made: Made::Packed(_, errors), .. }) = filling {
+                layer.set_errors(*errors);
             }
         }
         *module = fill(module, fillings);
@@ -112,7 +99,13 @@ impl Plan {
         let Source { entry, outputs } = source;
         let sinks = outputs.iter().map(|output| {
             allow(&output.name, output.bytes)?;
-            Sink::new(entry, &output.route, output.target, &output.device)
+            Sink::new(
+                entry,
+                &output.route,
+                output.target,
+                output.statistics.as_deref(),
+                &output.device,
+            )
         });
         let mut sinks: Vec<_> = sinks.collect::<Result<_>>()?;
         let mut digest = (self.loader.receipt || self.loader.digests.is_some()).then(Sha256::new);

@@ -6,13 +6,14 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_std::Bytes;
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use crate::calibration::{Errors, LayerStatistics};
 use crate::checkpoint::file::{Chunk, Entry, words_for, zeroed};
 use crate::checkpoint::plan::{Made, Method, Places, Route, Target, has_own_rows, matrix};
 use crate::cpu::{self, AnyIsa};
 use crate::format::Layout;
 use crate::nn::Role;
 use crate::ops::{HostWords, as_bytes};
-use crate::policy::{ErrorSum, relative_error};
+use crate::policy::{ErrorSum, quantize};
 use crate::tensor::check_device;
 use crate::{Format, QTensor, Result};
 
@@ -25,6 +26,7 @@ pub struct Sink<'a> {
     entry: &'a Entry,
     route: &'a Route,
     target: Target,
+    statistics: Option<&'a LayerStatistics>,
     method: Method,
     device: &'a Device,
     places: Option<Places>,
@@ -37,9 +39,11 @@ impl<'a> Sink<'a> {
         entry: &'a Entry,
         route: &'a Route,
         target: Target,
+        statistics: Option<&'a LayerStatistics>,
         device: &'a Device,
     ) -> Result<Self> {
-        let (method, shape) = (Method::of(entry, route, target), route.shape());
+        let (method, shape) =
+            (Method::of(entry, route, target, statistics.is_some()), route.shape());
         let len = shape.iter().product();
         if let Target::Packed(format, role) = target {
             check_device(device, &role.layout(format, matrix(role, &shape))?)?;
@@ -64,6 +68,7 @@ impl<'a> Sink<'a> {
             entry,
             route,
             target,
+            statistics,
             method,
             device,
             places: (entry.values() > 0).then(|| route.places()),
@@ -139,7 +144,8 @@ impl<'a> Sink<'a> {
         let shape = self.route.shape();
         Ok(match (self.store, self.target) {
             (Store::Packed(buffer, layout), target) => {
-                let error = (self.method == Method::Encode).then(|| self.error.relative());
+                let error = (self.method == Method::Encode)
+                    .then(|| Errors::of_weights(self.error.relative()));
                 let dims = layout.matrix();
                 let packed = match target {
                     // Whole blocks are the same bytes however many of them make a row.
@@ -159,9 +165,8 @@ impl<'a> Sink<'a> {
                 let data = TensorData::from_bytes(bytes, matrix(stored, &shape), dtype);
                 let values = Tensor::<2>::from_data(data, (&Device::flex(), dtype));
                 let values = if role == Role::Columns { values.transpose() } else { values };
-                let packed = role.quantize(values.clone(), format)?;
-                let error = relative_error(&values, &packed);
-                Made::Packed(packed.moved_to(self.device), Some(error))
+                let (packed, errors) = quantize(values, format, role, self.statistics)?;
+                Made::Packed(packed.moved_to(self.device), Some(errors))
             }
             (Store::Dense(mut bytes, dtype), Target::Dense(_)) => {
                 if dtype.is_bool() {

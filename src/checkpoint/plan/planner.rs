@@ -12,7 +12,7 @@ use super::{LeftOut, Loader, Output, Plan, Source, Transform};
 use crate::checkpoint::file::{Checkpoint, Entry};
 use crate::device::member_of;
 use crate::nn::{Role, refuse_dropped};
-use crate::policy::{Choice, Destination, Layer, Pattern};
+use crate::policy::{Destination, Layer, Pattern};
 use crate::tensor::check_device;
 use crate::{Error, Format, Kept, Report, Result};
 
@@ -306,6 +306,7 @@ impl Loader {
             route: route.clone(),
             target,
             compute: None,
+            statistics: None,
         };
         output.aim_at(target).map(|()| output)
     }
@@ -330,25 +331,32 @@ impl Loader {
             .enumerate()
             .filter_map(|(index, both)| Some((index, layer(both)?)));
         let (indices, (sources, layers)): (Vec<_>, (Vec<_>, Vec<_>)) = found.unzip();
-        let mut choices: Vec<Choice> = match &self.policy {
+        let mut report = match &self.policy {
             Some(_) if layers.iter().all(|layer| layer.fixed.is_some()) => {
                 return Err(Error::NoLayers);
             }
-            Some(policy) => policy.choose(&layers, Destination::Memory, [0, 0], &|index| {
-                checkpoint.sample_as(sources[index], layers[index].role)
-            })?,
-            None => layers.iter().map(|layer| layer.unchanged(Kept::NoMode)).collect(),
+            Some(policy) => {
+                policy.choose(&layers, Destination::Memory, [0, 0], &|index, rows| {
+                    checkpoint.sample_as(sources[index], layers[index].role, rows)
+                })?
+            }
+            None => Report::of(layers.iter().map(|layer| layer.unchanged(Kept::NoMode)).collect()),
         };
         for (((index, source), layer), choice) in
-            indices.into_iter().zip(sources).zip(&layers).zip(&mut choices)
+            indices.into_iter().zip(sources).zip(&layers).zip(&mut report.layers)
         {
             choice.bytes_before = checkpoint.entries[source].bytes().unwrap_or_default();
             if let (None, Some(format)) = (&choice.kept, choice.format) {
                 outputs[index].1.compute = choice.compute;
+                let statistics = self
+                    .policy
+                    .as_ref()
+                    .and_then(|policy| policy.statistics_for(&layer.path, format));
+                outputs[index].1.statistics = statistics.cloned();
                 outputs[index].1.aim_at(Target::Packed(format, layer.role))?;
             }
         }
-        Ok(Report::of(choices))
+        Ok(report)
     }
 
     fn check_source(&self, source: &Source) -> Result<()> {
@@ -387,7 +395,10 @@ fn scratch(source: &Source) -> u64 {
         let floats = 16 * chunk_rows * entry.matrix()[1];
         let staged = if member_of(&output.device) == Device::flex() { 0 } else { output.bytes };
         staged
-            + match (Method::of(entry, &output.route, output.target), output.target) {
+            + match (
+                Method::of(entry, &output.route, output.target, output.statistics.is_some()),
+                output.target,
+            ) {
                 (Method::Keep, _) => 0,
                 (Method::Gather(dtype), Target::Packed(..)) => {
                     floats + entry.values() * dtype.size()

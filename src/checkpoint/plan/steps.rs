@@ -1,11 +1,14 @@
 //! What a load will do.
 
+use std::sync::Arc;
+
 use burn::tensor::Device;
 
 use super::route::Route;
 use super::slots::Slot;
 use super::target::Target;
 use super::{Loader, Transform};
+use crate::calibration::LayerStatistics;
 use crate::checkpoint::file::{Entry, Stored};
 use crate::{Compute, Report};
 
@@ -54,6 +57,7 @@ pub struct Output {
     pub(crate) route: Route,
     pub(crate) target: Target,
     pub(crate) compute: Option<Compute>,
+    pub(crate) statistics: Option<Arc<LayerStatistics>>,
 }
 
 /// A tensor that is not read, on purpose.

@@ -3,6 +3,7 @@
 use burn::tensor::{DType, TensorData};
 
 use super::Route;
+use crate::calibration::Errors;
 use crate::checkpoint::file::Entry;
 use crate::nn::Role;
 use crate::{Format, QTensor};
@@ -18,8 +19,8 @@ pub enum Target {
 #[allow(clippy::large_enum_variant)] // There is one for each tensor.
 pub enum Made {
     Dense(TensorData),
-    /// With its relative error, if it was encoded.
-    Packed(QTensor, Option<f64>),
+    /// With its errors, if it was encoded.
+    Packed(QTensor, Option<Errors>),
 }
 
 /// How an output is made.
@@ -34,7 +35,8 @@ pub enum Method {
 }
 
 impl Method {
-    pub fn of(entry: &Entry, route: &Route, target: Target) -> Self {
+    /// Under statistics, rows are not encoded in the order that they come in.
+    pub fn of(entry: &Entry, route: &Route, target: Target, calibrated: bool) -> Self {
         match target {
             Target::Dense(dtype) => Self::Gather(dtype),
             Target::Packed(format, role)
@@ -47,6 +49,7 @@ impl Method {
             }
             Target::Packed(format, role)
                 if format.row_block().is_some()
+                    && !calibrated
                     && route.keeps_rows()
                     && has_own_rows(role, &route.shape()) =>
             {

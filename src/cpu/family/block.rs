@@ -5,14 +5,17 @@ use core::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 
-use super::{CpuFamily, Floats, Row, SourceUser, Typed, for_each_row, refuse_row};
+use super::block_rounder::{BlockRounder, choose_scales};
+use super::{
+    CpuFamily, Floats, Rounder, Row, SourceUser, Subject, Typed, for_each_row, refuse_row,
+};
 use crate::Result;
 use crate::cpu::float::{Source, Vector};
 use crate::cpu::int8::{Multiplier, Weights, kernel};
 use crate::cpu::isa::{AnyIsa, Dots, Isa, with_isa};
 use crate::cpu::threads::{for_each_patch, threads_for};
 use crate::cpu::unpack::{Prefetcher, QUADS, StepOf, narrow_offset, unroll};
-use crate::format::block::search;
+use crate::format::block::search::{self, Columns, EVEN};
 use crate::format::{
     Block, BlockCodec, BlockLayout, Described, LANES, Product, STEP, Tile, TileMut,
     with_block_codec,
@@ -22,13 +25,15 @@ impl CpuFamily for BlockLayout {
     fn encode(&self, isa: AnyIsa, values: Floats<'_>, buffer: &mut [u8]) -> Result<()> {
         let encode = |(index, tile): (usize, _)| {
             let rows = values(index * LANES..self.rows.min((index + 1) * LANES))?;
-            with_block_codec!(self.format, C => {
-                with_isa!(isa, isa => encode_tile::<_, C>(isa, &rows, self.cols, tile))
-            });
+            with_block_codec!(self.format, C => encode_tile::<C>(isa, &rows, self.cols, tile));
             Ok(())
         };
         let tiles = Vec::from_iter(self.tiles_mut(buffer)).into_par_iter().enumerate();
         tiles.map(encode).find_first(Result::is_err).unwrap_or(Ok(()))
+    }
+
+    fn rounder<'a>(&'a self, isa: AnyIsa, _: Subject<'_>) -> Result<Box<dyn Rounder + 'a>> {
+        Ok(Box::new(BlockRounder { isa, layout: self }))
     }
 
     fn place_rows(&self, rows: &[Row<'_>], buffer: &mut [u8]) -> Result<()> {
@@ -65,7 +70,7 @@ impl CpuFamily for BlockLayout {
     }
 }
 
-fn encode_tile<I: Isa, C: BlockCodec>(isa: I, rows: &[f32], cols: usize, mut tile: TileMut<'_>) {
+fn encode_tile<C: BlockCodec>(isa: AnyIsa, rows: &[f32], cols: usize, mut tile: TileMut<'_>) {
     let mut columns = vec![[0.0; LANES]; C::SPEC.block];
     let mut blocks = [Block::EMPTY; LANES];
     for (index, first) in (0..cols).step_by(C::SPEC.block).enumerate() {
@@ -75,10 +80,12 @@ fn encode_tile<I: Isa, C: BlockCodec>(isa: I, rows: &[f32], cols: usize, mut til
                 column[lane] = value;
             }
         }
-        isa.run(
+        let fits =
+            choose_scales::<C>(isa, Columns { values: columns, importance: EVEN }, &mut blocks);
+        with_isa!(isa, isa => isa.run(
             #[inline(always)]
-            || search::encode_blocks(&C::SPEC, columns, &mut blocks),
-        );
+            || search::choose_codes(&C::SPEC, columns, &fits, &mut blocks),
+        ));
         for (lane, block) in blocks.iter().enumerate().take(rows.len() / cols) {
             tile.write(&C::SPEC, lane, index, block);
         }

@@ -2,12 +2,16 @@
 
 pub mod absmax;
 mod block;
+mod block_rounder;
 mod codebook;
 mod plain;
+mod rounder;
 pub mod scheme;
 
 use core::marker::PhantomData;
 use core::ops::Range;
+
+pub use rounder::{Rounder, TileRounder};
 
 use super::float::Source;
 use super::int8::Multiplier;
@@ -25,10 +29,25 @@ pub type Row<'a> = (usize, &'a [u8]);
 /// Takes a source of the float kernel, and whether its lines are the matrix's columns.
 pub type SourceUser<'a, I> = &'a mut dyn FnMut(&dyn Source<I>, bool);
 
+/// What a [`Rounder`] is to encode.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    /// With a row for each output.
+    pub values: Floats<'a>,
+    /// One for each input.
+    pub importance: &'a [f32],
+    /// Whether the layout has a row for each input instead.
+    pub turned: bool,
+}
+
 /// A family's layout implements this. `convert.rs` says what each conversion must do.
 pub trait CpuFamily {
     fn encode(&self, _isa: AnyIsa, _values: Floats<'_>, _buffer: &mut [u8]) -> Result<()> {
         unreachable!("callers check that the format has an encoder")
+    }
+
+    fn rounder<'a>(&'a self, _isa: AnyIsa, _: Subject<'_>) -> Result<Box<dyn Rounder + 'a>> {
+        unreachable!("callers check that the format has codes and an encoder")
     }
 
     /// A family whose rows share scales replaces this. The others replace `place_rows`.

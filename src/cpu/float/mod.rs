@@ -2,6 +2,7 @@
 
 mod across;
 mod along;
+mod turned;
 
 use core::ops::Range;
 
@@ -11,6 +12,7 @@ use crate::format::{LANES, Lanes};
 
 pub use across::product as sum_lines;
 pub use along::product as sum_lanes;
+pub use turned::{MANY_ROWS, Turned};
 
 /// Sixteen floats on a cache line.
 #[derive(Clone, Copy, Pod, Zeroable)]

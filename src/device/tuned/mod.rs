@@ -64,7 +64,7 @@ fn in_rows(tensor: &DispatchTensor) -> Option<Strided<'_, f32>> {
     strided(tensor).filter(|view| view.strides.last() == Some(&1))
 }
 
-fn from_values(values: Vec<f32>, shape: Shape) -> DispatchTensor {
+pub fn from_values(values: Vec<f32>, shape: Shape) -> DispatchTensor {
     from_flex(host_tensor(values, shape, FloatDType::F32))
 }
 

@@ -6,15 +6,20 @@
 //! for each group: try the stored scales near its own, and keep the one that leaves the least error
 //! ```
 //!
+//! Each value's error counts by the importance of its column.
+//!
 //! Sixteen rows are searched side by side in branch-free loops, which the compiler turns into the
 //! vectors of whichever function inlines them.
 
 use half::f16;
 
-use super::spec::{LARGEST_POWER, MAX_GROUPS};
+use super::spec::{LARGEST_POWER, MAX_BLOCK, MAX_GROUPS};
 use super::{Block, LANES, Lanes, Levels, Scale, Spec, Subs, lanes};
 
 const ZERO: Lanes = [0.0; LANES];
+
+/// The importance of columns about which nothing is known.
+pub const EVEN: &[f32] = &[1.0; MAX_BLOCK];
 
 /// 1.5 * 2^23: a sum of this size has no bits left for a fraction.
 const NO_FRACTION: f32 = 12_582_912.0;
@@ -97,15 +102,44 @@ fn nearest<const CODE: bool>(spec: &Spec, target: Lanes) -> Lanes {
     }
 }
 
+/// Some neighbouring columns of sixteen rows.
+#[derive(Clone, Copy)]
+pub struct Columns<'a> {
+    pub values: &'a [Lanes],
+    /// At least one for each column. They are positive, and at most 1.
+    pub importance: &'a [f32],
+}
+
+impl<'a> Columns<'a> {
+    #[inline(always)]
+    fn each(self) -> impl Iterator<Item = (&'a Lanes, &'a f32)> {
+        self.values.iter().zip(self.importance)
+    }
+
+    #[inline(always)]
+    fn groups(self, len: usize) -> impl Iterator<Item = Self> {
+        let both = self.values.chunks(len).zip(self.importance.chunks(len));
+        both.map(|(values, importance)| Self { values, importance })
+    }
+}
+
 /// A map from levels to values: `scale * level - minimum`.
 #[derive(Clone, Copy)]
-struct Fit {
+pub struct Fit {
     scale: Lanes,
     minimum: Lanes,
 }
 
 impl Fit {
     const ZERO: Self = Self { scale: ZERO, minimum: ZERO };
+
+    /// The code that is nearest to each target, and the value that it stands for.
+    #[inline(always)]
+    pub fn round(&self, spec: &Spec, targets: Lanes) -> ([u8; LANES], Lanes) {
+        let levels = lanes!(i => (targets[i] + self.minimum[i]) * ratio(1.0, self.scale[i]));
+        let (codes, levels) = (nearest::<true>(spec, levels), nearest::<false>(spec, levels));
+        (codes.map(low_byte), lanes!(i => self.scale[i] * levels[i] - self.minimum[i]))
+    }
 
     #[inline(always)]
     fn times(&self, other: &Self) -> Self {
@@ -116,14 +150,14 @@ impl Fit {
     }
 
     #[inline(always)]
-    fn squared_error(&self, spec: &Spec, values: &[Lanes]) -> Lanes {
+    fn squared_error(&self, spec: &Spec, columns: Columns<'_>) -> Lanes {
         let inverse = lanes!(i => ratio(1.0, self.scale[i]));
         let mut error = ZERO;
-        for x in values {
+        for (x, w) in columns.each() {
             let x = if spec.minimum { lanes!(i => x[i] + self.minimum[i]) } else { *x };
             let level = nearest::<false>(spec, lanes!(i => x[i] * inverse[i]));
             let miss = lanes!(i => x[i] - self.scale[i] * level[i]);
-            error = lanes!(i => error[i] + miss[i] * miss[i]);
+            error = lanes!(i => error[i] + w * miss[i] * miss[i]);
         }
         error
     }
@@ -152,7 +186,7 @@ impl Best {
 
 /// Tries placing the peak at several levels, and refits the scale to the codes that each gives.
 #[inline(always)]
-fn fit_scale(spec: &Spec, values: &[Lanes]) -> Fit {
+fn fit_scale(spec: &Spec, columns: Columns<'_>) -> Fit {
     let (low, high) = level_range(spec);
     // Each run of trials is its first level, its stride and its length.
     let runs = match spec.levels {
@@ -161,23 +195,23 @@ fn fit_scale(spec: &Spec, values: &[Lanes]) -> Fit {
         Levels::Linear { .. } if spec.bits < 8 => [(low - 0.6, 0.3, 14), (0.0, 0.0, 0)],
         Levels::Linear { .. } => [(low, 0.7, 4), (0.0, 0.0, 0)],
     };
-    let peak = peak(values);
+    let peak = peak(columns.values);
     let per_peak = lanes!(i => ratio(1.0, peak[i]));
     let mut best = Best::new(Fit::ZERO);
     for (first, stride, trials) in runs {
         for trial in 0..trials {
             let inverse = lanes!(i => (first + stride * trial as f32) * per_peak[i]);
             let (mut qx, mut qq) = (ZERO, ZERO);
-            for x in values {
+            for (x, w) in columns.each() {
                 let q = nearest::<false>(spec, lanes!(i => x[i] * inverse[i]));
-                qx = lanes!(i => qx[i] + q[i] * x[i]);
-                qq = lanes!(i => qq[i] + q[i] * q[i]);
+                qx = lanes!(i => qx[i] + w * q[i] * x[i]);
+                qq = lanes!(i => qq[i] + w * q[i] * q[i]);
             }
             let scale = lanes!(i => ratio(qx[i], qq[i]));
             // With many levels the error is too small a part of Σx² to be had by subtraction.
             let fit = Fit { scale, minimum: ZERO };
             let cost = match spec.bits {
-                8 => fit.squared_error(spec, values),
+                8 => fit.squared_error(spec, columns),
                 _ => lanes!(i => -scale[i] * qx[i]),
             };
             best.offer(fit, cost);
@@ -189,17 +223,17 @@ fn fit_scale(spec: &Spec, values: &[Lanes]) -> Fit {
 /// As [`fit_scale`], moving both ends of the range. With sub-minimums, which are unsigned,
 /// the minimum is never negative.
 #[inline(always)]
-fn fit_scale_and_minimum(spec: &Spec, values: &[Lanes]) -> Fit {
+fn fit_scale_and_minimum(spec: &Spec, columns: Columns<'_>) -> Fit {
     // How far the lowest value, and then the highest, may lie outside the levels. A whole level to
     // spare puts one midway, where weights that were ternary have their zero.
     const OVERHANGS: [f32; 4] = [-0.3, 0.0, 0.3, 0.6];
     const OVERHANGS_FROM_ZERO: [f32; 6] = [-1.0, -0.3, 0.0, 0.3, 0.6, 1.0];
-    let (count, top) = (values.len() as f32, level_range(spec).1);
+    let (values, top) = (columns.values, level_range(spec).1);
     let (low, high) = extremes(if spec.subs.exist() { ZERO } else { values[0] }, values);
-    let mut sum = ZERO;
+    let (mut count, mut sum) = (0.0, ZERO);
     let least = if spec.subs.exist() { 0.0 } else { f32::MIN };
-    for x in values {
-        sum = lanes!(i => sum[i] + x[i]);
+    for (x, w) in columns.each() {
+        (count, sum) = (count + w, lanes!(i => sum[i] + w * x[i]));
     }
     let per_span = lanes!(i => ratio(1.0, high[i] - low[i]));
     let mut best = Best::new(Fit::ZERO);
@@ -207,11 +241,11 @@ fn fit_scale_and_minimum(spec: &Spec, values: &[Lanes]) -> Fit {
         for above in if below == 0.0 { &OVERHANGS_FROM_ZERO[..] } else { &OVERHANGS } {
             let inverse = lanes!(i => (top + below + above) * per_span[i]);
             let (mut qx, mut qq, mut qs) = (ZERO, ZERO, ZERO);
-            for x in values {
+            for (x, w) in columns.each() {
                 let q = nearest::<false>(spec, lanes!(i => (x[i] - low[i]) * inverse[i] - below));
-                qx = lanes!(i => qx[i] + q[i] * x[i]);
-                qq = lanes!(i => qq[i] + q[i] * q[i]);
-                qs = lanes!(i => qs[i] + q[i]);
+                qx = lanes!(i => qx[i] + w * q[i] * x[i]);
+                qq = lanes!(i => qq[i] + w * q[i] * q[i]);
+                qs = lanes!(i => qs[i] + w * q[i]);
             }
             let free =
                 lanes!(i => ratio(count * qx[i] - qs[i] * sum[i], count * qq[i] - qs[i] * qs[i]));
@@ -224,14 +258,14 @@ fn fit_scale_and_minimum(spec: &Spec, values: &[Lanes]) -> Fit {
 }
 
 #[inline(always)]
-fn fit_group(spec: &Spec, values: &[Lanes]) -> Fit {
-    if spec.minimum { fit_scale_and_minimum(spec, values) } else { fit_scale(spec, values) }
+fn fit_group(spec: &Spec, columns: Columns<'_>) -> Fit {
+    if spec.minimum { fit_scale_and_minimum(spec, columns) } else { fit_scale(spec, columns) }
 }
 
 /// The stored scale of a block that is one group.
 #[inline(always)]
-fn search_block_scale(spec: &Spec, values: &[Lanes]) -> Fit {
-    let mut best = Best::new(Fit::ZERO);
+fn search_block_scale(spec: &Spec, columns: Columns<'_>) -> Fit {
+    let (values, mut best) = (columns.values, Best::new(Fit::ZERO));
     if spec.scale == Scale::PowerOfTwo {
         // The peak lies between 8 and 16 times the first, and the highest level is 12.
         let peak = peak(values);
@@ -246,7 +280,7 @@ fn search_block_scale(spec: &Spec, values: &[Lanes]) -> Fit {
             let judged = Fit { scale: lanes!(i => scale[i] * unit[i]), minimum: ZERO };
             best.offer(
                 Fit { scale, minimum: ZERO },
-                judged.squared_error(spec, &scaled[..values.len()]),
+                judged.squared_error(spec, Columns { values: &scaled[..values.len()], ..columns }),
             );
         }
         return best.fit;
@@ -254,12 +288,12 @@ fn search_block_scale(spec: &Spec, values: &[Lanes]) -> Fit {
     // The plain choice competes too, so the search can only gain on it.
     if spec.minimum {
         // Under a scale that underflows, the minimum alone can be worse than nothing.
-        best.offer(Fit::ZERO, Fit::ZERO.squared_error(spec, values));
+        best.offer(Fit::ZERO, Fit::ZERO.squared_error(spec, columns));
     }
-    for fit in [plain_fit(spec, values), fit_group(spec, values)] {
+    for fit in [plain_fit(spec, values), fit_group(spec, columns)] {
         let minimum = if spec.minimum { to_f16(fit.minimum) } else { ZERO };
         let fit = Fit { scale: to_f16(fit.scale), minimum };
-        best.offer(fit, fit.squared_error(spec, values));
+        best.offer(fit, fit.squared_error(spec, columns));
     }
     best.fit
 }
@@ -280,15 +314,15 @@ fn plain_fit(spec: &Spec, values: &[Lanes]) -> Fit {
 
 /// The best [`Subs::HalvedE4M3`] for a group: they put its peak near one of the two top levels.
 #[inline(always)]
-fn search_float_sub_scale(spec: &Spec, values: &[Lanes]) -> Fit {
-    let (peak, mut best) = (peak(values), Best::new(Fit::ZERO));
+fn search_float_sub_scale(spec: &Spec, columns: Columns<'_>) -> Fit {
+    let (peak, mut best) = (peak(columns.values), Best::new(Fit::ZERO));
     for level in [12.0, 13.2, 11.0, 10.0, 8.6, 8.0, 7.4] {
         let ideal = lanes!(i => clamp(peak[i].abs() / level, 1.0 / 1024.0, Subs::LARGEST_FLOAT));
         let normal = lanes!(i => f32::from_bits((ideal[i].to_bits() + (1 << 19)) & 0xfff0_0000));
         let subnormal = lanes!(i => round(ideal[i] * 1024.0) / 1024.0);
         let scale = lanes!(i => choose(ideal[i] < 1.0 / 128.0, subnormal[i], normal[i]));
         let fit = Fit { scale, minimum: ZERO };
-        best.offer(fit, fit.squared_error(spec, values));
+        best.offer(fit, fit.squared_error(spec, columns));
     }
     best.fit
 }
@@ -306,11 +340,11 @@ fn unit(ideals: &[Lanes], widest: f32) -> Lanes {
 
 /// The stored scale of a block, and in `subs` the sub-scales of its groups.
 #[inline(always)]
-fn search_sub_scales(spec: &Spec, range: (i8, i8), values: &[Lanes], subs: &mut [Fit]) -> Fit {
+fn search_sub_scales(spec: &Spec, range: (i8, i8), columns: Columns<'_>, subs: &mut [Fit]) -> Fit {
     let (low, high) = (f32::from(range.0), f32::from(range.1));
     let (mut scales, mut minimums) = ([ZERO; MAX_GROUPS], [ZERO; MAX_GROUPS]);
-    for (group, values) in values.chunks(spec.group).enumerate() {
-        let ideal = fit_group(spec, values);
+    for (group, columns) in columns.groups(spec.group).enumerate() {
+        let ideal = fit_group(spec, columns);
         (scales[group], minimums[group]) = (ideal.scale, ideal.minimum);
     }
     let widest = if low < 0.0 { low } else { high };
@@ -318,7 +352,7 @@ fn search_sub_scales(spec: &Spec, range: (i8, i8), values: &[Lanes], subs: &mut 
     let block = Fit { scale: unit(&scales, widest), minimum };
 
     let minimum_moves: &[f32] = if spec.minimum { &[0.0, -1.0, 1.0] } else { &[0.0] };
-    for (group, values) in values.chunks(spec.group).enumerate() {
+    for (group, columns) in columns.groups(spec.group).enumerate() {
         let scale = lanes!(i => round(ratio(scales[group][i], block.scale[i])));
         let minimum = lanes!(i => round(ratio(minimums[group][i], block.minimum[i])));
         let mut best = Best::new(Fit::ZERO);
@@ -328,7 +362,7 @@ fn search_sub_scales(spec: &Spec, range: (i8, i8), values: &[Lanes], subs: &mut 
                     scale: lanes!(i => clamp(scale[i] + scale_move, low, high)),
                     minimum: lanes!(i => clamp(minimum[i] + minimum_move, 0.0, high)),
                 };
-                best.offer(sub, block.times(&sub).squared_error(spec, values));
+                best.offer(sub, block.times(&sub).squared_error(spec, columns));
             }
         }
         subs[group] = best.fit;
@@ -336,20 +370,23 @@ fn search_sub_scales(spec: &Spec, range: (i8, i8), values: &[Lanes], subs: &mut 
     block
 }
 
-/// Encodes one block of each of sixteen rows. `values` may be short, and must be within the
-/// format's limit.
+/// The fit of each group of a block.
+pub type Fits = [Fit; MAX_GROUPS];
+
+/// Stores the scales of one block of each of sixteen rows. The block may be short, and its values
+/// must be within the format's limit.
 #[inline(always)]
-pub fn encode_blocks(spec: &Spec, values: &[Lanes], blocks: &mut [Block; LANES]) {
+pub fn choose_scales(spec: &Spec, columns: Columns<'_>, blocks: &mut [Block; LANES]) -> Fits {
     let mut subs = [Fit { scale: [1.0; LANES], minimum: [1.0; LANES] }; MAX_GROUPS];
     let stored = match spec.subs.range() {
-        Some(range) => search_sub_scales(spec, range, values, &mut subs),
+        Some(range) => search_sub_scales(spec, range, columns, &mut subs),
         None if spec.subs.exist() => {
-            for (sub, values) in subs.iter_mut().zip(values.chunks(spec.group)) {
-                *sub = search_float_sub_scale(spec, values);
+            for (sub, columns) in subs.iter_mut().zip(columns.groups(spec.group)) {
+                *sub = search_float_sub_scale(spec, columns);
             }
             Fit { scale: [1.0; LANES], minimum: ZERO }
         }
-        None => search_block_scale(spec, values),
+        None => search_block_scale(spec, columns),
     };
     for (lane, block) in blocks.iter_mut().enumerate() {
         block.scale = spec.scale.store(stored.scale[lane]);
@@ -358,10 +395,18 @@ pub fn encode_blocks(spec: &Spec, values: &[Lanes], blocks: &mut [Block; LANES])
             block.sub_scales[group] = spec.subs.store(sub.scale[lane]);
             block.sub_minimums[group] = sub.minimum[lane] as i8;
         }
-        block.codes[values.len()..spec.block].fill(0);
+        block.codes[columns.values.len()..spec.block].fill(0);
     }
-    for (group, values) in values.chunks(spec.group).enumerate() {
-        let fit = stored.times(&subs[group]);
+    for sub in &mut subs[..spec.groups()] {
+        *sub = stored.times(sub);
+    }
+    subs
+}
+
+/// Gives each value of a block its nearest code.
+#[inline(always)]
+pub fn choose_codes(spec: &Spec, values: &[Lanes], fits: &Fits, blocks: &mut [Block; LANES]) {
+    for (group, (values, fit)) in values.chunks(spec.group).zip(fits).enumerate() {
         let inverse = lanes!(i => ratio(1.0, fit.scale[i]));
         for (index, x) in values.iter().enumerate() {
             let codes = nearest::<true>(spec, lanes!(i => (x[i] + fit.minimum[i]) * inverse[i]));

@@ -16,18 +16,17 @@ fn by_block(first: usize, len: usize, block: usize) -> impl Iterator<Item = (usi
     })
 }
 
-/// Asks `values` for each row more than once: blocks may cross rows, so all scales come before any code.
-pub fn encode<E: Send>(
+/// The scales and the zero points, as memory holds them.
+pub(super) fn choose_numbers<E: Send>(
     layout: &AbsmaxLayout,
-    values: impl Fn(Range<usize>) -> Result<Vec<f32>, E> + Sync,
-    buffer: &mut [u8],
-) -> Result<(), E> {
-    let (format, block, cols) = (layout.format, layout.block(), layout.cols);
-    let ranges = block_ranges(layout, &values)?;
+    values: &(impl Fn(Range<usize>) -> Result<Vec<f32>, E> + Sync),
+    importance: Option<&[f32]>,
+) -> Result<Vec<u8>, E> {
+    let (format, ranges) = (layout.format, block_ranges(layout, values)?);
     let mut zero_bytes = Vec::new();
     let mut zeros = vec![0.0; ranges.len()];
     if format.zero_point {
-        zeros = zero_points(layout, &values, &ranges)?;
+        zeros = zero_points(layout, values, importance, &ranges)?;
         // Without an offset, a block of zeros keeps a zero point of exactly zero.
         zero_bytes = store(&zeros, format.double, !zeros.contains(&0.0));
         let both = zero_bytes.repeat(2);
@@ -37,15 +36,26 @@ pub fn encode<E: Send>(
     let scales =
         ranges.iter().zip(&zeros).map(|(&range, &zero)| scale_around(zero, range, format.levels));
     let scales: Vec<_> = scales.collect();
-    let numbers = [store(&scales, format.double, true), zero_bytes].concat();
+    Ok([store(&scales, format.double, true), zero_bytes].concat())
+}
+
+/// Asks `values` for each row more than once: blocks may cross rows, so all scales come before any code.
+pub fn encode<E: Send>(
+    layout: &AbsmaxLayout,
+    values: impl Fn(Range<usize>) -> Result<Vec<f32>, E> + Sync,
+    buffer: &mut [u8],
+) -> Result<(), E> {
+    let (format, block, cols) = (layout.format, layout.block(), layout.cols);
+    let numbers = choose_numbers(layout, &values, None)?;
     buffer[layout.scales_at()..][..numbers.len()].copy_from_slice(&numbers);
 
-    let (scales, nearest) = (layout.numbers(&numbers).0, Nearest::new(format.levels));
+    let ((scales, zeros), nearest) = (layout.numbers(&numbers), Nearest::new(format.levels));
     fill_tiles(layout, buffer, |mut tile, rows| {
         let mut values = values(rows.clone())?;
         let mut codes = vec![0; values.len()];
         for (index, part) in by_block(rows.start * cols, values.len(), block) {
-            values[part.clone()].iter_mut().for_each(|value| *value -= zeros[index]);
+            let zero = zeros.map_or(0.0, |zeros| zeros.get(index));
+            values[part.clone()].iter_mut().for_each(|value| *value -= zero);
             nearest.encode(&values[part.clone()], scales.get(index), &mut codes[part]);
         }
         for (lane, codes) in codes.chunks(cols).enumerate() {
@@ -76,12 +86,15 @@ fn block_ranges<E: Send>(
 fn zero_points<E: Send>(
     layout: &AbsmaxLayout,
     values: &(impl Fn(Range<usize>) -> Result<Vec<f32>, E> + Sync),
+    importance: Option<&[f32]>,
     ranges: &[(f32, f32)],
 ) -> Result<Vec<f32>, E> {
     const PLACES: [f32; 7] = [0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8];
     let (levels, nearest) = (layout.format.levels, Nearest::new(layout.format.levels));
     let zero_at = |place: f32, (low, high): (f32, f32)| low * (1.0 - place) + high * place;
-    let errors = |index: usize, part: &[f32]| {
+    let errors = |first: usize, part: &[f32]| {
+        let index = first / layout.block();
+        let weight = |at: usize| importance.map_or(1.0, |all| f64::from(all[at % layout.cols]));
         let (mut centred, mut codes) = (part.to_vec(), vec![0; part.len()]);
         PLACES.map(|place| {
             let zero = zero_at(place, ranges[index]);
@@ -89,7 +102,8 @@ fn zero_points<E: Send>(
             centred.iter_mut().zip(part).for_each(|(centred, value)| *centred = value - zero);
             nearest.encode(&centred, scale, &mut codes);
             let decoded = codes.iter().map(|&code| scale * levels.table()[usize::from(code)]);
-            decoded.zip(&centred).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>()
+            let misses = decoded.zip(&centred).map(|(a, b)| f64::from(a - b).powi(2));
+            (first..).zip(misses).map(|(at, miss)| weight(at) * miss).sum::<f64>()
         })
     };
     let add =
@@ -103,6 +117,7 @@ fn zero_points<E: Send>(
 }
 
 /// Summarizes the part of each block that lies in each tile, and merges a block's parts in order.
+/// `summarize` takes the index of a part's first value in the tensor.
 fn summarize_blocks<T: Copy + Send, E: Send>(
     layout: &AbsmaxLayout,
     values: &(impl Fn(Range<usize>) -> Result<Vec<f32>, E> + Sync),
@@ -112,8 +127,9 @@ fn summarize_blocks<T: Copy + Send, E: Send>(
 ) -> Result<Vec<T>, E> {
     let of_tile = |tile: usize| {
         let values = values(tile * LANES..layout.rows.min((tile + 1) * LANES))?;
-        let parts = by_block(tile * LANES * layout.cols, values.len(), layout.block());
-        Ok(parts.map(|(index, part)| summarize(index, &values[part])).collect())
+        let first = tile * LANES * layout.cols;
+        let parts = by_block(first, values.len(), layout.block());
+        Ok(parts.map(|(_, part)| summarize(first + part.start, &values[part])).collect())
     };
     let tiles = if layout.cols == 0 { 0 } else { layout.rows.div_ceil(LANES) };
     let tiles: Vec<Result<Vec<_>, E>> = (0..tiles).into_par_iter().map(of_tile).collect();
@@ -154,7 +170,7 @@ fn store(numbers: &[f32], double: bool, centred: bool) -> Vec<u8> {
 }
 
 /// Finds the nearest level.
-struct Nearest {
+pub(super) struct Nearest {
     levels: FloatLevels,
     /// Of sixteen levels in ascending order: their codes, and the points midway between them.
     codes: [u8; 16],
@@ -162,7 +178,7 @@ struct Nearest {
 }
 
 impl Nearest {
-    fn new(levels: FloatLevels) -> Self {
+    pub fn new(levels: FloatLevels) -> Self {
         let level = |code: u8| levels.table()[usize::from(code)];
         let mut codes: [u8; 16] = core::array::from_fn(|code| code as u8);
         codes.sort_by(|&a, &b| level(a).total_cmp(&level(b)));
@@ -175,7 +191,7 @@ impl Nearest {
         }
     }
 
-    fn encode(&self, values: &[f32], scale: f32, codes: &mut [u8]) {
+    pub fn encode(&self, values: &[f32], scale: f32, codes: &mut [u8]) {
         if self.levels == FloatLevels::FP8 {
             return E4M3.encode(values, scale, codes);
         }

@@ -2,13 +2,15 @@
 
 mod encode;
 mod file;
+mod grid;
 mod join;
 mod matrix;
 
 pub use join::join_rows;
 
+use self::grid::AbsmaxGrid;
 use self::matrix::AbsmaxMatrix;
-use super::{CpuFamily, Floats, SourceUser, for_each_row, refuse_row};
+use super::{CpuFamily, Floats, Rounder, SourceUser, Subject, for_each_row, refuse_row};
 use crate::Result;
 use crate::cpu::int8::{Multiplier, kernel};
 use crate::cpu::isa::{AnyIsa, Dots, Isa};
@@ -17,6 +19,10 @@ use crate::format::{AbsmaxLayout, Product};
 impl CpuFamily for AbsmaxLayout {
     fn encode(&self, _: AnyIsa, values: Floats<'_>, buffer: &mut [u8]) -> Result<()> {
         encode::encode(self, values, buffer)
+    }
+
+    fn rounder<'a>(&'a self, _: AnyIsa, subject: Subject<'_>) -> Result<Box<dyn Rounder + 'a>> {
+        Ok(Box::new(AbsmaxGrid::new(self, subject)?))
     }
 
     fn read_file(&self, _: usize, file: &[u8], buffer: &mut [u8]) -> Result<()> {

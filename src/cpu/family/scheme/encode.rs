@@ -26,7 +26,11 @@ pub enum Scales<'a> {
 }
 
 /// The stored scales and the global one.
-fn choose_scales(layout: &SchemeLayout, values: &[f32], scales: Scales<'_>) -> (Vec<f32>, f32) {
+pub(super) fn choose_scales(
+    layout: &SchemeLayout,
+    values: &[f32],
+    scales: Scales<'_>,
+) -> (Vec<f32>, f32) {
     let spec = layout.spec();
     let store = |scale: f32| stored_scale(scale, spec.scale);
     let exact = |tight| -> Vec<_> {

@@ -4,6 +4,7 @@ mod codes;
 mod decode;
 mod encode;
 mod gather;
+mod grid;
 mod line_scales;
 mod matrix;
 mod summary;
@@ -14,9 +15,10 @@ pub use decode::Reader;
 pub use encode::{Scales, encode, write_parts};
 pub use transfer::transfer;
 
+use self::grid::SchemeGrid;
 use self::matrix::SchemeMatrix;
 use self::tiles::SchemeTiles;
-use super::{CpuFamily, Floats, SourceUser};
+use super::{CpuFamily, Floats, Rounder, SourceUser, Subject};
 use crate::Result;
 use crate::cpu::int8::{Multiplier, kernel};
 use crate::cpu::isa::{AnyIsa, Dots, Isa};
@@ -32,6 +34,10 @@ pub const INTEGER_ROWS: usize = 8;
 impl CpuFamily for SchemeLayout {
     fn encode(&self, _: AnyIsa, values: Floats<'_>, buffer: &mut [u8]) -> Result<()> {
         values(0..self.matrix()[0]).map(|values| encode(self, &values, Scales::Dynamic, buffer))
+    }
+
+    fn rounder<'a>(&'a self, _: AnyIsa, subject: Subject<'_>) -> Result<Box<dyn Rounder + 'a>> {
+        Ok(Box::new(SchemeGrid::new(self, subject)?))
     }
 
     fn read_file(&self, _: usize, file: &[u8], buffer: &mut [u8]) -> Result<()> {

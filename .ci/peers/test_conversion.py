@@ -1,0 +1,129 @@
+"""`llama quantize` on small random models with real vocabularies, against llama.cpp's converter and its imatrix."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from programs import LLAMA_CPP, MODELS, example, run
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SIZES = dict(hidden_size=64, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
+LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=500.0)
+CASES = {
+    "llama-bpe": ("llama", dict(rope_parameters=LLAMA3 | {"original_max_position_embeddings": 32}, head_dim=32)),
+    "gpt-2": ("llama", dict(tie_word_embeddings=True, attention_bias=True, rope_scaling={"type": "linear", "factor": 4.0})),
+    "llama-spm": ("mistral", dict(sliding_window=None)),
+    "qwen2": ("qwen2", {}),
+}
+WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+PROSE = Path(__file__).parents[2] / "LICENSE-APACHE"
+
+
+def sentence_piece(folder, tokens, scores, types):
+    proto = ModelProto()
+    proto.trainer_spec.model_type, proto.trainer_spec.byte_fallback = 2, True
+    for token, score, kind in zip(tokens, scores, types):
+        proto.pieces.add(piece=token, score=score, type=kind)
+    (folder / "tokenizer.model").write_bytes(proto.SerializeToString())
+
+    ids = {token: id for id, token in enumerate(tokens)}
+    ranked = sorted(tokens, key=lambda token: -scores[ids[token]])
+    halves = [(token[:at], token[at:]) for token in ranked for at in range(1, len(token))]
+    inner = Tokenizer(models.BPE(ids, [(a, b) for a, b in halves if a in ids and b in ids], unk_token="<unk>", byte_fallback=True))
+    inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    return inner
+
+
+def byte_level(name, tokens, merges):
+    ids = {token: id for id, token in enumerate(tokens) if not token.startswith("[PAD")}
+    inner = Tokenizer(models.BPE(ids, [tuple(merge.split(" ")) for merge in merges], ignore_merges=name == "llama-bpe"))
+    split = pre_tokenizers.Split(Regex(WORDS.replace("DIGITS", "{1,3}" if name == "llama-bpe" else "")), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name == "gpt-2")
+    inner.pre_tokenizer = to_bytes if name == "gpt-2" else pre_tokenizers.Sequence([split, to_bytes])
+    inner.decoder = decoders.ByteLevel()
+    return inner
+
+
+def save_model(folder, name):
+    """Its tokenizer is made from one of llama.cpp's vocabularies."""
+    fields = gguf.GGUFReader(MODELS / f"ggml-vocab-{name}.gguf").fields
+    key = lambda key: fields[f"tokenizer.ggml.{key}"].contents()
+    tokens, types, bos, eos = map(key, ["tokens", "token_type", "bos_token_id", "eos_token_id"])
+    inner = sentence_piece(folder, tokens, key("scores"), types) if name == "llama-spm" else byte_level(name, tokens, key("merges"))
+    inner.add_special_tokens([AddedToken(token, normalized=False) for token, kind in zip(tokens, types) if kind in (2, 3)])
+    if name.startswith("llama"):
+        inner.post_processor = processors.TemplateProcessing(f"{tokens[bos]} $A", special_tokens=[(tokens[bos], bos)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token=tokens[bos], eos_token=tokens[eos])
+    tokenizer.chat_template = "{% for one in messages %}{{ one.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+
+    kind, settings = CASES[name]
+    torch.manual_seed(1)
+    usual = dict(vocab_size=len(tokens), bos_token_id=bos, eos_token_id=eos, pad_token_id=None, max_position_embeddings=2048)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **usual, **SIZES, **settings))
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    model.save_pretrained(folder)
+    return inner
+
+
+@pytest.fixture(scope="module", params=CASES)
+def converted(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer, ours, theirs = save_model(folder, request.param), folder / "ours.gguf", folder / "theirs.gguf"
+    converter = MODELS.parent / "convert_hf_to_gguf.py"
+    subprocess.run([sys.executable, converter, folder, "--outtype", "f32", "--outfile", theirs], check=True)
+    example("llama", "quantize", "--model", folder, "--format", "none", ours)
+    return request.param, tokenizer, ours, theirs
+
+
+def tensors(path):
+    return {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+
+
+def test_tensors_and_metadata_are_the_converter_s(converted):
+    ours, theirs = (gguf.GGUFReader(path) for path in converted[2:])
+    own = {tensor.name: tensor.data for tensor in ours.tensors}
+    assert own.keys() == {tensor.name for tensor in theirs.tensors}
+    for tensor in theirs.tensors:
+        np.testing.assert_allclose(own[tensor.name], tensor.data, rtol=1e-6 if "rope" in tensor.name else 0)
+
+    # Scores only need to rank alike, which the next test shows. The others do not reach the model.
+    passed_over = ("GGUF.", "general.", "tokenizer.ggml.scores", "tokenizer.ggml.add_sep_token", "tokenizer.ggml.clean_spaces")
+    for name, field in theirs.fields.items():
+        if name == "general.architecture" or not name.startswith(passed_over):
+            assert (ours.fields[name].types, ours.fields[name].contents()) == (field.types, field.contents()), name
+
+
+def test_llama_cpp_tokenizes_both_as_the_folder_does(converted, tmp_path):
+    name, tokenizer, *files = converted
+    text = PROSE.read_text() + (MODELS / f"ggml-vocab-{name}.gguf.inp").read_text()
+    (tmp_path / "text").write_text(text)
+    for path in files:
+        ids = run(LLAMA_CPP / "llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape", "--log-disable")
+        assert json.loads(ids) == tokenizer.encode(text).ids
+
+
+def test_a_calibrated_file_runs_and_importance_matrices_pass_both_ways(converted, tmp_path):
+    name, _, _, source = converted
+    out, ours, theirs = (tmp_path / f"{file}.gguf" for file in ("out", "ours", "theirs"))
+    calibration = ["--calibration-text", PROSE, "--calibration-tokens", 256, "--save-imatrix", ours]
+    example("llama", "quantize", "--model", source.parent, "--bits", 6, *calibration, out)
+    assert "pp8" in run(LLAMA_CPP / "llama-bench", "-m", out, "-p", 8, "-n", 2, "-r", 1)
+    run(LLAMA_CPP / "llama-quantize", "--imatrix", ours, source, out, "IQ2_XS")
+
+    run(LLAMA_CPP / "llama-imatrix", "-m", source, "-f", PROSE, "-c", 128, "--chunks", 2, "--no-ppl", "-o", theirs)
+    assert "output error" in example("checkpoint", "quantize", source, out, "--format", "Q4_0", "--imatrix", theirs)
+    # Where a window starts with BOS, llama.cpp drops a token for it and we move the text along.
+    if not name.startswith("llama"):
+        own = tensors(ours)
+        for tensor, sums in tensors(theirs).items():
+            if tensor.endswith((".in_sum2", ".counts")):
+                assert np.linalg.norm(own[tensor] - sums) <= 0.02 * np.linalg.norm(sums), tensor

@@ -1,0 +1,272 @@
+//! Encodes a layer under its statistics, and tries formats for a budget.
+
+use core::ops::Range;
+
+use burn::tensor::Tensor;
+use faer::linalg::matmul::matmul;
+use faer::{Accum, MatMut, MatRef, Par};
+use rayon::prelude::*;
+
+use super::factor::Side;
+use super::feedback::{Columns, Rounded};
+use super::moments::pieces;
+use super::record::floats;
+use super::{LayerStatistics, Moments};
+use crate::cpu::{self, AnyIsa, Floats, Rounder, Subject};
+use crate::format::Layout;
+use crate::nn::Role;
+use crate::{Format, QTensor, Result};
+
+/// The rows that a thread takes at a time, where rows do not make up for each other.
+const GROUP: usize = 64;
+/// The rows on which a budget tries a format.
+const TRIAL_ROWS: usize = 32;
+
+/// How far moments are distrusted, as [`Side::new`] takes it. The inputs to come are not those that were seen.
+#[derive(Clone, Copy)]
+struct Damping {
+    own: f32,
+    /// What `own` gains if there are no more samples than values.
+    by_chance: f32,
+    floor: f32,
+}
+
+// Chosen on SmolLM2-135M and technical prose.
+const INPUTS: Damping = Damping { own: 0.03, by_chance: 0.5, floor: 0.02 };
+const OUTPUTS: Damping = Damping { own: 0.1, by_chance: 3.0, floor: 0.05 };
+
+/// Squared errors, over the squares of what they are errors of.
+#[derive(Clone, Copy, Debug)]
+pub struct Errors {
+    pub weights: f64,
+    pub outputs: Option<f64>,
+}
+
+impl Errors {
+    pub fn of_weights(weights: f64) -> Self {
+        Self { weights, outputs: None }
+    }
+}
+
+/// What a layer would lose in some formats.
+pub struct Trial {
+    /// The relative squared error of its outputs in each.
+    pub errors: Vec<f64>,
+    /// What an error of one does to the model's output, if a gradient has measured that.
+    pub effect: Option<f64>,
+}
+
+pub struct Guide<'a> {
+    statistics: &'a LayerStatistics,
+    inputs: Side,
+    outputs: Option<Side>,
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+impl<'a> Guide<'a> {
+    /// Floats lose too little for statistics to matter.
+    pub fn helps(format: Format) -> bool {
+        format.can_encode() && format.row_block() != Some(1)
+    }
+
+    pub fn new(statistics: &'a LayerStatistics) -> Result<Self> {
+        // The fewer the samples, the more of a correlation is chance. Lookups are not counted.
+        let side = |moments: &Moments, damping: Damping| {
+            let chance = match statistics.count {
+                0 => 0.1,
+                count => (moments.span as f32 / count as f32).min(1.0),
+            };
+            Side::new(moments, damping.own + damping.by_chance * chance, damping.floor)
+        };
+        let outputs =
+            statistics.outputs.as_ref().map(|outputs| side(outputs, OUTPUTS)).transpose()?;
+        Ok(Self { statistics, inputs: side(&statistics.inputs, INPUTS)?, outputs })
+    }
+
+    fn columns(&self, format: Format, feedback: bool) -> Result<Columns> {
+        let (block, mut costs) = (format.row_block().unwrap_or(1), self.inputs.damped.clone());
+        let squares = 0..if feedback { self.inputs.squares.len() } else { 0 };
+        let factors: Vec<_> =
+            squares.map(|square| self.inputs.factor(square, block)).collect::<Result<_>>()?;
+        factors
+            .iter()
+            .flat_map(|factor| factor.costs())
+            .for_each(|(column, cost)| costs[column] = cost);
+        Ok(Columns { block, costs, factors })
+    }
+
+    /// `tr(G Δ H Δᵀ)` for the rows of one group. With no `rows`, `G` is left out.
+    fn measure(&self, values: &[f32], rows: Option<Range<usize>>) -> f64 {
+        let cols = self.inputs.diagonal.len();
+        let (len, mut right) = (values.len() / cols, values.to_vec());
+        let matrix = MatRef::from_column_major_slice(values, cols, len);
+        let mut product = MatMut::from_column_major_slice_mut(&mut right, cols, len);
+        for (part, square) in pieces(0..cols, self.inputs.span).zip(&self.inputs.squares) {
+            let out = product.as_mut().get_mut(part.clone(), ..);
+            matmul(out, Accum::Replace, square, matrix.get(part, ..), 1.0, Par::Seq);
+        }
+        if self.inputs.squares.is_empty() {
+            let squares = self.inputs.diagonal.iter().cycle();
+            right.iter_mut().zip(squares).for_each(|(value, square)| *value *= square);
+        }
+        let Some((outputs, rows)) = self.outputs.as_ref().zip(rows) else {
+            return dot(values, &right);
+        };
+        let Some(square) = outputs.squares.get(rows.start / outputs.span) else {
+            let each = values.chunks(cols).zip(right.chunks(cols)).zip(&outputs.diagonal[rows]);
+            return each.map(|((left, right), &square)| f64::from(square) * dot(left, right)).sum();
+        };
+        let mut left = vec![0.0; values.len()];
+        let out = MatMut::from_column_major_slice_mut(&mut left, cols, len);
+        matmul(out, Accum::Replace, matrix, square, 1.0, Par::Seq);
+        dot(&left, &right)
+    }
+
+    fn rounder<'b>(
+        &self,
+        layout: &'b Layout,
+        values: Floats<'_>,
+        turned: bool,
+    ) -> Result<Box<dyn Rounder + 'b>> {
+        cpu::rounder(
+            AnyIsa::selected(),
+            layout,
+            Subject { values, importance: &self.inputs.damped, turned },
+        )
+    }
+
+    /// The bytes that a file holds for the weight, whose `values` have a row for each output.
+    pub fn encode(
+        &self,
+        (format, role): (Format, Role),
+        dims @ [rows, cols]: [usize; 2],
+        values: Floats<'_>,
+    ) -> Result<(Vec<u8>, Errors)> {
+        let values = |rows: Range<usize>| {
+            let values = values(rows.clone())?;
+            format.check_values(&values, rows.start * cols, &dims).map(|()| values)
+        };
+        self.statistics.check_first_row(&values(0..1)?)?;
+        let layout = role.layout(format, dims)?;
+        let rounder = self.rounder(&layout, &values, role.turns(format))?;
+        let (plain, fed) = (self.columns(format, false)?, self.columns(format, true)?);
+        let outputs = self.outputs.as_ref().filter(|outputs| !outputs.squares.is_empty());
+
+        let encode = |rows: Range<usize>| {
+            let (values, indices) = (values(rows.clone())?, Vec::from_iter(rows.clone()));
+            let measured =
+                |rounded: Rounded| (self.measure(&rounded.errors, Some(rows.clone())), rounded);
+            let with_feedback = || {
+                let factor =
+                    outputs.map(|side| side.factor(rows.start / side.span, 1)).transpose()?;
+                let has_any = factor.is_some() || !fed.factors.is_empty();
+                Ok(has_any
+                    .then(|| measured(fed.round(&*rounder, &indices, &values, factor.as_ref()))))
+            };
+            let without = || {
+                let size = self.measure(&values, Some(rows.clone()));
+                (measured(plain.round(&*rounder, &indices, &values, None)), size)
+            };
+            // Feedback is greedy and its matrices are damped, so it can lose.
+            let (fed, (plain, size)): (Result<_>, _) = rayon::join(with_feedback, without);
+            let (error, Rounded { bytes, errors, .. }) =
+                fed?.filter(|fed| fed.0 <= plain.0).unwrap_or(plain);
+            Ok((bytes.concat(), [dot(&errors, &errors), dot(&values, &values), error, size]))
+        };
+        let groups = Vec::from_iter(pieces(0..rows, outputs.map_or(GROUP, |side| side.span)));
+        let groups: Vec<Result<_>> = groups.into_par_iter().map(encode).collect();
+        let (mut bytes, mut sums) = (Vec::new(), [0.0; 4]);
+        for group in groups {
+            let (own, parts) = group?;
+            bytes.extend(own);
+            sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
+        }
+        let errors =
+            Errors { weights: share(sums[0], sums[1]), outputs: Some(share(sums[2], sums[3])) };
+        Ok((rounder.to_file(bytes), errors))
+    }
+
+    /// As [`Role::quantize`].
+    pub fn quantize(
+        &self,
+        values: Tensor<2>,
+        format: Format,
+        role: Role,
+    ) -> Result<(QTensor, Errors)> {
+        let (dims @ [outputs, inputs], device) = (values.dims(), values.device());
+        let values = crate::tensor::to_host(crate::device::to_member(values));
+        let rows = |rows: Range<usize>| {
+            Ok(crate::ops::as_f32(&values.narrow(0, rows.start, rows.len())).into_owned())
+        };
+        let (bytes, errors) = self.encode((format, role), dims, &rows)?;
+        let packed = match role.turns(format) {
+            true => QTensor::from_bytes(&bytes, [inputs, outputs], format, &device)?.transpose(),
+            false => QTensor::from_bytes(&bytes, dims, format, &device),
+        };
+        Ok((packed?, errors))
+    }
+
+    /// Tries formats on a few of a layer's `outputs` rows, which `sample` gives. A row is the more
+    /// likely to be among them the more its error costs.
+    pub fn trial(
+        &self,
+        formats: &[Format],
+        outputs: usize,
+        sample: impl FnOnce(&[usize]) -> Result<Tensor<2>>,
+    ) -> Result<Trial> {
+        let mut costs = vec![1.0; outputs];
+        if let Some(side) = &self.outputs {
+            costs.copy_from_slice(&side.damped);
+            for square in 0..side.squares.len() {
+                side.factor(square, 1)?.costs().for_each(|(row, cost)| costs[row] = cost);
+            }
+        }
+        let mut total = 0.0;
+        let ends: Vec<_> = costs
+            .iter()
+            .map(|&cost| {
+                total += f64::from(cost);
+                total
+            })
+            .collect();
+        let pick = |turn: usize| {
+            ends.partition_point(|&end| end < total * (turn as f64 + 0.5) / TRIAL_ROWS as f64)
+        };
+        let picked: Vec<_> = (0..TRIAL_ROWS).map(pick).collect();
+        let (values, cols) = (floats(sample(&picked)?), self.inputs.diagonal.len());
+        let (size, rows) = (self.measure(&values, None), Vec::from_iter(0..TRIAL_ROWS));
+
+        let mut errors = vec![0.0; formats.len()];
+        // Formats with blocks of one length share their factors.
+        let mut turns = Vec::from_iter(formats.iter().copied().zip(&mut errors));
+        turns.sort_by_key(|(format, _)| format.row_block());
+        for alike in turns.chunk_by_mut(|a, b| a.0.row_block() == b.0.row_block()) {
+            let columns = self.columns(alike[0].0, true)?;
+            alike
+                .iter()
+                .try_for_each(|(format, _)| format.check_values(&values, 0, &[TRIAL_ROWS, cols]))?;
+            alike.par_iter_mut().try_for_each(|(format, error)| {
+                let layout = Layout::new(*format, &[TRIAL_ROWS, cols])?;
+                let part =
+                    |rows: Range<usize>| Ok(values[rows.start * cols..rows.end * cols].to_vec());
+                let rounded =
+                    columns.round(&*self.rounder(&layout, &part, false)?, &rows, &values, None);
+                **error = share(rounded.cost, size);
+                Ok::<_, crate::Error>(())
+            })?;
+        }
+        // `G` and `H` each hold the sizes of both, which their trace takes out again.
+        let effect = self.outputs.as_ref().map(|side| {
+            let units = f64::from(side.unit) * f64::from(self.inputs.unit);
+            total * size / TRIAL_ROWS as f64 * units / self.statistics.inputs.trace()
+        });
+        Ok(Trial { errors, effect })
+    }
+}
+
+fn share(part: f64, whole: f64) -> f64 {
+    if whole > 0.0 { part / whole } else { 0.0 }
+}

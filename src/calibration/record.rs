@@ -1,0 +1,61 @@
+//! Adds what a weight's watcher has seen to its statistics.
+
+use burn::tensor::{DType, Device, Tensor};
+
+use super::moments::add_squares;
+use super::store::Room;
+use super::{LayerStatistics, Moments};
+use crate::Result;
+use crate::device::{Sight, Watcher};
+
+/// One weight, which several layers may share.
+pub struct Record {
+    pub paths: Vec<String>,
+    pub watcher: Watcher,
+    /// The outputs and inputs, and the span of each one's moments.
+    pub dims: [usize; 2],
+    pub spans: [usize; 2],
+    /// Its moments take no room until it has run.
+    pub statistics: LayerStatistics,
+}
+
+/// A tensor's values, row by row.
+pub fn floats<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    let tensor = crate::device::to_member(tensor.without_autodiff()).to_device(&Device::flex());
+    tensor.cast(DType::F32).into_data().try_into_vec().expect("the cast gave f32")
+}
+
+impl Record {
+    /// Counts input vectors.
+    pub fn count(&mut self, inputs: &[f32]) {
+        self.statistics.count += (inputs.len() / self.dims[1]) as u64;
+        add_squares(&mut self.statistics.squares, inputs);
+    }
+
+    pub fn inputs(&mut self, room: &mut Room) -> Result<&mut Moments> {
+        if self.statistics.inputs.len() == 0 {
+            self.statistics.inputs = Moments::zeros(self.dims[1], self.spans[1], room)?;
+        }
+        Ok(&mut self.statistics.inputs)
+    }
+
+    pub fn add_inputs(&mut self, sights: Vec<Sight>, room: &mut Room) -> Result<()> {
+        for sight in sights {
+            if let Sight::Product { inputs, .. } = sight {
+                let inputs = floats(inputs);
+                self.count(&inputs);
+                self.inputs(room)?.add(&inputs, room)?;
+            }
+        }
+        self.statistics.check_finite()
+    }
+
+    /// A weight whose moments have nothing in them goes by its inputs' squares, if it has those.
+    pub fn finish(mut self) -> Option<(Vec<String>, LayerStatistics)> {
+        let layer = &mut self.statistics;
+        if layer.inputs.trace() == 0.0 || layer.outputs.as_ref().is_some_and(|g| g.trace() == 0.0) {
+            (layer.inputs, layer.outputs) = (Moments::of_diagonal(layer.squares.clone()), None);
+        }
+        (layer.count > 0 || layer.outputs.is_some()).then_some((self.paths, self.statistics))
+    }
+}

@@ -14,11 +14,16 @@ use super::Moments;
 use super::moments::pieces;
 use crate::{Error, Result};
 
+/// The most typical squares that one counts for when the others give way to it. To make up for all
+/// of a huge channel's error they would go so far as to be useless on any input without it.
+const LARGEST: f32 = 1e3;
+
 /// Moments in units of their largest, so that no sum of them overflows.
 pub struct Side {
     pub unit: f32,
     pub diagonal: Vec<f32>,
     pub damped: Vec<f32>,
+    typical: f32,
     pub span: usize,
     /// None if there is only the diagonal.
     pub squares: Vec<Mat<f32>>,
@@ -38,7 +43,7 @@ impl Side {
         });
         let damp = |square: &f32| square * (1.0 + own) + typical * floor;
         let (damped, squares) = (diagonal.iter().map(damp).collect(), moments.squares(unit)?);
-        Ok(Self { unit, diagonal, damped, span: moments.span, squares })
+        Ok(Self { unit, diagonal, damped, typical, span: moments.span, squares })
     }
 
     /// The factor of one square. The values in each `block` stay together, so that its scales can be
@@ -71,28 +76,35 @@ impl Side {
             .map_err(|_| Error::Statistics("its matrix is no sum of products".to_owned()))?;
         let mut lower = Mat::zeros(len, len);
         invert_lower_triangular(lower.as_mut(), backwards.as_ref(), Par::Seq);
+        let spread = |index: &usize| damped[*index].min(LARGEST * self.typical).sqrt().recip();
+        let spread: Vec<_> = order.iter().map(spread).collect();
         for col in 0..len {
             for row in 0..len {
-                backwards[(row, col)] = lower[(len - 1 - col, len - 1 - row)] * shrink[order[row]];
+                backwards[(row, col)] = lower[(len - 1 - col, len - 1 - row)] * spread[row];
             }
         }
-        Ok(Factor { order: order.iter().map(|index| first + index).collect(), lower: backwards })
+        let cost = |(index, turn): (&usize, usize)| damped[*index] / lower[(turn, turn)].powi(2);
+        let costs = order.iter().zip((0..len).rev()).map(cost).collect();
+        Ok(Factor {
+            order: order.iter().map(|index| first + index).collect(),
+            costs,
+            lower: backwards,
+        })
     }
 }
 
 pub struct Factor {
     /// The order in which the square's inputs or outputs are rounded.
     pub order: Vec<usize>,
+    /// In that order, what each one's squared error costs once the later ones have given way.
+    costs: Vec<f32>,
     /// `L`, in that order.
     pub lower: Mat<f32>,
 }
 
 impl Factor {
-    /// Each input or output, with what its error costs once the later ones have given way.
-    pub fn costs(&self) -> impl Iterator<Item = (usize, f32)> {
-        self.order
-            .iter()
-            .enumerate()
-            .map(|(turn, &index)| (index, self.lower[(turn, turn)].powi(-2)))
+    /// Puts its costs in their places among those of all inputs or outputs.
+    pub fn place_costs(&self, all: &mut [f32]) {
+        self.order.iter().zip(&self.costs).for_each(|(&index, &cost)| all[index] = cost);
     }
 }

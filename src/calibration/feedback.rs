@@ -106,7 +106,7 @@ impl Columns {
             rounder.choose_scales(block.start, &tile[block.clone()], &self.costs[block.clone()]);
             block.for_each(|column| tile[column] = round(rounder, column, tile[column]).0);
         }
-        for Factor { order, lower } in &self.factors {
+        for Factor { order, lower, .. } in &self.factors {
             let mut targets: Vec<_> = order.iter().map(|&column| tile[column]).collect();
             for batch in pieces(0..order.len(), BATCH.max(self.block)) {
                 for turn in batch.clone() {

@@ -91,10 +91,7 @@ impl<'a> Guide<'a> {
         let squares = 0..if feedback { self.inputs.squares.len() } else { 0 };
         let factors: Vec<_> =
             squares.map(|square| self.inputs.factor(square, block)).collect::<Result<_>>()?;
-        factors
-            .iter()
-            .flat_map(|factor| factor.costs())
-            .for_each(|(column, cost)| costs[column] = cost);
+        factors.iter().for_each(|factor| factor.place_costs(&mut costs));
         Ok(Columns { block, costs, factors })
     }
 
@@ -221,7 +218,7 @@ impl<'a> Guide<'a> {
         if let Some(side) = &self.outputs {
             costs.copy_from_slice(&side.damped);
             for square in 0..side.squares.len() {
-                side.factor(square, 1)?.costs().for_each(|(row, cost)| costs[row] = cost);
+                side.factor(square, 1)?.place_costs(&mut costs);
             }
         }
         let mut total = 0.0;

@@ -71,9 +71,6 @@ fn saved_statistics_give_the_same_bytes() {
 
 #[test]
 fn statistics_of_version_one_still_guide_their_layer() {
-    if std::env::var_os("WRITE_FIXTURE").is_some() {
-        measured().1.save(fixture("statistics-1.safetensors")).unwrap();
-    }
     let (kept, (layer, fresh)) =
         (Statistics::open(fixture("statistics-1.safetensors")).unwrap(), measured());
     assert!(kept.has_gradients() && kept.paths().eq(["proj"]));

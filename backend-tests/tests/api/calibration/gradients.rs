@@ -54,8 +54,7 @@ fn rows_make_up_for_each_other_where_the_model_only_reads_a_few_directions() {
         let (x, reader) =
             (noise([2000, 64], 1).to_device(device), noise([128, 4], 2).to_device(device));
         let run = |layer: &L, x| forward(layer, x).matmul(reader.clone());
-        let blind = Calibration::new()
-            .collect(&layer, [x.clone()], |layer, x| Ok::<_, Error>(run(layer, x)).map(drop));
+        let blind = Calibration::new().collect(&layer, [x.clone()], |layer, x| ran(run(layer, x)));
         let [without, with] =
             [blind.unwrap(), with_gradients(&layer, &x, 0, run)].map(|statistics| {
                 let mut packed = layer.clone();

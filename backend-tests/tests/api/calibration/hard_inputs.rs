@@ -65,8 +65,8 @@ fn a_nan_names_the_first_layer_that_meets_it() {
             layers[2].forward(layers[1].forward(layers[0].forward(x) * bad))
         };
         let batch = [noise([4, 32], 1)];
-        let plain = Calibration::new()
-            .collect(&layers, batch.clone(), |layers, x| Ok(run(layers, x)).map(drop));
+        let plain =
+            Calibration::new().collect(&layers, batch.clone(), |layers, x| ran(run(layers, x)));
         let measured = Calibration::new().collect_with_gradients(&layers, batch, |layers, x| {
             Ok(Prediction::values(run(layers, x)))
         });

@@ -25,6 +25,10 @@ fn activations(rows: usize, cols: usize, seed: u64) -> Tensor<2> {
     (near + noise([rows, cols], seed + 1) * 0.3) * (noise([1, cols], 101) * 1.5).exp()
 }
 
+fn ran<T>(_output: T) -> Result<(), Error> {
+    Ok(())
+}
+
 fn layer_of(weight: Tensor<2>) -> QLinear {
     nn::Linear { weight: burn::module::Param::from_tensor(weight.transpose()), bias: None }.into()
 }

@@ -69,7 +69,7 @@ fn run(command: Command) -> Result<()> {
             let report = Checkpoint::open(input)?.quantize_to(&output, &policy, follow)?;
             report.warnings.iter().for_each(|warning| cli::note(format!("warning: {warning}")));
             let written = Checkpoint::open(output)?;
-            if written.is_gguf() && !written.metadata().contains_key("general.architecture") {
+            if report.warnings.iter().any(|warning| warning.starts_with("llama.cpp cannot")) {
                 cli::note(
                     "for a file that llama.cpp runs, use `llama quantize --model FOLDER OUT.gguf`",
                 );

@@ -1,20 +1,14 @@
 //! Runs a watched copy of a module on the user's inputs.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use burn::module::Module;
-use burn::tensor::{Tensor, TensorData};
 
-use super::record::{Record, floats};
-use super::store::Room;
-use super::{LayerStatistics, Moments, Statistics};
-use crate::device::Watcher;
+use super::Statistics;
+use super::recording::Recording;
 use crate::format::block::MAX_BLOCK;
-use crate::nn::walk::{Weights, edit_weights};
 use crate::nn::{Role, Weight};
-use crate::{Compute, Error, Format, Result};
+use crate::{Error, Result};
 
 /// The most outputs whose errors make up for each other. Threads share a layer in such groups.
 const OUTPUT_SPAN: usize = 768;
@@ -22,7 +16,6 @@ const OUTPUT_SPAN: usize = 768;
 const MOST_OUTPUTS: usize = 32_000;
 /// The bytes that encoding a layer takes for each product: the matrix, its factor, and a copy.
 const BYTES_PER_PRODUCT: usize = 12;
-const FINGERPRINT: usize = 256;
 
 /// Runs a model on sample inputs, to learn which errors in its weights matter.
 ///
@@ -84,13 +77,13 @@ impl Calibration {
         batches: impl IntoIterator<Item = B>,
         mut run: impl FnMut(&M, B) -> Result<(), E>,
     ) -> Result<Statistics, E> {
-        let mut watch = Watch::new(self, module.valid())?;
-        let watched = watch.watched();
+        let mut recording = Recording::new(self, module.valid())?;
+        let watched = recording.watched();
         for batch in batches {
             run(&watched, batch)?;
-            watch.for_each(|record, room| record.add_inputs(record.watcher.take(), room))?;
+            recording.for_each(|record, room| record.add_inputs(room))?;
         }
-        Ok(watch.finish()?)
+        Ok(recording.finish()?)
     }
 
     /// As [`Calibration::collect`], and also measures how each layer's outputs move the model's. That
@@ -125,37 +118,28 @@ impl Calibration {
         batches: impl IntoIterator<Item = B>,
         mut run: impl FnMut(&M, B) -> Result<super::Prediction, E>,
     ) -> Result<Statistics, E> {
-        use crate::device::Sight;
-
-        let mut watch = Watch::new(self, module.valid())?;
-        watch.module = watch.module.freeze().train();
+        let mut recording = Recording::new(self, module.valid())?;
+        recording.module = recording.module.freeze().train();
         let mut rng = fastrand::Rng::with_seed(self.seed);
         for batch in batches {
-            let prediction = run(&watch.watched(), batch)?;
+            let prediction = run(&recording.watched(), batch)?;
             let mut seen = Vec::new();
             // A NaN spreads, so it is looked for first where it starts.
-            watch.for_each(|record, _| {
-                seen.push(record.watcher.take());
-                for sight in seen.last().into_iter().flatten() {
-                    if let Sight::Product { inputs, .. } = sight {
-                        record.count(&floats(inputs.clone()));
-                    }
-                }
-                record.statistics.check_finite()
-            })?;
+            recording
+                .for_each(|record, _| record.count_inputs().map(|sights| seen.push(sights)))?;
             let Some(sum) = prediction.random_sum(&mut rng)? else { continue };
             let (mut gradients, mut seen) = (sum.backward(), seen.into_iter());
-            watch.for_each(|record, room| {
+            recording.for_each(|record, room| {
                 // The products of the way back are no inputs.
                 record.watcher.take();
                 record.add_gradients(seen.next().unwrap_or_default(), &mut gradients, room)
             })?;
         }
-        Ok(watch.finish()?)
+        Ok(recording.finish()?)
     }
 
     /// The spans of a weight's outputs and inputs.
-    fn spans(&self, weight: &Weight) -> [usize; 2] {
+    pub(super) fn spans(&self, weight: &Weight) -> [usize; 2] {
         if !self.feedback {
             return [1, 1];
         }
@@ -175,109 +159,5 @@ impl Calibration {
             _ => even(outputs, OUTPUT_SPAN.min(affordable(outputs)), 64),
         };
         [output_span, even(inputs, affordable(inputs), MAX_BLOCK)]
-    }
-}
-
-struct Watch<M> {
-    module: M,
-    records: Vec<Record>,
-    /// The record of each layer.
-    by_path: HashMap<String, usize>,
-    room: Room,
-}
-
-fn is_watchable(weight: &Weight) -> bool {
-    weight.obstacle().is_none() && !weight.dims().contains(&0)
-}
-
-fn fingerprint(weight: &Weight) -> Result<Vec<f32>> {
-    let first = || Tensor::from_data(TensorData::from([0i32]), &weight.device());
-    let mut row = floats(match weight.packed() {
-        Some(packed) => packed.select_rows(first())?,
-        None => weight.to_float().narrow(0, 0, 1),
-    });
-    row.truncate(FINGERPRINT);
-    Ok(row)
-}
-
-impl<M: Module> Watch<M> {
-    fn new(settings: &Calibration, module: M) -> Result<Self> {
-        // The device can only tell a weight from other tensors if it is packed.
-        let module = edit_weights(&module, |_, weight| {
-            if weight.is_stock() && is_watchable(weight) && weight.packed().is_none() {
-                weight.set_packed(weight.role.quantize(weight.to_float(), Format::Q8_0)?);
-                weight.compute = Compute::Exact;
-            }
-            Ok(())
-        })?;
-        let (mut records, mut by_path) = (Vec::<Record>::new(), HashMap::new());
-        let mut weights = module.weights();
-        weights.retain(|(_, weight)| is_watchable(weight));
-        if weights.is_empty() {
-            return Err(Error::NoLayers);
-        }
-        let mut tables = Vec::new();
-        for (path, weight) in &weights {
-            let (dims, fingerprint) = (weight.dims(), fingerprint(weight)?);
-            // A head is tied to a table if it has the table's values.
-            let is_table = weight.role == Role::Embedding;
-            let twin = (0..records.len()).find(|&index| {
-                let (other, (table, id)) = (&records[index], tables[index]);
-                let is_telling = fingerprint.iter().any(|&value| value != fingerprint[0]);
-                (is_table || table)
-                    && (other.dims, &other.statistics.fingerprint) == (dims, &fingerprint)
-                    && (is_telling || id == weight.id())
-            });
-            let index = twin.unwrap_or(records.len());
-            if twin.is_none() {
-                let statistics = LayerStatistics {
-                    inputs: Moments::of_diagonal(Vec::new()),
-                    fingerprint,
-                    ..LayerStatistics::of_squares(vec![0.0; dims[1]], 0)
-                };
-                let (paths, watcher, spans) =
-                    (Vec::new(), Watcher::default(), settings.spans(weight));
-                records.push(Record { paths, watcher, dims, spans, statistics });
-                tables.push((is_table, weight.id()));
-            }
-            records[index].paths.push(path.clone());
-            if is_table {
-                records[index].spans[0] = 1;
-            }
-            by_path.insert(path.clone(), index);
-        }
-        let room = Room::new(settings.memory / 2, settings.folder.clone());
-        Ok(Self { module, records, by_path, room })
-    }
-
-    /// A copy whose weights tell their watchers.
-    fn watched(&self) -> M {
-        let watched = edit_weights(&self.module, |path, weight| {
-            weight.watcher =
-                self.by_path.get(path).map(|&index| self.records[index].watcher.clone());
-            Ok(())
-        });
-        watched.expect("the edit cannot fail")
-    }
-
-    fn for_each(
-        &mut self,
-        mut add: impl FnMut(&mut Record, &mut Room) -> Result<()>,
-    ) -> Result<()> {
-        self.records.iter_mut().try_for_each(|record| {
-            add(record, &mut self.room).map_err(|error| error.in_layer(&record.paths[0]))
-        })
-    }
-
-    fn finish(self) -> Result<Statistics> {
-        let layers = self.records.into_iter().filter_map(Record::finish);
-        let layers: Vec<_> = layers.map(|(paths, layer)| (paths, Arc::new(layer))).collect();
-        if layers.is_empty() {
-            return Err(Error::Statistics(
-                "no layer ran; give some batches, and run the module that the closure is given"
-                    .into(),
-            ));
-        }
-        Statistics::new(layers)
     }
 }

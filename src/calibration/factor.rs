@@ -11,7 +11,7 @@ use faer::linalg::triangular_inverse::invert_lower_triangular;
 use faer::{Mat, Par};
 
 use super::Moments;
-use super::moments::pieces;
+use crate::cpu::cut;
 use crate::{Error, Result};
 
 /// The most typical squares that one counts for when the others give way to it. To make up for all
@@ -52,7 +52,7 @@ impl Side {
         let (first, products) = (square * self.span, &self.squares[square]);
         let (len, damped) = (products.nrows(), &self.damped[first..]);
         let sum = |block: &Range<usize>| damped[block.clone()].iter().sum::<f32>();
-        let mut blocks: Vec<_> = pieces(0..len, block).collect();
+        let mut blocks: Vec<_> = cut(0..len, block).collect();
         // A short last block stays last, which keeps the others in step with the batches.
         blocks[..len / block].sort_by(|a, b| sum(b).total_cmp(&sum(a)));
         let in_order = |block: Range<usize>| {

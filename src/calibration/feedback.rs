@@ -14,15 +14,14 @@ use faer::linalg::triangular_solve::solve_lower_triangular_in_place;
 use faer::{Accum, MatMut, MatRef, Par};
 
 use super::factor::Factor;
-use super::moments::pieces;
-use crate::cpu::{Rounder, TileRounder};
+use crate::cpu::{Rounder, TileRounder, cut};
 use crate::format::{LANES, Lanes, lanes};
 
 /// The columns whose errors reach the later ones in one product, unless a block is more.
 const BATCH: usize = 32;
 
 /// How the columns of a tile are rounded.
-pub struct Columns {
+pub struct Feedback {
     /// The columns whose scales are chosen together.
     pub block: usize,
     /// What each one's squared error costs.
@@ -41,7 +40,7 @@ pub struct Rounded {
     pub cost: f64,
 }
 
-impl Columns {
+impl Feedback {
     /// Rounds `rows`, whose `values` lie one after another. `outputs` counts from the first of them.
     pub fn round(
         &self,
@@ -59,7 +58,7 @@ impl Columns {
             Vec::from_iter(order.iter().flat_map(|row| &values[row * cols..][..cols]).copied());
         let mut all =
             Rounded { bytes: vec![Vec::new(); rows.len()], errors: values.to_vec(), cost: 0.0 };
-        for turns in pieces(0..rows.len(), LANES) {
+        for turns in cut(0..rows.len(), LANES) {
             let (own, later) = targets[turns.start * cols..].split_at_mut(turns.len() * cols);
             let mut tile = vec![[0.0; LANES]; cols];
             for (lane, row) in own.chunks_exact(cols).enumerate() {
@@ -102,13 +101,13 @@ impl Columns {
                 f64::from(self.costs[column] * misses.iter().map(|miss| miss * miss).sum::<f32>());
             (values, misses)
         };
-        for block in pieces(0..tile.len(), self.block).filter(|_| self.factors.is_empty()) {
+        for block in cut(0..tile.len(), self.block).filter(|_| self.factors.is_empty()) {
             rounder.choose_scales(block.start, &tile[block.clone()], &self.costs[block.clone()]);
             block.for_each(|column| tile[column] = round(rounder, column, tile[column]).0);
         }
         for Factor { order, lower, .. } in &self.factors {
             let mut targets: Vec<_> = order.iter().map(|&column| tile[column]).collect();
-            for batch in pieces(0..order.len(), BATCH.max(self.block)) {
+            for batch in cut(0..order.len(), BATCH.max(self.block)) {
                 for turn in batch.clone() {
                     let column = order[turn];
                     if turn % self.block == 0 {

@@ -34,6 +34,17 @@ impl Record {
         Ok(self.statistics.outputs.insert(outputs))
     }
 
+    /// Counts the inputs of the forward pass, and gives all that it showed.
+    pub fn count_inputs(&mut self) -> Result<Vec<Sight>> {
+        let sights = self.watcher.take();
+        for sight in &sights {
+            if let Sight::Product { inputs, .. } = sight {
+                self.count(&floats(inputs.clone()));
+            }
+        }
+        self.statistics.check_finite().map(|()| sights)
+    }
+
     pub fn add_gradients(
         &mut self,
         sights: Vec<Sight>,

@@ -1,4 +1,4 @@
-//! Encodes a layer under its statistics, and tries formats for a budget.
+//! Encodes a layer under its statistics.
 
 use core::ops::Range;
 
@@ -8,19 +8,18 @@ use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 use super::factor::Side;
-use super::feedback::{Columns, Rounded};
-use super::moments::pieces;
-use super::record::floats;
+use super::feedback::{Feedback, Rounded};
 use super::{LayerStatistics, Moments};
-use crate::cpu::{self, AnyIsa, Floats, Rounder, Subject};
+use crate::cpu::{self, AnyIsa, Floats, Rounder, Subject, cut};
+use crate::device::to_member;
 use crate::format::Layout;
 use crate::nn::Role;
+use crate::ops::as_f32;
+use crate::tensor::to_host;
 use crate::{Format, QTensor, Result};
 
 /// The rows that a thread takes at a time, where rows do not make up for each other.
 const GROUP: usize = 64;
-/// The rows on which a budget tries a format.
-const TRIAL_ROWS: usize = 32;
 
 /// How far moments are distrusted, as [`Side::new`] takes it. The inputs to come are not those that were seen.
 #[derive(Clone, Copy)]
@@ -48,18 +47,10 @@ impl Errors {
     }
 }
 
-/// What a layer would lose in some formats.
-pub struct Trial {
-    /// The relative squared error of its outputs in each.
-    pub errors: Vec<f64>,
-    /// What an error of one does to the model's output, if a gradient has measured that.
-    pub effect: Option<f64>,
-}
-
 pub struct Guide<'a> {
-    statistics: &'a LayerStatistics,
-    inputs: Side,
-    outputs: Option<Side>,
+    pub(super) statistics: &'a LayerStatistics,
+    pub(super) inputs: Side,
+    pub(super) outputs: Option<Side>,
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
@@ -86,22 +77,22 @@ impl<'a> Guide<'a> {
         Ok(Self { statistics, inputs: side(&statistics.inputs, INPUTS)?, outputs })
     }
 
-    fn columns(&self, format: Format, feedback: bool) -> Result<Columns> {
+    pub(super) fn feedback(&self, format: Format, is_on: bool) -> Result<Feedback> {
         let (block, mut costs) = (format.row_block().unwrap_or(1), self.inputs.damped.clone());
-        let squares = 0..if feedback { self.inputs.squares.len() } else { 0 };
+        let squares = 0..if is_on { self.inputs.squares.len() } else { 0 };
         let factors: Vec<_> =
             squares.map(|square| self.inputs.factor(square, block)).collect::<Result<_>>()?;
         factors.iter().for_each(|factor| factor.place_costs(&mut costs));
-        Ok(Columns { block, costs, factors })
+        Ok(Feedback { block, costs, factors })
     }
 
     /// `tr(G Δ H Δᵀ)` for the rows of one group. With no `rows`, `G` is left out.
-    fn measure(&self, values: &[f32], rows: Option<Range<usize>>) -> f64 {
+    pub(super) fn measure(&self, values: &[f32], rows: Option<Range<usize>>) -> f64 {
         let cols = self.inputs.diagonal.len();
         let (len, mut right) = (values.len() / cols, values.to_vec());
         let matrix = MatRef::from_column_major_slice(values, cols, len);
         let mut product = MatMut::from_column_major_slice_mut(&mut right, cols, len);
-        for (part, square) in pieces(0..cols, self.inputs.span).zip(&self.inputs.squares) {
+        for (part, square) in cut(0..cols, self.inputs.span).zip(&self.inputs.squares) {
             let out = product.as_mut().get_mut(part.clone(), ..);
             matmul(out, Accum::Replace, square, matrix.get(part, ..), 1.0, Par::Seq);
         }
@@ -122,7 +113,7 @@ impl<'a> Guide<'a> {
         dot(&left, &right)
     }
 
-    fn rounder<'b>(
+    pub(super) fn rounder<'b>(
         &self,
         layout: &'b Layout,
         values: Floats<'_>,
@@ -149,7 +140,7 @@ impl<'a> Guide<'a> {
         self.statistics.check_first_row(&values(0..1)?)?;
         let layout = role.layout(format, dims)?;
         let rounder = self.rounder(&layout, &values, role.turns(format))?;
-        let (plain, fed) = (self.columns(format, false)?, self.columns(format, true)?);
+        let (plain, fed) = (self.feedback(format, false)?, self.feedback(format, true)?);
         let outputs = self.outputs.as_ref().filter(|outputs| !outputs.squares.is_empty());
 
         let encode = |rows: Range<usize>| {
@@ -173,7 +164,7 @@ impl<'a> Guide<'a> {
                 fed?.filter(|fed| fed.0 <= plain.0).unwrap_or(plain);
             Ok((bytes.concat(), [dot(&errors, &errors), dot(&values, &values), error, size]))
         };
-        let groups = Vec::from_iter(pieces(0..rows, outputs.map_or(GROUP, |side| side.span)));
+        let groups = Vec::from_iter(cut(0..rows, outputs.map_or(GROUP, |side| side.span)));
         let groups: Vec<Result<_>> = groups.into_par_iter().map(encode).collect();
         let (mut bytes, mut sums) = (Vec::new(), [0.0; 4]);
         for group in groups {
@@ -194,10 +185,9 @@ impl<'a> Guide<'a> {
         role: Role,
     ) -> Result<(QTensor, Errors)> {
         let (dims @ [outputs, inputs], device) = (values.dims(), values.device());
-        let values = crate::tensor::to_host(crate::device::to_member(values));
-        let rows = |rows: Range<usize>| {
-            Ok(crate::ops::as_f32(&values.narrow(0, rows.start, rows.len())).into_owned())
-        };
+        let values = to_host(to_member(values));
+        let rows =
+            |rows: Range<usize>| Ok(as_f32(&values.narrow(0, rows.start, rows.len())).into_owned());
         let (bytes, errors) = self.encode((format, role), dims, &rows)?;
         let packed = match role.turns(format) {
             true => QTensor::from_bytes(&bytes, [inputs, outputs], format, &device)?.transpose(),
@@ -205,65 +195,8 @@ impl<'a> Guide<'a> {
         };
         Ok((packed?, errors))
     }
-
-    /// Tries formats on a few of a layer's `outputs` rows, which `sample` gives. A row is the more
-    /// likely to be among them the more its error costs.
-    pub fn trial(
-        &self,
-        formats: &[Format],
-        outputs: usize,
-        sample: impl FnOnce(&[usize]) -> Result<Tensor<2>>,
-    ) -> Result<Trial> {
-        let mut costs = vec![1.0; outputs];
-        if let Some(side) = &self.outputs {
-            costs.copy_from_slice(&side.damped);
-            for square in 0..side.squares.len() {
-                side.factor(square, 1)?.place_costs(&mut costs);
-            }
-        }
-        let mut total = 0.0;
-        let ends: Vec<_> = costs
-            .iter()
-            .map(|&cost| {
-                total += f64::from(cost);
-                total
-            })
-            .collect();
-        let pick = |turn: usize| {
-            ends.partition_point(|&end| end < total * (turn as f64 + 0.5) / TRIAL_ROWS as f64)
-        };
-        let picked: Vec<_> = (0..TRIAL_ROWS).map(pick).collect();
-        let (values, cols) = (floats(sample(&picked)?), self.inputs.diagonal.len());
-        let (size, rows) = (self.measure(&values, None), Vec::from_iter(0..TRIAL_ROWS));
-
-        let mut errors = vec![0.0; formats.len()];
-        // Formats with blocks of one length share their factors.
-        let mut turns = Vec::from_iter(formats.iter().copied().zip(&mut errors));
-        turns.sort_by_key(|(format, _)| format.row_block());
-        for alike in turns.chunk_by_mut(|a, b| a.0.row_block() == b.0.row_block()) {
-            let columns = self.columns(alike[0].0, true)?;
-            alike
-                .iter()
-                .try_for_each(|(format, _)| format.check_values(&values, 0, &[TRIAL_ROWS, cols]))?;
-            alike.par_iter_mut().try_for_each(|(format, error)| {
-                let layout = Layout::new(*format, &[TRIAL_ROWS, cols])?;
-                let part =
-                    |rows: Range<usize>| Ok(values[rows.start * cols..rows.end * cols].to_vec());
-                let rounded =
-                    columns.round(&*self.rounder(&layout, &part, false)?, &rows, &values, None);
-                **error = share(rounded.cost, size);
-                Ok::<_, crate::Error>(())
-            })?;
-        }
-        // `G` and `H` each hold the sizes of both, which their trace takes out again.
-        let effect = self.outputs.as_ref().map(|side| {
-            let units = f64::from(side.unit) * f64::from(self.inputs.unit);
-            total * size / TRIAL_ROWS as f64 * units / self.statistics.inputs.trace()
-        });
-        Ok(Trial { errors, effect })
-    }
 }
 
-fn share(part: f64, whole: f64) -> f64 {
+pub fn share(part: f64, whole: f64) -> f64 {
     if whole > 0.0 { part / whole } else { 0.0 }
 }

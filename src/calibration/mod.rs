@@ -14,15 +14,18 @@ mod moments;
 #[cfg(feature = "autodiff")]
 mod prediction;
 mod record;
+mod recording;
 mod statistics;
 mod store;
+mod trial;
 
 pub use collect::Calibration;
 #[cfg(feature = "autodiff")]
 pub use prediction::Prediction;
 pub use statistics::Statistics;
 
-pub(crate) use guide::{Errors, Guide, Trial};
+pub(crate) use guide::{Errors, Guide};
 pub(crate) use moments::Moments;
 pub(crate) use statistics::LayerStatistics;
 pub(crate) use store::Store;
+pub(crate) use trial::Trial;

@@ -21,6 +21,7 @@ use rayon::prelude::*;
 
 use super::store::{Room, Store};
 use crate::Result;
+use crate::cpu::cut;
 
 const STRIP: usize = 64;
 
@@ -31,16 +32,10 @@ pub struct Moments {
     pub products: Store,
 }
 
-/// Cuts a range into pieces of `len`.
-pub fn pieces(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
-    let end = range.end;
-    range.step_by(len).map(move |start| start..end.min(start + len))
-}
-
 /// The rows and columns of each strip.
 fn strips(len: usize, span: usize) -> impl Iterator<Item = [Range<usize>; 2]> {
-    pieces(0..if span > 1 { len } else { 0 }, span).flat_map(|square| {
-        pieces(square.clone(), STRIP).map(move |rows| [rows.clone(), square.start..rows.end])
+    cut(0..if span > 1 { len } else { 0 }, span).flat_map(|square| {
+        cut(square.clone(), STRIP).map(move |rows| [rows.clone(), square.start..rows.end])
     })
 }
 

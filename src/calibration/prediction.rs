@@ -4,6 +4,7 @@ use burn::tensor::{Tensor, TensorData};
 use fastrand::Rng;
 
 use super::record::floats;
+use crate::tensor::with_dims;
 use crate::{Error, Result};
 
 /// A model's output for one batch, with the measure by which a change to it counts.
@@ -23,7 +24,7 @@ impl Prediction {
     pub fn values<const D: usize>(values: Tensor<D>) -> Self {
         let dims = values.dims();
         let dims = [dims[..D - 1].iter().product(), dims[D - 1]];
-        Self { rows: crate::tensor::with_dims(values, dims), are_logits: false }
+        Self { rows: with_dims(values, dims), are_logits: false }
     }
 
     /// A sum whose gradient is random, with the measure's Hessian as its covariance. There is none

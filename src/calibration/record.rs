@@ -6,7 +6,7 @@ use super::moments::add_squares;
 use super::store::Room;
 use super::{LayerStatistics, Moments};
 use crate::Result;
-use crate::device::{Sight, Watcher};
+use crate::device::{Sight, Watcher, to_member};
 
 /// One weight, which several layers may share.
 pub struct Record {
@@ -21,7 +21,7 @@ pub struct Record {
 
 /// A tensor's values, row by row.
 pub fn floats<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
-    let tensor = crate::device::to_member(tensor.without_autodiff()).to_device(&Device::flex());
+    let tensor = to_member(tensor.without_autodiff()).to_device(&Device::flex());
     tensor.cast(DType::F32).into_data().try_into_vec().expect("the cast gave f32")
 }
 
@@ -39,8 +39,8 @@ impl Record {
         Ok(&mut self.statistics.inputs)
     }
 
-    pub fn add_inputs(&mut self, sights: Vec<Sight>, room: &mut Room) -> Result<()> {
-        for sight in sights {
+    pub fn add_inputs(&mut self, room: &mut Room) -> Result<()> {
+        for sight in self.watcher.take() {
             if let Sight::Product { inputs, .. } = sight {
                 let inputs = floats(inputs);
                 self.count(&inputs);

@@ -92,8 +92,10 @@ impl Statistics {
                 return Err(of_another_model("this one has no such layer").in_layer(&paths[0]));
             }
             for (path, [outputs, inputs]) in found {
-                let own =
-                    [layer.outputs.as_ref().map_or(outputs, Moments::len), layer.inputs.len()];
+                let own = [
+                    layer.outputs.as_ref().map_or(outputs.max(1), Moments::len),
+                    layer.inputs.len(),
+                ];
                 if own != [outputs, inputs] {
                     let why =
                         format!("their weight is {own:?}, and this one [{outputs}, {inputs}]");

@@ -22,6 +22,7 @@ mod unpack;
 pub use columns::columns;
 pub use convert::{decode, encode, from_file, place_rows, rounder, to_file};
 pub use family::{Floats, Rounder, Subject, TileRounder, absmax, scheme};
+pub use float::cut;
 pub use int8::{Outputs, Projection, products};
 pub use isa::AnyIsa;
 pub use matmul::{linear, multiplier};

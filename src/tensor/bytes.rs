@@ -37,7 +37,11 @@ impl<const D: usize> QTensor<D> {
 
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
         (self.layout(), self.scale, self.device()) == (other.layout(), other.scale, other.device())
-            && self.to_bytes() == other.to_bytes()
+            && match self.layout().is_window() {
+                true => self.to_bytes() == other.to_bytes(),
+                // A table is large, and this takes no copy of it.
+                false => as_bytes(&self.host_words()) == as_bytes(&other.host_words()),
+            }
     }
 
     #[cfg(feature = "testing")]

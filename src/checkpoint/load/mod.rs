@@ -5,6 +5,7 @@ mod read;
 mod receipt;
 mod run;
 mod sink;
+mod write;
 
 pub use receipt::Receipt;
 pub use run::Loaded;

@@ -41,7 +41,7 @@ pub trait Source<I>: Sync {
 }
 
 /// Cuts a range into parts of `len`, the last one shorter.
-fn cut(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+pub fn cut(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
 }
 

@@ -119,7 +119,9 @@ def test_a_calibrated_file_runs_and_importance_matrices_pass_both_ways(converted
     assert "pp8" in run(LLAMA_CPP / "llama-bench", "-m", out, "-p", 8, "-n", 2, "-r", 1)
     run(LLAMA_CPP / "llama-quantize", "--imatrix", ours, source, out, "IQ2_XS")
 
-    run(LLAMA_CPP / "llama-imatrix", "-m", source, "-f", PROSE, "-c", 128, "--chunks", 2, "--no-ppl", "-o", theirs)
+    # We calibrate on the model in Q8_0, so llama.cpp gets the same weights.
+    example("checkpoint", "quantize", source, out, "--format", "Q8_0")
+    run(LLAMA_CPP / "llama-imatrix", "-m", out, "-f", PROSE, "-c", 128, "--chunks", 2, "--no-ppl", "-o", theirs)
     assert "output error" in example("checkpoint", "quantize", source, out, "--format", "Q4_0", "--imatrix", theirs)
     # Where a window starts with BOS, llama.cpp drops a token for it and we move the text along.
     if not name.startswith("llama"):

@@ -112,7 +112,7 @@ impl Settings {
         // A piece at a time, since tokenizing takes a hundred times the text's memory.
         while !rest.is_empty() && tokens.len() < self.calibration_tokens {
             let (piece, after) = rest.split_at(rest.ceil_char_boundary(1 << 16));
-            tokens.extend(tokenizer.encode(piece, false).map_err(Error::msg)?.get_ids());
+            tokens.extend(tokenizer::encode(tokenizer, piece, false)?);
             rest = after;
         }
         ensure!(!tokens.is_empty(), "{} has no text", path.display());

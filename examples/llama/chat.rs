@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{Write, stdout};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Result, ensure};
 use burn_quant::checkpoint::Metadata;
 use serde_json::Value;
 use tokenizers::Tokenizer;
@@ -48,9 +48,7 @@ pub type Template = (String, BTreeMap<String, String>);
 /// What asks the model to answer. For a model with no template that is the prompt itself.
 pub fn ask(files: &ModelFiles, tokenizer: &Tokenizer, question: &Question) -> Result<Prompt> {
     let Question { system, prompt } = question;
-    let encode = |text: &str, add_special| {
-        anyhow::Ok(tokenizer.encode(text, add_special).map_err(Error::msg)?.get_ids().to_vec())
-    };
+    let encode = |text: &str, add_special| tokenizer::encode(tokenizer, text, add_special);
     let template =
         files.gguf().map_or_else(|| of_folder(files), |metadata| Ok(of_gguf(metadata)))?;
     let Some((template, names)) = template else {

@@ -29,6 +29,10 @@ pub fn load(files: &ModelFiles) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
+pub fn encode(tokenizer: &Tokenizer, text: &str, add_special: bool) -> Result<Vec<u32>> {
+    Ok(tokenizer.encode(text, add_special).map_err(Error::msg)?.get_ids().to_vec())
+}
+
 pub fn setting<'a>(metadata: &'a Metadata, name: &str) -> Option<&'a Value> {
     metadata.get(&format!("tokenizer.ggml.{name}"))
 }

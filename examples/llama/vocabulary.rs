@@ -13,7 +13,7 @@ use crate::chat;
 use crate::config::Config;
 use crate::files::{ModelFiles, read_json};
 use crate::stops::{Stops, ends_by_name};
-use crate::tokenizer::{self, CONTROL, UNKNOWN, USER_DEFINED};
+use crate::tokenizer::{self, CONTROL, UNKNOWN, USER_DEFINED, encode};
 
 /// GGUF's other types of token.
 const NORMAL: i32 = 1;
@@ -53,10 +53,6 @@ impl Merge {
             Self::Joined(text) => text.replacen(' ', between, 1),
         }
     }
-}
-
-fn encode(tokenizer: &Tokenizer, text: &str, add_special: bool) -> Result<Vec<u32>> {
-    Ok(tokenizer.encode(text, add_special).map_err(Error::msg)?.get_ids().to_vec())
 }
 
 /// Refuses a tokenizer that llama.cpp would not follow.
@@ -175,11 +171,12 @@ fn special_tokens(files: &ModelFiles, own: &Tokenizer, count: usize) -> Result<K
     }
 
     // Some models end a turn with a token that only generation_config.json names.
-    let (stops, ends) = (Stops::read(files)?, keys.clone());
+    let stops = Stops::read(files)?;
     let is_new =
-        |&&id: &&u32| (id as usize) < count && !ends.contains(&("eos_token_id", Value::U32(id)));
+        |&&id: &&u32| (id as usize) < count && !keys.contains(&("eos_token_id", Value::U32(id)));
     let is_unknown = |&&id: &&u32| ends_by_name(own.id_to_token(id).as_slice()).is_empty();
-    let others = stops.tokens.iter().filter(is_new).filter(is_unknown).map(|&id| Value::U32(id));
+    let others: Vec<_> =
+        stops.tokens.iter().filter(is_new).filter(is_unknown).map(|&id| Value::U32(id)).collect();
     keys.extend(["eot_token_id", "eom_token_id"].into_iter().zip(others));
     Ok(keys)
 }

@@ -7,8 +7,8 @@
 //! A [`Policy`] gives each layer a format of its own, and a [`Calibration`] on sample inputs makes the
 //! same bytes lose much less.
 //!
-//! [`QLinear`] and [`QEmbedding`] hold packed weights on Burn's own devices too, and [`QTensor`] is
-//! such a weight on its own. [`Packed<B>`] is for code that calls a backend's ops itself, and the
+//! [`QLinear`], [`QEmbedding`] and [`QExperts`] hold packed weights on Burn's own devices too, and
+//! [`QTensor`] is such a weight on its own. [`Packed<B>`] is for code that calls a backend's ops itself, and the
 //! `remote` feature serves that backend to other processes.
 //!
 //! ```
@@ -46,8 +46,8 @@ pub use calibration::Prediction;
 pub use calibration::{Calibration, Statistics};
 pub use device::{device, device_on, nth_device};
 pub use error::{Error, IoError, Result};
-pub use format::{Absmax, Compute, Format};
-pub use nn::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};
+pub use format::{Absmax, Compute, Format, Grouped};
+pub use nn::{QEmbedding, QEmbeddingConfig, QExperts, QExpertsConfig, QLinear, QLinearConfig};
 pub use policy::{
     AnyModule, Capabilities, DeviceClass, Kept, LayerReport, Mode, Policy, Profile, Protection,
     QuantizeModule, Report, Rule,

@@ -12,7 +12,7 @@ use super::feedback::{Feedback, Rounded};
 use super::{LayerStatistics, Moments};
 use crate::cpu::{self, AnyIsa, Floats, Rounder, Subject, cut};
 use crate::device::to_member;
-use crate::format::Layout;
+use crate::format::{Family, Layout};
 use crate::nn::Role;
 use crate::ops::as_f32;
 use crate::tensor::to_host;
@@ -44,6 +44,16 @@ pub struct Errors {
 impl Errors {
     pub fn of_weights(weights: f64) -> Self {
         Self { weights, outputs: None }
+    }
+
+    /// Over the experts of a layer.
+    pub fn mean(all: &[Self]) -> Self {
+        let mean =
+            |all: Vec<f64>| (!all.is_empty()).then(|| all.iter().sum::<f64>() / all.len() as f64);
+        Self {
+            weights: mean(all.iter().map(|one| one.weights).collect()).unwrap_or(0.0),
+            outputs: mean(all.iter().filter_map(|one| one.outputs).collect()),
+        }
     }
 }
 
@@ -78,7 +88,10 @@ impl<'a> Guide<'a> {
     }
 
     pub(super) fn feedback(&self, format: Format, is_on: bool) -> Result<Feedback> {
-        let (block, mut costs) = (format.row_block().unwrap_or(1), self.inputs.damped.clone());
+        // The other families have all their scales before the first column is rounded.
+        let block =
+            if let Family::Block(format) = format.family() { format.spec().block } else { 1 };
+        let mut costs = self.inputs.damped.clone();
         let squares = 0..if is_on { self.inputs.squares.len() } else { 0 };
         let factors: Vec<_> =
             squares.map(|square| self.inputs.factor(square, block)).collect::<Result<_>>()?;

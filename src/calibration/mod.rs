@@ -26,6 +26,6 @@ pub use statistics::Statistics;
 
 pub(crate) use guide::{Errors, Guide};
 pub(crate) use moments::Moments;
-pub(crate) use statistics::LayerStatistics;
+pub(crate) use statistics::{LayerStatistics, expert_of};
 pub(crate) use store::Store;
 pub(crate) use trial::Trial;

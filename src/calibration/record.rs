@@ -51,11 +51,11 @@ impl Record {
     }
 
     /// A weight whose moments have nothing in them goes by its inputs' squares, if it has those.
-    pub fn finish(mut self) -> Option<(Vec<String>, LayerStatistics)> {
+    pub fn finish(mut self) -> (Vec<String>, LayerStatistics) {
         let layer = &mut self.statistics;
         if layer.inputs.trace() == 0.0 || layer.outputs.as_ref().is_some_and(|g| g.trace() == 0.0) {
             (layer.inputs, layer.outputs) = (Moments::of_diagonal(layer.squares.clone()), None);
         }
-        (layer.count > 0 || layer.outputs.is_some()).then_some((self.paths, self.statistics))
+        (self.paths, self.statistics)
     }
 }

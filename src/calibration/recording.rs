@@ -119,9 +119,9 @@ impl<M: Module> Recording<M> {
     }
 
     pub fn finish(self) -> Result<Statistics> {
-        let layers = self.records.into_iter().filter_map(Record::finish);
+        let layers = self.records.into_iter().map(Record::finish);
         let layers: Vec<_> = layers.map(|(paths, layer)| (paths, Arc::new(layer))).collect();
-        if layers.is_empty() {
+        if !layers.iter().any(|(_, layer)| layer.has_run()) {
             return Err(Error::Statistics(
                 "no layer ran; give some batches, and run the module that the closure is given"
                     .into(),

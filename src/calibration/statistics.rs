@@ -55,7 +55,7 @@ impl Statistics {
 
     /// The paths of the layers that it knows, in alphabetical order. One that never ran is not among them.
     pub fn paths(&self) -> impl Iterator<Item = &str> {
-        self.by_path.keys().map(String::as_str)
+        self.by_path.keys().map(String::as_str).filter(|path| self.get(path).is_some())
     }
 
     /// Whether it knows how any layer's outputs affect the model's.
@@ -81,12 +81,22 @@ impl Statistics {
     }
 
     pub(crate) fn get(&self, path: &str) -> Option<&Arc<LayerStatistics>> {
-        self.by_path.get(path).map(|&index| &self.layers[index].1)
+        self.by_path.get(path).map(|&index| &self.layers[index].1).filter(|layer| layer.has_run())
+    }
+
+    /// Those of a whole layer, or of each of the experts that a file has stacked in it, or nothing.
+    pub(crate) fn of_parts(&self, path: &str, experts: usize) -> Vec<Option<&LayerStatistics>> {
+        let get = |path: &str| self.get(path).map(|own| &**own);
+        let parts = match get(path) {
+            None => Vec::from_iter((0..experts).map(|expert| get(&format!("{path}.{expert}")))),
+            whole => vec![whole],
+        };
+        if parts.iter().any(Option::is_some) { parts } else { Vec::new() }
     }
 
     /// Refuses the statistics of a model with other layers. `dims_of` gives a layer's outputs and inputs.
     pub(crate) fn check_fit(&self, dims_of: impl Fn(&str) -> Option<[usize; 2]>) -> Result<()> {
-        for (paths, layer) in self.layers() {
+        for (paths, layer) in self.layers().iter().filter(|(_, layer)| layer.has_run()) {
             let found = paths.iter().filter_map(|path| Some((path, dims_of(path)?)));
             if found.clone().next().is_none() {
                 return Err(of_another_model("this one has no such layer").in_layer(&paths[0]));
@@ -107,6 +117,12 @@ impl Statistics {
     }
 }
 
+/// The path of a stack, and an expert's place in it.
+pub fn expert_of(path: &str) -> Option<(&str, usize)> {
+    let (stack, expert) = path.rsplit_once('.')?;
+    Some((stack, expert.parse().ok()?))
+}
+
 fn of_another_model(why: &str) -> Error {
     Error::Statistics(format!("the statistics are of another model: {why}"))
 }
@@ -116,6 +132,11 @@ impl LayerStatistics {
     pub fn of_squares(squares: Vec<f32>, count: u64) -> Self {
         let inputs = Moments::of_diagonal(squares.clone());
         Self { count, squares, inputs, outputs: None, fingerprint: Vec::new() }
+    }
+
+    /// One that has not is kept, so that a stack of experts has no gaps.
+    pub fn has_run(&self) -> bool {
+        self.count > 0 || self.outputs.is_some()
     }
 
     /// Whether its parts are of one layer, and no block of any format crosses a square.

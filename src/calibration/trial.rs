@@ -21,6 +21,25 @@ pub struct Trial {
     pub effect: Option<f64>,
 }
 
+impl Trial {
+    /// That of a stack of `experts`, from those of some of them.
+    pub fn of_experts(mut some: Vec<Self>, experts: usize) -> Self {
+        if experts == 1 {
+            return some.remove(0);
+        }
+        let effect: Option<f64> = some.iter().map(|one| one.effect).sum();
+        let weight = |one: &Self| match effect.zip(one.effect) {
+            Some((all, own)) if all > 0.0 => own / all,
+            _ => 1.0 / some.len() as f64,
+        };
+        let error = |format: usize| some.iter().map(|one| weight(one) * one.errors[format]).sum();
+        Self {
+            errors: (0..some[0].errors.len()).map(error).collect(),
+            effect: effect.map(|effect| effect * experts as f64 / some.len() as f64),
+        }
+    }
+}
+
 impl Guide<'_> {
     /// Tries formats on a few of a layer's `outputs` rows, which `sample` gives. A row is the more
     /// likely to be among them the more its error costs.

@@ -10,6 +10,9 @@ use crate::format::{LANES, Layout, STEP};
 
 /// Writes each of `cols` as a row of `out`.
 pub fn columns(isa: AnyIsa, layout: &Layout, bytes: &[u8], cols: &[usize], out: &mut [f32]) {
+    let places = layout.order(bytes).map(|order| cols.iter().map(|&col| order[col] as usize));
+    let places = places.map(Vec::from_iter);
+    let cols = places.as_deref().unwrap_or(cols);
     with_isa!(isa, isa => with_source(layout, bytes, &mut |source, lines_are_cols| {
         decode(isa, source, lines_are_cols, cols, out);
     }));

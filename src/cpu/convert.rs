@@ -4,8 +4,8 @@ use core::ops::Range;
 
 use super::family::{CpuFamily, Rounder, Row, Subject};
 use super::isa::AnyIsa;
-use crate::Result;
 use crate::format::{Layout, with_family};
+use crate::{Error, Result};
 
 /// Encodes a matrix into a buffer of zeros, asking `values` for a few rows at a time.
 ///
@@ -30,14 +30,32 @@ pub fn rounder<'a>(
 
 /// Moves a file's bytes into a buffer of zeros, unless they would decode to NaN or an infinity.
 pub fn from_file(layout: &Layout, file: &[u8], buffer: &mut [u8]) -> Result<()> {
-    let rows = layout.matrix()[0];
+    let (rows, (file, order)) = (layout.matrix()[0], layout.split_order(file));
+    place_order(order, buffer)?;
     with_family!(Layout: layout, layout => layout.read_file(rows, file, buffer))
 }
 
-/// As [`from_file`] for some rows, of a format that stores rows one by one.
+/// As [`from_file`] for some rows, of a format that stores rows one by one. Any order is placed apart.
 pub fn place_rows(layout: &Layout, mut rows: Vec<Row<'_>>, buffer: &mut [u8]) -> Result<()> {
     rows.sort_unstable_by_key(|&(row, _)| row);
     with_family!(Layout: layout, layout => layout.place_rows(&rows, buffer))
+}
+
+/// Ends a buffer with the order of its inputs, unless that gives two of them one place.
+pub fn place_order(order: &[u8], buffer: &mut [u8]) -> Result<()> {
+    let places = order.as_chunks().0;
+    let mut is_free = vec![true; places.len()];
+    for (input, &place) in places.iter().enumerate() {
+        let place = u32::from_le_bytes(place);
+        if !is_free.get_mut(place as usize).is_some_and(core::mem::take) {
+            let problem =
+                format!("input {input} has the place {place}, which is taken or beyond its row");
+            return Err(Error::InvalidData(problem));
+        }
+    }
+    let start = buffer.len() - order.len();
+    buffer[start..].copy_from_slice(order);
+    Ok(())
 }
 
 /// The bytes that a file holds for a buffer.

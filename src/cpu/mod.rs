@@ -14,15 +14,16 @@ mod float;
 mod int8;
 mod isa;
 mod matmul;
+mod order;
 #[cfg(test)]
 mod tests;
 mod threads;
 mod unpack;
 
 pub use columns::columns;
-pub use convert::{decode, encode, from_file, place_rows, rounder, to_file};
+pub use convert::{decode, encode, from_file, place_order, place_rows, rounder, to_file};
 pub use family::{Floats, Rounder, Subject, TileRounder, absmax, scheme};
 pub use float::cut;
-pub use int8::{Outputs, Projection, products};
+pub use int8::{Expert, Multiplier, Outputs, Projection, Scaled, expert_products, products};
 pub use isa::AnyIsa;
 pub use matmul::{linear, multiplier};

@@ -123,7 +123,10 @@ impl<'a, C: Described> StepOf<'a, C> {
     /// The whole minimum of the step's `group`.
     #[inline(always)]
     pub fn minimum<I: Isa>(&self, isa: I, group: usize) -> I::Float {
-        let minimum = isa.load_f16(field(self.header, C::SPEC.minimums_at()));
+        let minimum = match (C::SPEC.scale, C::SPEC.minimums_at()) {
+            (Scale::F32, at) => isa.load(&bytemuck::cast::<Line, _>(*field(self.header, at))),
+            (_, at) => isa.load_f16(field(self.header, at)),
+        };
         if !C::SPEC.subs.exist() {
             return minimum;
         }

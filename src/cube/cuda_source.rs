@@ -148,7 +148,7 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
         f32
     );
     match decoder {
-        Decoder::Plain(_) | Decoder::Codebook(_) | Decoder::Absmax(_) => {}
+        Decoder::Plain(_) | Decoder::Codebook(_) | Decoder::Absmax(_) | Decoder::Grouped(_) => {}
         Decoder::Block(spec) => {
             add!("decode_tiles", DecodeTiles, BUFFER, BUFFER, BUFFER, REGIONS, (), spec, f16);
             add!("round_steps", RoundSteps, BUFFER, BUFFER, (), f16);

@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 
 use crate::format::codebook::spec::CodebookSpec;
 use crate::format::scheme::{ScaleDtype, SchemeSpec};
-use crate::format::{Absmax, MatrixLayout, STEP, Spec};
+use crate::format::{Absmax, Grouped, MatrixLayout, STEP, Spec};
 
 /// The part of a layout that a kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -17,6 +17,8 @@ pub enum Decoder {
     Codebook(CodebookSpec),
     /// Its block is left out, and given at run time.
     Absmax(Absmax),
+    /// So is its group.
+    Grouped(Grouped),
     Scheme(SchemeSpec),
     Plain(ScaleDtype),
 }
@@ -33,12 +35,12 @@ impl Decoder {
 /// Where the parts of a buffer lie. A family leaves those that it lacks at zero.
 #[derive(Clone, Copy, Default, CubeType, CubeLaunch)]
 pub struct Regions {
-    /// The word that a block format's headers start at.
+    /// The word that the tiles' headers start at.
     pub headers_at: usize,
     /// The same for scales that lie apart, and for their zero points.
     pub scales_at: usize,
     pub zeros_at: usize,
-    /// The same for a codebook or a table of levels.
+    /// The same for a codebook, a table of levels or an order.
     pub tables_at: usize,
     /// The word that holds a scheme's global scale.
     pub global_at: usize,
@@ -46,7 +48,7 @@ pub struct Regions {
     pub cols: usize,
     pub steps: usize,
     pub row_blocks: usize,
-    /// Where blocks may cross rows: the values in one, and their number.
+    /// Where blocks have any length: the values in one, and their number if they may cross rows.
     pub block: usize,
     pub blocks: usize,
     /// The indices of the view's first value.

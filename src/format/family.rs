@@ -2,8 +2,8 @@
 
 use super::scheme::QuantScheme;
 use super::{
-    Absmax, AbsmaxLayout, BlockFormat, BlockLayout, CodebookFormat, CodebookLayout, PlainFormat,
-    PlainLayout, SchemeLayout,
+    Absmax, AbsmaxLayout, BlockFormat, BlockLayout, CodebookFormat, CodebookLayout, Grouped,
+    GroupedLayout, PlainFormat, PlainLayout, SchemeLayout,
 };
 use crate::Result;
 
@@ -19,7 +19,8 @@ pub trait FamilyFormat: Copy {
     /// no encoder has none.
     fn limit(self) -> Option<(f32, &'static str)>;
 
-    /// The values in a block, if a file stores the rows one by one.
+    /// The values in a block, if a file stores the rows one by one. It is the largest `usize` if
+    /// a row is more than a run of blocks.
     fn row_block(self) -> Option<usize>;
 }
 
@@ -30,6 +31,11 @@ pub trait FamilyLayout {
 
     /// The size of the values that it shows in a file, where a short last block is padded.
     fn file_bytes(&self) -> usize;
+
+    /// The size of the order of its inputs, which ends both a buffer and a file.
+    fn order_bytes(&self) -> usize {
+        0
+    }
 
     /// Whether the rows from `row` on share no scale with those before.
     fn can_start_at(&self, _row: usize) -> bool {
@@ -73,6 +79,7 @@ families! {$
     Block(BlockFormat, BlockLayout),
     Codebook(CodebookFormat, CodebookLayout),
     Absmax(Absmax, AbsmaxLayout),
+    Grouped(Grouped, GroupedLayout),
     Scheme(QuantScheme, SchemeLayout),
     Plain(PlainFormat, PlainLayout),
 }

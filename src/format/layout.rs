@@ -46,6 +46,20 @@ impl Layout {
         with_family!(Layout: self, layout => layout.memory_bytes()).div_ceil(4)
     }
 
+    /// A file's or a buffer's bytes before the order of the inputs, and that order, if there is one.
+    pub(crate) fn split_order<'a>(&self, bytes: &'a [u8]) -> (&'a [u8], &'a [u8]) {
+        bytes.split_at(bytes.len() - self.order_bytes())
+    }
+
+    pub(crate) fn order_bytes(&self) -> usize {
+        with_family!(Layout: self, layout => layout.order_bytes())
+    }
+
+    /// Where in a buffer's rows each input lies, unless that is its own place.
+    pub(crate) fn order<'a>(&self, buffer: &'a [u8]) -> Option<&'a [u32]> {
+        Some(self.split_order(buffer).1).filter(|order| !order.is_empty()).map(bytemuck::cast_slice)
+    }
+
     /// Whether it shows only a part of its buffer.
     pub(crate) fn is_window(&self) -> bool {
         with_family!(Layout: self, layout => layout.is_window())

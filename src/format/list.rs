@@ -1,7 +1,7 @@
 //! The one list of formats.
 
 use super::scheme::QuantScheme;
-use super::{Absmax, Family};
+use super::{Absmax, Family, Grouped};
 
 /// Declares a family's enum, and a macro that names the codec type of one of its members.
 macro_rules! family {
@@ -69,6 +69,8 @@ macro_rules! formats {
             /// As text it is the value type and any of `:block=2x16`, `:scale=f16`, `:global=f32`
             /// and `:store=native`, `:store=u32@AXIS` or `:store=packed@AXIS`.
             Scheme(QuantScheme),
+            /// Integer or FP8 codes in groups, as other tools' checkpoints have them.
+            Grouped(Grouped),
         }
 
         impl Format {
@@ -84,7 +86,7 @@ macro_rules! formats {
                     $(Self::$block => Some($block_id),)*
                     $(Self::$codebook => Some($codebook_id),)*
                     $(Self::$plain => Some($plain_id),)*
-                    $(Self::$other |)* Self::Absmax(_) | Self::Scheme(_) => None,
+                    $(Self::$other |)* Self::Absmax(_) | Self::Grouped(_) | Self::Scheme(_) => None,
                 }
             }
 
@@ -95,6 +97,7 @@ macro_rules! formats {
                     $(Self::$codebook => Family::Codebook(CodebookFormat::$codebook),)*
                     $(Self::$other => Family::Codebook(CodebookFormat::$other),)*
                     Self::Absmax(format) => Family::Absmax(format),
+                    Self::Grouped(format) => Family::Grouped(format),
                     Self::Scheme(scheme) => Family::Scheme(scheme),
                 }
             }

@@ -7,6 +7,7 @@ pub(crate) mod block;
 mod buffer;
 pub(crate) mod codebook;
 mod family;
+pub(crate) mod grouped;
 mod layout;
 mod list;
 mod matrix;
@@ -24,13 +25,14 @@ pub(crate) mod codecs {
 
 pub use absmax::{Absmax, AbsmaxLayout};
 pub(crate) use block::{
-    Block, BlockCodec, BlockLayout, DOUBLED_E2M1, Described, LANES, Lanes, Levels, Line, STEP,
-    Scale, Spec, Subs, Table, Tile, TileMut, lanes,
+    BareCodes, Block, BlockCodec, BlockLayout, DOUBLED_E2M1, Described, LANES, Lanes, Levels, Line,
+    STEP, Scale, Spec, Subs, Table, Tile, TileMut, Widened, lanes,
 };
 pub use buffer::Buffer;
 pub(crate) use codebook::CodebookLayout;
 pub use family::Layout;
 pub(crate) use family::{Family, FamilyFormat, FamilyLayout, with_family};
+pub use grouped::{Grouped, GroupedLayout};
 pub use list::Format;
 pub(crate) use list::{
     BlockFormat, CodebookFormat, PlainFormat, with_block_codec, with_codebook_codec,

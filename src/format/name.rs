@@ -5,7 +5,7 @@ use core::{fmt, str::FromStr};
 use burn_std::quantization::{BlockSize, QuantMode, QuantStore};
 
 use super::scheme::{QuantScheme, QuantValue, ScaleDtype, SchemeSpec, check};
-use super::{Absmax, Format};
+use super::{Absmax, Format, Grouped};
 use crate::Error;
 
 const VALUES: [QuantValue; 9] = {
@@ -31,7 +31,7 @@ impl Format {
         let names: Vec<_> = Self::GGUF.iter().map(Self::to_string).collect();
         let values = VALUES.map(|value| format!("{value:?}")).join(", ");
         format!(
-            "{}, NF4, FP4, FP8, and Burn's schemes {values} with options as in Q4S:block=32:scale=f16",
+            "{}, NF4, FP4, FP8, groups as in INT4:group=128, and Burn's schemes {values} with options as in Q4S:block=32:scale=f16",
             names.join(", ")
         )
     }
@@ -107,6 +107,7 @@ impl fmt::Display for Format {
         match self {
             Self::Scheme(scheme) => f.pad(&scheme_name(scheme)),
             Self::Absmax(format) => format.fmt(f),
+            Self::Grouped(format) => format.fmt(f),
             named => f.pad(&format!("{named:?}")),
         }
     }
@@ -120,6 +121,9 @@ impl FromStr for Format {
         let wanted = name.trim().to_ascii_lowercase().replace('-', "_");
         if let Some(format) = Absmax::parse(&wanted) {
             return format.map(Self::Absmax);
+        }
+        if let Some(format) = Grouped::parse(&wanted) {
+            return format.map(Self::Grouped);
         }
         match parse_scheme(&wanted) {
             Some(scheme) => check(&scheme, None).map(|()| scheme.into()),

@@ -6,7 +6,7 @@ use burn::tensor::{Device, Int, Tensor, module::embedding};
 use super::weight::{Values, Weight};
 use super::{Role, layer_module};
 use crate::error::or_panic;
-use crate::tensor::{check_indices, with_dims};
+use crate::tensor::{checked_indices, with_dims};
 use crate::{Compute, Format, QTensor};
 
 /// The settings of a [`QEmbedding`], which are those of Burn's `EmbeddingConfig`.
@@ -78,7 +78,8 @@ impl QEmbedding {
         let output = match self.packed() {
             Some(table) => with_dims(table.select_rows(flat.clone())?, [batch, length, d_model]),
             None => {
-                check_indices(&flat, rows).map(|()| embedding(self.weight.to_float(), indices))?
+                checked_indices(&flat, rows)?;
+                embedding(self.weight.to_float(), indices)
             }
         };
         Ok(self.weight.watch_lookup(flat, output))

@@ -3,10 +3,13 @@
 mod adapter;
 mod burn_lora;
 mod embedding;
+mod experts;
+mod host;
 mod linear;
 mod mappers;
 mod moving;
 mod role;
+mod routing;
 mod stock;
 mod stored;
 pub(crate) mod walk;
@@ -16,9 +19,12 @@ mod with_stock;
 
 pub(crate) use adapter::{ALPHA, Adapter, FACTORS, refuse_dropped};
 pub use embedding::{QEmbedding, QEmbeddingConfig};
+pub use experts::{QExperts, QExpertsConfig};
+pub(crate) use host::HostWeight;
 pub use linear::{QLinear, QLinearConfig};
 pub(crate) use moving::moved;
 pub(crate) use role::Role;
+pub(crate) use routing::Routing;
 pub(crate) use stock::Obstacle;
 pub(crate) use stored::{AS_ROWS, Awaited, HEADER, HEADER_BYTES, Header};
 pub(crate) use weight::Weight;

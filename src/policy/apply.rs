@@ -141,6 +141,7 @@ impl Layer {
         Self {
             path: path.to_owned(),
             dims: weight.dims(),
+            experts: 1,
             role: weight.role,
             marked: weight.full_precision,
             device: weight.device(),

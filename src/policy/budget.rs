@@ -25,6 +25,8 @@ const CANDIDATES: [Format; 11] = [
     Format::Q8_0,
 ];
 const SAMPLE_ROWS: usize = 64;
+/// The experts of a stack that stand for all.
+const SAMPLE_EXPERTS: usize = 8;
 
 #[derive(Clone, Copy)]
 struct Offer {
@@ -42,8 +44,22 @@ impl Policy {
         sample: Sample<'_>,
     ) -> Result<Trial> {
         let rows = layer.dims[0];
-        if let Some(statistics) = self.statistics.as_ref().and_then(|all| all.get(&layer.path)) {
-            return Guide::new(statistics)?.trial(formats, rows, |picked| sample(index, picked));
+        let parts = self
+            .statistics
+            .as_ref()
+            .map_or(Vec::new(), |all| all.of_parts(&layer.path, layer.experts));
+        let seen = Vec::from_iter(
+            parts.iter().enumerate().filter_map(|(part, own)| Some((part, (*own)?))),
+        );
+        if !seen.is_empty() {
+            let rows = rows / parts.len();
+            let trial = |&(part, statistics): &(usize, _)| {
+                Guide::new(statistics)?.trial(formats, rows, |picked| {
+                    sample(index, &Vec::from_iter(picked.iter().map(|row| part * rows + row)))
+                })
+            };
+            let trials = seen.iter().step_by(seen.len().div_ceil(SAMPLE_EXPERTS)).map(trial);
+            return Ok(Trial::of_experts(trials.collect::<Result<_>>()?, seen.len()));
         }
         let count = rows.min(SAMPLE_ROWS);
         let rows = sample(index, &Vec::from_iter((0..count).map(|turn| turn * rows / count)))?;

@@ -6,7 +6,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::probe::probe;
 use super::{Capabilities, Kept, LayerReport, Mode, Pattern, Policy, Protection, Report};
-use crate::calibration::Guide;
+use crate::calibration::{Guide, expert_of};
 use crate::nn::Role;
 use crate::{Absmax, Error, Format, Result};
 
@@ -23,6 +23,8 @@ pub struct Layer {
     pub path: String,
     /// The outputs and inputs.
     pub dims: [usize; 2],
+    /// The matrices that a file has stacked in it, which must share a format.
+    pub experts: usize,
     pub role: Role,
     pub marked: bool,
     /// Why it cannot be packed, whatever the policy.
@@ -45,9 +47,13 @@ impl Destination {
         Ok(if self == Self::Memory { 4 * layout.words() } else { layout.file_bytes() })
     }
 
-    pub(super) fn fits(self, layer: &Layer, format: Format) -> bool {
-        self != Self::Gguf
-            || format.row_block().is_some_and(|block| layer.dims[1].is_multiple_of(block))
+    pub(crate) fn fits(self, layer: &Layer, format: Format) -> bool {
+        let divides = |block: usize| layer.dims[1].is_multiple_of(block);
+        match (self, format) {
+            (Self::Gguf, _) => format.row_block().is_some_and(divides),
+            (Self::Safetensors, Format::Grouped(format)) => format.group().is_none_or(divides),
+            _ => true,
+        }
     }
 
     /// The nearest mode that can be stored here, with the reason for any change.
@@ -64,6 +70,7 @@ impl Destination {
                 let is_named = |absmax: Absmax| absmax.bitsandbytes_name().is_some();
                 format.row_block() == Some(1)
                     || matches!(format, Format::Absmax(absmax) if is_named(absmax))
+                    || matches!(format, Format::Grouped(grouped) if grouped.is_pack_quantized())
             }
         };
         if !stored {
@@ -73,7 +80,9 @@ impl Destination {
             return Ok(if Some(format) == mode.format(layer.role) { mode } else { format.into() });
         }
         let suits = |other: &Format| {
-            other.bits_per_weight() >= format.bits_per_weight() && self.fits(layer, *other)
+            self == Self::Gguf
+                && other.bits_per_weight() >= format.bits_per_weight()
+                && self.fits(layer, *other)
         };
         let other =
             [Format::IQ4_NL, Format::Q5_0, Format::Q5_1, Format::Q8_0].into_iter().find(suits);
@@ -154,9 +163,15 @@ impl Policy {
             ));
         }
         if let Some(statistics) = &self.statistics {
-            let dims: HashMap<_, _> =
-                layers.iter().map(|layer| (&*layer.path, layer.dims)).collect();
-            statistics.check_fit(|path| dims.get(path).copied())?;
+            let by_path: HashMap<_, _> = layers.iter().map(|layer| (&*layer.path, layer)).collect();
+            let of_expert = |path: &str| {
+                let (stack, expert) = expert_of(path)?;
+                let Layer { dims: [rows, cols], experts, .. } = by_path.get(stack)?;
+                (expert < *experts).then(|| [rows / experts, *cols])
+            };
+            statistics.check_fit(|path| {
+                by_path.get(path).map(|layer| layer.dims).or_else(|| of_expert(path))
+            })?;
         }
         let paths = layers.iter().map(|layer| layer.path.as_str());
         let patterns: Vec<_> = self
@@ -218,28 +233,35 @@ impl Policy {
                 )?;
             }
         }
-        Ok(self.with_notes(Report::of(choices)))
+        Ok(self.with_notes(layers, Report::of(choices)))
     }
 
     /// Says where the statistics fall short.
-    fn with_notes(&self, mut report: Report) -> Report {
+    fn with_notes(&self, layers: &[Layer], mut report: Report) -> Report {
         let Some(statistics) = &self.statistics else { return report };
         let goes_by_effect = self.bits.is_some() && statistics.has_gradients();
         if self.bits.is_some() && !goes_by_effect {
             let why = "the statistics have no gradients, so the budget goes by each layer's own output error";
             report.warnings.push(why.to_owned());
         }
-        let is_encoded =
-            |layer: &&mut Choice| layer.kept.is_none() && layer.format.is_some_and(Guide::helps);
-        for layer in report.layers.iter_mut().filter(is_encoded) {
-            let why = match statistics.get(&layer.path) {
-                None => "no product of it was seen, so it is encoded without statistics",
-                Some(own) if goes_by_effect && own.outputs.is_none() => {
-                    "no gradient reached it, so the budget goes by its own output error"
+        for (layer, choice) in layers.iter().zip(&mut report.layers) {
+            if choice.kept.is_some() || !choice.format.is_some_and(Guide::helps) {
+                continue;
+            }
+            let parts = statistics.of_parts(&layer.path, layer.experts);
+            let seen = Vec::from_iter(parts.iter().flatten());
+            choice.fallbacks.push(match parts.len() - seen.len() {
+                _ if seen.is_empty() => {
+                    "no product of it was seen, so it is encoded without statistics".to_owned()
                 }
-                Some(_) => continue,
-            };
-            layer.fallbacks.push(why.to_owned());
+                unseen @ 1.. => {
+                    format!("{unseen} of its experts never ran, and are encoded without statistics")
+                }
+                _ if goes_by_effect && seen.iter().all(|own| own.outputs.is_none()) => {
+                    "no gradient reached it, so the budget goes by its own output error".to_owned()
+                }
+                _ => continue,
+            });
         }
         report
     }

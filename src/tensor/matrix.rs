@@ -41,7 +41,7 @@ impl QTensor<2> {
     /// If an index is negative or beyond the last row, or the indices are on another device.
     pub fn select_rows(&self, indices: Tensor<1, Int>) -> Result<Tensor<2>> {
         self.check_same_device("indices", indices.device())?;
-        check_indices(&indices, self.dims[0])?;
+        checked_indices(&indices, self.dims[0])?;
         let (words, layout) = self.buffer.clone().into_parts();
         let dtype = self.device().settings().float_dtype;
         let indices = indices.to_device(&self.words().device()).into_dispatch();
@@ -82,12 +82,19 @@ pub(crate) fn check_last_axis(
     }
 }
 
-pub(crate) fn check_indices(indices: &Tensor<1, Int>, rows: usize) -> Result<()> {
+/// The indices on the host, if each is below `rows`.
+pub(crate) fn checked_indices<const D: usize>(
+    indices: &Tensor<D, Int>,
+    rows: usize,
+) -> Result<Vec<usize>> {
     let data = indices.to_data();
-    let outside = |index: &i128| !(0..rows as i128).contains(index);
-    let bad = match data.dtype() {
-        DType::U64 => data.iter::<u64>().map(i128::from).find(outside),
-        _ => data.iter::<i64>().map(i128::from).find(outside),
+    let checked = |index: i128| {
+        let inside = usize::try_from(index).ok().filter(|&index| index < rows);
+        inside.ok_or(Error::IndexOutOfRange { index, rows })
     };
-    bad.map_or(Ok(()), |index| Err(Error::IndexOutOfRange { index, rows }))
+    match data.dtype() {
+        _ if data.num_elements() == 0 => Ok(Vec::new()),
+        DType::U64 => data.iter::<u64>().map(i128::from).map(checked).collect(),
+        _ => data.iter::<i64>().map(i128::from).map(checked).collect(),
+    }
 }

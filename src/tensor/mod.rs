@@ -20,7 +20,7 @@ use crate::format::{Buffer, Layout};
 use crate::ops::{PackedOps, Part, as_f32, packed_words, scaled};
 use crate::{Error, Format, Result};
 
-pub(crate) use matrix::{check_indices, check_last_axis, float_linear};
+pub(crate) use matrix::{check_last_axis, checked_indices, float_linear};
 
 /// A tensor whose values stay packed in a [`Format`].
 ///
@@ -194,10 +194,10 @@ impl<const D: usize> QTensor<D> {
         Self { group: group_of(device), ..self.map_words(moved) }
     }
 
-    /// The buffer, if that is all of it, on `device`, which is the CPU without autodiff.
+    /// The buffer, without the scale, on `device`, which is the CPU without autodiff.
     pub(crate) fn on_host(&self, device: &Device) -> Option<(FlexTensor, &Layout)> {
         let words = self.words().try_into_primitive::<Flex>().ok()?;
-        (self.device() == *device && self.scale == 1.0).then_some((words, self.layout()))
+        (self.device() == *device).then_some((words, self.layout()))
     }
 
     /// The words on the host, which are shared if they are there already.

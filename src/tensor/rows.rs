@@ -64,7 +64,8 @@ impl QTensor<2> {
     ///
     /// # Errors
     ///
-    /// If there is no matrix, or they differ in format, columns, [scale](QTensor::scale) or device.
+    /// If there is no matrix, or they differ in format, columns, [scale](QTensor::scale),
+    /// order of inputs or device.
     pub fn cat(tensors: &[Self]) -> Result<Self> {
         let first = tensors.first();
         let first =
@@ -79,6 +80,25 @@ impl QTensor<2> {
             }
         }
         join(&Vec::from_iter(tensors.iter().map(|tensor| (tensor, 0..tensor.dims[0]))))
+    }
+}
+
+impl QTensor<3> {
+    /// One position of the first axis, as [`QTensor::slice_rows`] makes it.
+    pub(crate) fn matrix(&self, index: usize) -> Result<QTensor> {
+        let ([count, rows, cols], buffer) = (self.dims, self.buffer.clone());
+        if let Layout::Scheme(_) = self.layout() {
+            let buffer = self.clone().map_words(Tensor::without_autodiff).buffer;
+            let one = Packed::<Dispatch>::q_slice(
+                PackedTensor { buffer },
+                &[Slice::from(index..index + 1)],
+            );
+            let PackedTensor { buffer } = Packed::<Dispatch>::q_reshape(one, [rows, cols].into());
+            return Ok(QTensor::new(buffer, [rows, cols]).moved_to(&self.device()));
+        }
+        let all =
+            QTensor { buffer, dims: [count * rows, cols], scale: self.scale, group: self.group };
+        all.slice_rows(index * rows..(index + 1) * rows)
     }
 }
 
@@ -122,12 +142,20 @@ fn join_schemes(parts: &[Rows<'_>], dims: [usize; 2]) -> QTensor {
 fn join_separate_rows(parts: &[Rows<'_>], layout: Layout) -> Result<QTensor> {
     let words = packed_words(layout.words(), |out| {
         let mut done = 0;
-        for (tensor, rows) in parts.iter().filter(|_| layout.file_bytes() > 0) {
+        for (index, (tensor, rows)) in parts.iter().filter(|_| layout.file_bytes() > 0).enumerate()
+        {
             let words = tensor.host_words();
+            let order = layout.split_order(as_bytes(&words)).1;
+            if index > 0 && order != layout.split_order(out).1 {
+                let problem = "matrices whose inputs have different orders cannot be joined";
+                return Err(Error::InvalidData(problem.to_owned()));
+            }
+            cpu::place_order(order, out)?;
             for first in (rows.start / LANES * LANES..rows.end).step_by(ROWS_AT_ONCE) {
                 let end = rows.end.min(first + ROWS_AT_ONCE);
                 let window = tensor.layout().rows(first..end).expect("it starts a tile");
                 let file = cpu::to_file(&window, as_bytes(&words));
+                let file = window.split_order(&file).0;
                 let taken =
                     file.chunks(file.len() / (end - first)).skip(rows.start.saturating_sub(first));
                 let placed = Vec::from_iter((done..).zip(taken));

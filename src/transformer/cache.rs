@@ -1,16 +1,13 @@
 use core::fmt;
 
-use burn::tensor::activation::softmax;
-use burn::tensor::{Bool, DType, Tensor, TensorData};
+use burn::tensor::{Device, Tensor};
 use half::f16;
 
-use crate::cpu::AnyIsa;
-use crate::cpu::attention::{self, History, Number};
+use super::window::{Past, Window, each_composed, each_on_cpu, separate};
+use crate::cpu::attention::History;
 use crate::device::{from_host, on_host};
 use crate::ops::as_f32;
 use crate::{Error, Format, Result};
-
-const LARGEST: f32 = f16::MAX.to_f32_const();
 
 /// How a [`KvCache`] stores keys and values on the CPU.
 ///
@@ -45,7 +42,11 @@ pub struct KvCache {
     capacity: usize,
     format: KvFormat,
     sliding: bool,
-    len: usize,
+    scale: Option<f32>,
+    /// For each sequence, once there is a batch.
+    lengths: Vec<usize>,
+    /// What each length was when a token was last written. A sliding cache has dropped tokens by that.
+    written: Vec<usize>,
     /// The batch, the heads and the head size, with what is stored in that shape.
     stored: Option<([usize; 3], Contents)>,
 }
@@ -55,13 +56,15 @@ enum Contents {
     /// For each sequence, a history for each head.
     F16(Vec<History<f16>>),
     Q8_0(Vec<History<i8>>),
-    Tensors(Box<[Tensor<4>; 2]>),
+    /// One for the whole batch, until its sequences part ways. Then one for each.
+    Tensors(Device, Vec<Past>),
 }
 
 impl KvCache {
-    /// An empty cache that refuses more than `capacity` tokens.
+    /// An empty cache that refuses more than `capacity` tokens in a sequence.
     pub fn new(capacity: usize, format: KvFormat) -> Self {
-        Self { capacity, format, sliding: false, len: 0, stored: None }
+        let (lengths, written) = (Vec::new(), Vec::new());
+        Self { capacity, format, sliding: false, scale: None, lengths, written, stored: None }
     }
 
     /// Lets a full cache drop its oldest tokens, so that each sees the last `capacity` with itself.
@@ -70,14 +73,25 @@ impl KvCache {
         Self { sliding: true, ..self }
     }
 
-    /// The tokens read so far, which is the position of the next one. Dropped ones count.
+    /// Multiplies scores by `scale`, in place of dividing them by the root of the head size.
+    #[must_use]
+    pub fn with_scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// The tokens read so far in the longest sequence, which is the position of its next one. Dropped ones count.
     pub fn len(&self) -> usize {
-        self.len
+        self.lengths.iter().copied().max().unwrap_or(0)
+    }
+
+    /// As [`KvCache::len`] for each sequence. There are none until the first tokens are read.
+    pub fn lengths(&self) -> &[usize] {
+        &self.lengths
     }
 
     /// Whether no token has been read.
     pub fn is_empty(&self) -> bool {
-        self.len == 0
+        self.len() == 0
     }
 
     /// The memory that the keys and values take.
@@ -86,10 +100,64 @@ impl KvCache {
             None => 0,
             Some(Contents::F16(heads)) => heads.iter().map(History::size_in_bytes).sum(),
             Some(Contents::Q8_0(heads)) => heads.iter().map(History::size_in_bytes).sum(),
-            Some(Contents::Tensors(both)) => {
-                both.iter().map(|one| one.shape().num_elements() * one.dtype().size()).sum()
+            Some(Contents::Tensors(_, pasts)) => {
+                let all = pasts.iter().flatten().flatten();
+                all.map(|one| one.shape().num_elements() * one.dtype().size()).sum()
             }
         }
+    }
+
+    /// Forgets all tokens and frees their memory. The next may have any shape and device.
+    pub fn clear(&mut self) {
+        (self.lengths, self.written, self.stored) = (Vec::new(), Vec::new(), None);
+    }
+
+    /// Forgets all but the first `len` tokens of every sequence, as if no more had been read.
+    ///
+    /// # Errors
+    ///
+    /// If a sliding cache has dropped a token that the next would see. It is then unchanged.
+    pub fn truncate(&mut self, len: usize) -> Result<()> {
+        self.shorten_to(self.lengths.iter().map(|&own| own.min(len)).collect())
+    }
+
+    /// As [`KvCache::truncate`] for one sequence. With a `len` of zero, another text can take its place.
+    ///
+    /// # Errors
+    ///
+    /// As [`KvCache::truncate`], or if there is no such sequence.
+    pub fn truncate_sequence(&mut self, sequence: usize, len: usize) -> Result<()> {
+        let (mut lengths, rows) = (self.lengths.clone(), self.lengths.len());
+        let own = lengths.get_mut(sequence);
+        let own = own.ok_or(Error::IndexOutOfRange { index: sequence as i128, rows })?;
+        *own = len.min(*own);
+        self.shorten_to(lengths)
+    }
+
+    fn shorten_to(&mut self, lengths: Vec<usize>) -> Result<()> {
+        for (&len, &written) in lengths.iter().zip(&self.written) {
+            if written > self.capacity && len > 0 && len < written - 1 {
+                return Err(Error::InvalidData(format!(
+                    "a sliding cache of {} tokens that has read {written} cannot go back to {len}",
+                    self.capacity
+                )));
+            }
+        }
+        if let Some((_, Contents::Tensors(_, pasts))) = &mut self.stored {
+            if lengths.iter().any(|&len| len != lengths[0]) {
+                separate(pasts, lengths.len());
+            }
+            for (past, (old, new)) in pasts.iter_mut().zip(self.lengths.iter().zip(&lengths)) {
+                let kept =
+                    past.as_ref().map_or(0, |[key, _]| key.dims()[2].saturating_sub(old - new));
+                *past = past
+                    .take()
+                    .filter(|_| kept > 0)
+                    .map(|both| both.map(|all| all.narrow(2, 0, kept)));
+            }
+        }
+        self.lengths = lengths;
+        Ok(())
     }
 
     /// Appends the tokens' keys and values, and lets each query attend to its token and all before.
@@ -107,28 +175,53 @@ impl KvCache {
         key: Tensor<4>,
         value: Tensor<4>,
     ) -> Result<Tensor<4>> {
+        let [batch, _, tokens, _] = query.dims();
+        self.attend_padded(query, key, value, &vec![tokens; batch])
+    }
+
+    /// As [`KvCache::attend`], where each sequence has as many tokens as `counts` says, and then padding.
+    ///
+    /// Padding is neither stored nor seen, and its part of the result is zero. A count may be zero.
+    ///
+    /// ```
+    /// use burn::prelude::*;
+    /// use burn_quant::transformer::{KvCache, KvFormat};
+    ///
+    /// let ones = |tokens| Tensor::<4>::ones([2, 4, tokens, 32], &Device::flex());
+    /// let mut cache = KvCache::new(2048, KvFormat::F16);
+    /// cache.attend_padded(ones(7), ones(7), ones(7), &[7, 3])?;
+    /// cache.attend(ones(1), ones(1), ones(1))?;
+    /// assert_eq!(cache.lengths(), [8, 4]);
+    /// # Ok::<(), burn_quant::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`KvCache::attend`], or if there is not a count of at most `tokens` for each sequence.
+    pub fn attend_padded(
+        &mut self,
+        query: Tensor<4>,
+        key: Tensor<4>,
+        value: Tensor<4>,
+        counts: &[usize],
+    ) -> Result<Tensor<4>> {
         let (dims @ [batch, heads, tokens, size], kv_heads) = (query.dims(), key.dims()[1]);
-        let shape = [batch, kv_heads, size];
-        for dims in [key.dims(), value.dims()] {
-            let problem = match dims {
-                _ if dims != [batch, kv_heads, tokens, size]
-                    || kv_heads == 0
-                    || !heads.is_multiple_of(kv_heads) =>
-                {
-                    "of a key or value does not fit the query's"
-                }
-                _ if self.stored.as_ref().is_some_and(|(stored, _)| *stored != shape) => {
-                    "of a key or value does not fit those in the cache"
-                }
-                _ => continue,
-            };
-            return Err(Error::InvalidShape { shape: dims.to_vec(), problem });
-        }
+        self.check_shapes([&query, &key, &value], counts)?;
         if dims.contains(&0) {
             return Ok(query);
         }
-        if self.capacity == 0 || !self.sliding && tokens > self.capacity - self.len {
-            return Err(Error::CacheFull { tokens: self.len + tokens, capacity: self.capacity });
+        let (capacity, scale) = (self.capacity, self.scale.unwrap_or((size as f32).powf(-0.5)));
+        let window = |sequence| Window {
+            before: *self.lengths.get(sequence).unwrap_or(&0),
+            capacity,
+            scale,
+        };
+        let runs = Vec::from_iter((0..batch).map(window).zip(counts.iter().copied()));
+        let lengths = Vec::from_iter(runs.iter().map(|(window, count)| window.before + count));
+        if let Some(&tokens) =
+            lengths.iter().find(|&&len| capacity == 0 || !self.sliding && len > capacity)
+        {
+            return Err(Error::CacheFull { tokens, capacity });
         }
         if key.device() != query.device() || value.device() != query.device() {
             return Err(Error::Device(
@@ -136,7 +229,6 @@ impl KvCache {
             ));
         }
 
-        let window = Window { before: self.len, capacity: self.capacity };
         let on_cpu = match [&query, &key, &value].map(on_host) {
             [Some(query), Some(key), Some(value)] => {
                 Some([query, key, value].map(|one| one.transpose(1, 2)))
@@ -145,138 +237,73 @@ impl KvCache {
         };
         let values = on_cpu.as_ref().map(|all| all.each_ref().map(as_f32));
         for values in values.iter().flat_map(|all| &all[1..]) {
-            self.format.check(values, &[batch, tokens, kv_heads, size])?;
+            for (own, count) in values.chunks(values.len() / batch).zip(counts) {
+                self.format.check(&own[..count * kv_heads * size], &[tokens, kv_heads, size])?;
+            }
         }
         let fresh = || match self.format {
-            _ if on_cpu.is_none() => Contents::Tensors([&key, &value].map(Tensor::clone).into()),
+            _ if on_cpu.is_none() => Contents::Tensors(query.device(), vec![None]),
             KvFormat::F16 => Contents::F16(vec![History::new(size); batch * kv_heads]),
             KvFormat::Q8_0 => Contents::Q8_0(vec![History::new(size); batch * kv_heads]),
         };
-        let (_, stored) = self.stored.get_or_insert_with(|| (shape, fresh()));
+        let (_, stored) = self.stored.get_or_insert_with(|| ([batch, kv_heads, size], fresh()));
         let by_token = |out| from_host(out, [batch, tokens, heads, size], &query).swap_dims(1, 2);
         let mixed = match (stored, &values) {
             (Contents::F16(histories), Some([q, k, v])) => {
-                by_token(window.on_cpu(histories, dims, [q, k, v]))
+                by_token(each_on_cpu(&runs, histories, dims, [q, k, v]))
             }
             (Contents::Q8_0(histories), Some([q, k, v])) => {
-                by_token(window.on_cpu(histories, dims, [q, k, v]))
+                by_token(each_on_cpu(&runs, histories, dims, [q, k, v]))
             }
-            (Contents::Tensors(past), None) if past[0].device() == query.device() => {
-                window.composed(past, query, [key, value])
+            (Contents::Tensors(device, pasts), None) if *device == query.device() => {
+                each_composed(&runs, pasts, [query, key, value])
             }
             _ => {
                 return Err(Error::Device("the cache holds tokens from another device".to_owned()));
             }
         };
-        self.len += tokens;
+        self.written.resize(batch, 0);
+        for sequence in (0..batch).filter(|&sequence| counts[sequence] > 0) {
+            self.written[sequence] = lengths[sequence];
+        }
+        self.lengths = lengths;
         Ok(mixed)
+    }
+
+    fn check_shapes(&self, [query, key, value]: [&Tensor<4>; 3], counts: &[usize]) -> Result<()> {
+        let ([batch, heads, tokens, size], kv_heads) = (query.dims(), key.dims()[1]);
+        for dims in [key.dims(), value.dims()] {
+            let problem = match dims {
+                _ if dims != [batch, kv_heads, tokens, size]
+                    || kv_heads == 0
+                    || !heads.is_multiple_of(kv_heads) =>
+                {
+                    "of a key or value does not fit the query's"
+                }
+                _ if self
+                    .stored
+                    .as_ref()
+                    .is_some_and(|(stored, _)| *stored != [batch, kv_heads, size]) =>
+                {
+                    "of a key or value does not fit those in the cache"
+                }
+                _ if counts.len() != batch || counts.iter().any(|&count| count > tokens) => {
+                    "of a key or value does not fit the counts of tokens"
+                }
+                _ => continue,
+            };
+            return Err(Error::InvalidShape { shape: dims.to_vec(), problem });
+        }
+        Ok(())
     }
 }
 
 impl fmt::Debug for KvCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("KvCache")
-            .field("len", &self.len)
+            .field("len", &self.len())
             .field("capacity", &self.capacity)
             .field("format", &self.format)
             .finish_non_exhaustive()
-    }
-}
-
-/// What new tokens can see: each the last `capacity`, of which `before` were read earlier.
-struct Window {
-    before: usize,
-    capacity: usize,
-}
-
-impl Window {
-    /// The operands are `[batch, tokens, heads, head_size]`, and so is the result.
-    fn on_cpu<N: Number>(
-        &self,
-        histories: &mut [History<N>],
-        [batch, heads, tokens, size]: [usize; 4],
-        [query, key, value]: [&[f32]; 3],
-    ) -> Vec<f32> {
-        let (kv_heads, mut out) = (histories.len() / batch, vec![0.0; query.len()]);
-        for (sequence, histories) in histories.chunks_mut(kv_heads).enumerate() {
-            let mut done = 0;
-            while done < tokens {
-                // Once the slots are a ring, a token replaces one that the token before it still sees.
-                let position = self.before + done;
-                let count = self.capacity.saturating_sub(position).clamp(1, tokens - done);
-                let first = sequence * tokens + done;
-                for (head, history) in histories.iter_mut().enumerate() {
-                    for token in 0..count {
-                        let at = ((first + token) * kv_heads + head) * size;
-                        history.write(
-                            (position + token) % self.capacity,
-                            &key[at..][..size],
-                            &value[at..][..size],
-                        );
-                    }
-                }
-                let part = first * heads * size..(first + count) * heads * size;
-                let visible = self.capacity.min(position + 1);
-                attention::attend(
-                    AnyIsa::selected(),
-                    histories,
-                    &query[part.clone()],
-                    heads,
-                    visible,
-                    (size as f32).powf(-0.5),
-                    &mut out[part],
-                );
-                done += count;
-            }
-        }
-        out
-    }
-
-    fn composed(
-        &self,
-        past: &mut [Tensor<4>; 2],
-        query: Tensor<4>,
-        new: [Tensor<4>; 2],
-    ) -> Tensor<4> {
-        let (dims @ [batch, heads, tokens, size], dtype) = (query.dims(), query.dtype());
-        let new = new.map(|one| {
-            // A cast would round the gradients too.
-            match one.device().supports_dtype(DType::F16) && !one.device().is_autodiff() {
-                true if one.dtype() != DType::F16 => {
-                    one.cast(DType::F32).clamp(-LARGEST, LARGEST).cast(DType::F16)
-                }
-                _ => one,
-            }
-        });
-        let [key, value] = match self.before {
-            0 => new,
-            _ => [0, 1].map(|which| {
-                Tensor::cat(
-                    vec![past[which].clone(), new[which].clone().cast(past[which].dtype())],
-                    2,
-                )
-            }),
-        };
-        let [_, kv_heads, seen, _] = key.dims();
-        let kept = seen.min(self.capacity);
-        *past = [&key, &value].map(|all| all.clone().narrow(2, seen - kept, kept));
-
-        // The heads of a group pass as rows of one head.
-        let rows = heads / kv_heads * tokens;
-        let grouped = query.reshape([batch, kv_heads, rows, size]) * (size as f32).powf(-0.5);
-        let mut scores = grouped.matmul(key.cast(dtype).swap_dims(2, 3)).cast(DType::F32);
-        if tokens > 1 || seen > kept {
-            let ends = (0..rows).map(|row| seen - tokens + row % tokens + 1);
-            let hidden = ends.flat_map(|end| {
-                (0..seen).map(move |slot| slot >= end || end - slot > self.capacity)
-            });
-            let hidden = Tensor::<4, Bool>::from_data(
-                TensorData::new(hidden.collect(), [1, 1, rows, seen]),
-                &scores.device(),
-            );
-            scores =
-                scores.mask_fill(hidden.expand([batch, kv_heads, rows, seen]), f32::NEG_INFINITY);
-        }
-        softmax(scores, 3).cast(dtype).matmul(value.cast(dtype)).reshape(dims)
     }
 }

@@ -26,8 +26,9 @@ mod cache;
 mod norm;
 mod project;
 mod rotation;
+mod window;
 
 pub use cache::{KvCache, KvFormat};
 pub use norm::rms_norm;
-pub use project::{project, project_gated};
+pub use project::{project, project_gated, project_gated_experts};
 pub use rotation::{Pairing, Rotation};

@@ -1,12 +1,11 @@
-use burn::tensor::{Tensor, activation::silu};
-use burn_flex::FlexTensor;
+use burn::tensor::{Int, Tensor, activation::silu};
 
 use crate::cpu::{self, AnyIsa, Projection};
 use crate::device::{from_host, on_host};
-use crate::format::{Layout, Product};
-use crate::ops::{as_bytes, as_f32};
+use crate::nn::{HostWeight, Routing};
+use crate::ops::as_f32;
 use crate::tensor::check_last_axis;
-use crate::{QLinear, Result};
+use crate::{Error, QExperts, QLinear, Result};
 
 /// Each layer's `forward` of one input, which is rounded once and handed to the threads once.
 ///
@@ -50,6 +49,27 @@ pub fn project_gated<const D: usize>(
     Ok(silu(gate) * up)
 }
 
+/// As [`project_gated`] for each token's experts, with the shapes of [`QExperts::forward`].
+///
+/// # Errors
+///
+/// As [`QExperts::try_forward`], or if the two layers differ in shape.
+pub fn project_gated_experts<const D: usize>(
+    gate: &QExperts,
+    up: &QExperts,
+    input: Tensor<D>,
+    chosen: Tensor<2, Int>,
+) -> Result<Tensor<3>> {
+    if gate.dims() != up.dims() {
+        let problem = "of the gate's experts is not that of the others";
+        return Err(Error::InvalidShape { shape: gate.dims().to_vec(), problem });
+    }
+    let routing = Routing::new(up.dims(), &input, &chosen)?;
+    let one =
+        |expert: usize, rows| project_gated(&gate.experts()[expert], &up.experts()[expert], rows);
+    routing.fused(up, Some(gate)).map_or_else(|| routing.one_by_one(one), Ok)
+}
+
 /// The products, or with `gated` the one that two make, if the integer kernel takes all of them.
 fn fused<const D: usize>(
     layers: &[&QLinear],
@@ -62,25 +82,13 @@ fn fused<const D: usize>(
         .product::<usize>()
         .checked_div(dims[D - 1])
         .filter(|&rows| rows > 0 && !layers.is_empty())?;
-    let buffers: Vec<(FlexTensor, &Layout)> = layers
-        .iter()
-        .map(|layer| {
-            layer.packed().filter(|_| layer.weight.watcher.is_none())?.on_host(&input.device())
-        })
-        .collect::<Option<_>>()?;
+    let device = input.device();
+    let weights = layers.iter().map(|layer| HostWeight::of(layer, &device));
+    let weights: Vec<_> = weights.collect::<Option<_>>()?;
     let mut projections = Vec::with_capacity(layers.len());
-    for (layer, (words, layout)) in layers.iter().zip(&buffers) {
-        let weight = cpu::multiplier(
-            isa,
-            layout,
-            as_bytes(words),
-            Product::forward(layer.weight.compute),
-            rows,
-        )?;
-        let [outputs, inputs] = weight.extent();
-        if outputs == 0 || inputs != dims[D - 1] {
-            return None;
-        }
+    for weight in &weights {
+        let weight =
+            weight.multiplier(isa, rows).filter(|weight| weight.extent()[1] == dims[D - 1])?;
         let gate = projections.pop_if(|_| gated).map(|gate: Projection<'_>| gate.weight);
         projections.push(Projection { weight, gate });
     }

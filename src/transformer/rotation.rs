@@ -21,7 +21,7 @@ pub enum Pairing {
 /// Rotary position encoding for a run of tokens. One serves the queries and keys of every layer.
 #[derive(Clone, Debug)]
 pub struct Rotation {
-    /// `[1, 1, tokens, head_size]`.
+    /// `[sequences, 1, tokens, head_size]`. One sequence stands for any batch.
     cos: Tensor<4>,
     /// As `cos`, negated for the first value of each pair.
     sin: Tensor<4>,
@@ -36,8 +36,21 @@ impl Rotation {
         pairing: Pairing,
         device: &Device,
     ) -> Self {
-        let (pairs, tokens) = (frequencies.len(), positions.len());
-        let [mut cos, mut sin] = [(); 2].map(|()| vec![0.0; tokens * 2 * pairs]);
+        Self::for_batch(frequencies, &[positions.start], positions.len(), pairing, device)
+    }
+
+    /// As [`Rotation::new`] for `tokens` of each sequence in a batch, from its own first position on.
+    /// [`KvCache::lengths`](super::KvCache::lengths) gives those.
+    pub fn for_batch(
+        frequencies: &[f32],
+        starts: &[usize],
+        tokens: usize,
+        pairing: Pairing,
+        device: &Device,
+    ) -> Self {
+        let (pairs, positions) =
+            (frequencies.len(), starts.iter().flat_map(|&start| start..start + tokens));
+        let [mut cos, mut sin] = [(); 2].map(|()| vec![0.0; starts.len() * tokens * 2 * pairs]);
         for (token, position) in positions.enumerate() {
             for (pair, frequency) in frequencies.iter().enumerate() {
                 let places = match pairing {
@@ -51,7 +64,7 @@ impl Rotation {
         }
         let [cos, sin] = [cos, sin].map(|values| {
             Tensor::from_data(
-                TensorData::new(values, [1, 1, tokens, 2 * pairs]),
+                TensorData::new(values, [starts.len(), 1, tokens, 2 * pairs]),
                 (device, DType::F32),
             )
         });
@@ -62,14 +75,15 @@ impl Rotation {
     ///
     /// # Errors
     ///
-    /// If the tokens or the head size are not the rotation's.
+    /// If the batch, the tokens or the head size are not the rotation's.
     pub fn apply(&self, input: Tensor<4>) -> Result<Tensor<4>> {
         let (dims @ [batch, heads, tokens, size], dtype) = (input.dims(), input.dtype());
         check_last_axis("input", &dims, self.cos.dims()[3])?;
-        if tokens != self.cos.dims()[2] {
+        let [sequences, _, own_tokens, _] = self.cos.dims();
+        if tokens != own_tokens || ![1, batch].contains(&sequences) {
             return Err(Error::InvalidShape {
                 shape: dims.to_vec(),
-                problem: "does not have the rotation's number of tokens",
+                problem: "does not have the rotation's number of tokens and sequences",
             });
         }
         if dims.contains(&0) {
@@ -82,7 +96,7 @@ impl Rotation {
             elementwise::rotate(
                 AnyIsa::selected(),
                 &as_f32(&values),
-                [tokens, heads, size],
+                [sequences * tokens, heads, size],
                 [&as_f32(&cos), &as_f32(&sin)],
                 neighbours,
                 &mut out,

@@ -15,12 +15,14 @@ pub struct Chunk<'a> {
     entry: &'a Entry,
     pub rows: Range<usize>,
     pub bytes: &'a [u8],
+    /// What follows the last row in a format that has an order of the inputs.
+    pub order: &'a [u8],
     decoded: Option<Vec<f32>>,
 }
 
 impl<'a> Chunk<'a> {
-    pub fn new(entry: &'a Entry, rows: Range<usize>, bytes: &'a [u8]) -> Self {
-        Self { entry, rows, bytes, decoded: None }
+    pub fn new(entry: &'a Entry, rows: Range<usize>, bytes: &'a [u8], order: &'a [u8]) -> Self {
+        Self { entry, rows, bytes, order, decoded: None }
     }
 
     pub fn floats(&mut self) -> Result<&[f32]> {
@@ -53,14 +55,14 @@ impl<'a> Chunk<'a> {
             // A float may be anything, and only a packed output refuses what is not finite.
             Layout::Plain(_) => buffer.bytes_mut()[..self.bytes.len()].copy_from_slice(self.bytes),
             _ => {
-                cpu::from_file(&layout, self.bytes, buffer.bytes_mut()).map_err(
-                    |error| match error {
+                let joined = (!self.order.is_empty()).then(|| [self.bytes, self.order].concat());
+                cpu::from_file(&layout, joined.as_deref().unwrap_or(self.bytes), buffer.bytes_mut())
+                    .map_err(|error| match error {
                         Error::NotFiniteData { format, row } => {
                             Error::NotFiniteData { format, row: self.rows.start + row }
                         }
                         other => other,
-                    },
-                )?
+                    })?
             }
         }
         cpu::decode(&layout, buffer.bytes_mut(), None, &mut values);

@@ -1,6 +1,7 @@
 //! What a file says of one tensor.
 
 use core::fmt;
+use std::borrow::Cow;
 
 use burn::tensor::DType;
 use serde::{Serialize, Serializer};
@@ -103,12 +104,20 @@ pub struct Entry {
     pub stored: Stored,
     /// The bits of [`Entry::scales`], which unlike floats can be `Eq`.
     scales: Vec<u32>,
+    /// Whether its bytes have the last two axes the other way round.
+    is_turned: bool,
 }
 
 impl Entry {
     /// An entry for a [`Writer`](super::Writer).
     pub fn new(name: impl Into<String>, shape: Vec<usize>, stored: impl Into<Stored>) -> Self {
-        Self { name: name.into(), shape, stored: stored.into(), scales: Vec::new() }
+        Self {
+            name: name.into(),
+            shape,
+            stored: stored.into(),
+            scales: Vec::new(),
+            is_turned: false,
+        }
     }
 
     /// What its stored values are multiplied by: nothing, one scale, or one for each position of
@@ -127,7 +136,23 @@ impl Entry {
     }
 
     pub(crate) fn without_scales(&self) -> Self {
-        Self::new(&self.name, self.shape.clone(), self.stored.clone())
+        Self { scales: Vec::new(), ..self.clone() }
+    }
+
+    /// The same bytes, listed with the last two axes swapped.
+    pub(crate) fn listed_turned(&self) -> Self {
+        let (mut shape, rank) = (self.shape.clone(), self.shape.len());
+        shape.swap(rank - 2, rank - 1);
+        Self { shape, is_turned: !self.is_turned, ..self.clone() }
+    }
+
+    pub(crate) fn is_turned(&self) -> bool {
+        self.is_turned
+    }
+
+    /// In the shape that its bytes have.
+    pub(crate) fn as_stored(&self) -> Cow<'_, Self> {
+        if self.is_turned { Cow::Owned(self.listed_turned()) } else { Cow::Borrowed(self) }
     }
 
     /// Whether some of its rows can be read without the others.
@@ -137,7 +162,7 @@ impl Entry {
 
     /// The bytes of its values and scales, unless its type is unknown.
     pub fn bytes(&self) -> Option<usize> {
-        self.stored.bytes(&self.shape).ok()
+        self.stored.bytes(&self.as_stored().shape).ok()
     }
 
     /// Refuses a shape whose size cannot be counted, whatever the type.
@@ -152,9 +177,12 @@ impl Entry {
         self.shape.iter().product()
     }
 
-    /// Its leading axes as rows, and its last.
+    /// The rows and columns of its bytes. Leading axes all count as rows.
     pub(crate) fn matrix(&self) -> [usize; 2] {
-        self.shape.split_last().map_or([1, 1], |(&cols, leading)| [leading.iter().product(), cols])
+        self.as_stored()
+            .shape
+            .split_last()
+            .map_or([1, 1], |(&cols, leading)| [leading.iter().product(), cols])
     }
 }
 

@@ -1,4 +1,4 @@
-//! Recognizes other tools' quantized layers, whose tensors mean nothing one by one.
+//! Recognizes other tools' quantized layers that were not joined, whose tensors mean nothing one by one.
 
 use std::collections::HashMap;
 
@@ -8,12 +8,13 @@ use super::{Array, Checkpoint, Entry, Value};
 use crate::{Error, Format, Result};
 
 /// How the name of a layer's codes ends, how that of a companion does, and their kind. The first wins.
-const KINDS: [(&str, &str, &str); 20] = [
+type Mark = (&'static str, &'static str, &'static str);
+
+/// Those that a config would make readable.
+const UNDESCRIBED: [Mark; 11] = [
     (".qweight", ".g_idx", "GPTQ"),
     (".qweight", ".scales", "AWQ"),
-    (".B", ".s", "Marlin"),
     (".weight_packed", ".weight_scale", "compressed-tensors"),
-    (".compressed", ".bitmask", "sparse compressed-tensors"),
     (".weight", ".weight_scale_2", "ModelOpt NVFP4"),
     (".weight", ".weight_scale_inv", "FP8 with block scales"),
     (
@@ -21,13 +22,18 @@ const KINDS: [(&str, &str, &str); 20] = [
         ".weight_scale",
         "FP8 or int8 with a weight_scale (compressed-tensors, fbgemm or ModelOpt)",
     ),
-    (".weight", ".scale_weight", "scaled FP8"),
     (".weight", ".scale", "scaled FP8 or int8"),
     (".weight", ".SCB", "bitsandbytes int8"),
     (".weight", ".scales", "MLX"),
     ("_blocks", "_scales", "gpt-oss MXFP4"),
-    (".blocks", ".scales", "gpt-oss MXFP4"),
     ("_proj", "_proj_scale_inv", "FP8 with block scales"),
+];
+
+const UNREAD: [Mark; 9] = [
+    (".B", ".s", "Marlin"),
+    (".compressed", ".bitmask", "sparse compressed-tensors"),
+    (".weight", ".scale_weight", "scaled FP8"),
+    (".blocks", ".scales", "MXFP4 blocks"),
     (".W_q", ".scale", "HQQ"),
     (".q_weight", ".q_scale", "EXL2 or MLC"),
     (".trellis", ".suh", "EXL3"),
@@ -35,8 +41,11 @@ const KINDS: [(&str, &str, &str); 20] = [
     ("._data", "._scale", "Quanto"),
 ];
 
+const IS_UNREAD: &str = "a kind that this release cannot read";
+const IS_UNDESCRIBED: &str = "but its folder has no quantization config that says so";
+
 /// Whether it is stored as codes can be: in integers, 8-bit floats, or a type that is not known.
-fn may_be_codes(entry: &Entry) -> bool {
+pub fn may_be_codes(entry: &Entry) -> bool {
     let is_float8 =
         |format: Format| format.row_block() == Some(1) && format.bits_per_weight() == 8.0;
     entry.shape.len() >= 2
@@ -45,7 +54,7 @@ fn may_be_codes(entry: &Entry) -> bool {
 
 impl Checkpoint {
     /// The kind of each tensor that holds such a layer's codes.
-    pub(crate) fn find_foreign(&self) -> HashMap<String, &'static str> {
+    pub(crate) fn find_foreign(&self) -> HashMap<String, String> {
         if self.is_gguf() {
             let rotated = match self.metadata().get("prism.hadamard.weight_names") {
                 Some(Value::Array(Array::String(names))) => &names[..],
@@ -53,26 +62,27 @@ impl Checkpoint {
             };
             return rotated
                 .iter()
-                .map(|name| (name.clone(), "Prism's Hadamard rotation"))
+                .map(|name| (name.clone(), format!("Prism's Hadamard rotation, {IS_UNREAD}")))
                 .collect();
         }
         let kind = |entry: &Entry| {
-            KINDS.into_iter().find_map(|(codes, companion, kind)| {
-                let layer = entry.name.strip_suffix(codes)?;
-                let companion = self.tensor(&format!("{layer}{companion}"))?;
-                // AWQ packs a row's outputs, and GPTQ a column's inputs, with or without a `g_idx`.
-                let packs_inputs = entry.stored == DType::I32.into()
-                    && entry.shape.last() == companion.shape.last();
-                Some((
-                    entry.name.clone(),
-                    if kind == "AWQ" && packs_inputs { "GPTQ" } else { kind },
-                ))
-            })
+            let marks = UNDESCRIBED.into_iter().map(|mark| (mark, IS_UNDESCRIBED));
+            marks.chain(UNREAD.map(|mark| (mark, IS_UNREAD))).find_map(
+                |((codes, companion, kind), why)| {
+                    let layer = entry.name.strip_suffix(codes)?;
+                    let companion = self.tensor(&format!("{layer}{companion}"))?;
+                    // AWQ packs a row's outputs, and GPTQ a column's inputs, with or without a `g_idx`.
+                    let packs_inputs = entry.stored == DType::I32.into()
+                        && entry.shape.last() == companion.shape.last();
+                    let kind = if kind == "AWQ" && packs_inputs { "GPTQ" } else { kind };
+                    Some((entry.name.clone(), format!("{kind}, {why}")))
+                },
+            )
         };
         self.entries.iter().filter(|entry| may_be_codes(entry)).filter_map(kind).collect()
     }
 
-    /// Refuses a checkpoint with another tool's quantized layers, such as GPTQ's, by their kind.
+    /// Refuses a checkpoint with quantized layers that cannot be read, such as Marlin's, by their kind.
     /// Their tensors are listed one by one, and only their bytes can be read.
     ///
     /// # Errors
@@ -85,10 +95,8 @@ impl Checkpoint {
     }
 
     pub(crate) fn refuse_foreign(&self, name: &str) -> Result<()> {
-        self.foreign.get(name).map_or(Ok(()), |kind| {
-            Err(Error::InvalidData(format!(
-                "it is quantized as {kind}, a kind that this release cannot read"
-            )))
-        })
+        self.foreign
+            .get(name)
+            .map_or(Ok(()), |kind| Err(Error::InvalidData(format!("it is quantized as {kind}"))))
     }
 }

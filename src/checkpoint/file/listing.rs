@@ -6,6 +6,7 @@ use std::path::Path;
 use super::entry::Extent;
 use super::handle::Handle;
 use super::header::Header;
+use super::kinds::Assembly;
 use super::{Entry, Metadata};
 use crate::{Error, Result};
 
@@ -20,10 +21,12 @@ pub struct Checkpoint {
     pub(crate) extents: Vec<Vec<Extent>>,
     /// The entries that burn-store saved packed.
     pub(crate) saved_layers: HashSet<String>,
-    /// The kinds of the entries that are another tool's codes.
-    pub(crate) foreign: HashMap<String, &'static str>,
-    /// The index of shards, which is only kept to be told from an output.
-    pub(super) shard_index: Option<Handle>,
+    /// The entries that another tool stored as several tensors, whose extents say nothing.
+    pub(super) assemblies: HashMap<String, Assembly>,
+    /// What each entry is that belongs to a layer of another tool's, and cannot be read.
+    pub(super) foreign: HashMap<String, String>,
+    /// The index of shards and the configs, which are only kept to be told from an output.
+    pub(super) side_files: Vec<Handle>,
     metadata: Metadata,
     by_name: HashMap<String, usize>,
     pub(super) is_gguf: bool,
@@ -37,7 +40,8 @@ impl Checkpoint {
             extents: Vec::new(),
             saved_layers: HashSet::new(),
             foreign: HashMap::new(),
-            shard_index: None,
+            assemblies: HashMap::new(),
+            side_files: Vec::new(),
             metadata: Metadata::new(),
             by_name: HashMap::new(),
             is_gguf: false,
@@ -64,7 +68,7 @@ impl Checkpoint {
         let Some(Ok(output)) = path.is_file().then(|| same_file::Handle::from_path(path)) else {
             return Ok(());
         };
-        match self.files.iter().chain(&self.shard_index).find(|file| file.is(&output)) {
+        match self.files.iter().chain(&self.side_files).find(|file| file.is(&output)) {
             Some(file) => Err(Error::file(
                 path,
                 format!("it is the input {:?}, which would be lost", file.path),
@@ -91,6 +95,16 @@ impl Checkpoint {
     /// Whether it is GGUF, and not safetensors.
     pub fn is_gguf(&self) -> bool {
         self.is_gguf
+    }
+
+    /// Whether another tool stored the entry as several tensors.
+    pub(crate) fn is_assembled(&self, entry: &Entry) -> bool {
+        self.assemblies.contains_key(&entry.name)
+    }
+
+    /// The memory that reading an entry takes beside a chunk.
+    pub(crate) fn held_while_reading(&self, entry: &Entry) -> usize {
+        self.assemblies.get(&entry.name).map_or(0, Assembly::scratch_bytes)
     }
 
     pub(crate) fn index(&self, name: &str) -> Result<usize> {

@@ -15,8 +15,9 @@ impl Checkpoint {
     /// Reads the headers of a GGUF file or any part of a split one, a safetensors or burnpack file, an index of
     /// shards, or a folder that holds one of these.
     ///
-    /// A weight and its companions are listed as one tensor: those of bitsandbytes, GGUF's scale, and
-    /// the header of a layer that burn-store saved packed.
+    /// A weight and its companions are listed as one tensor: GGUF's scale, the header of a layer that
+    /// burn-store saved packed, and the parts of a layer of bitsandbytes, GPTQ, AWQ, compressed-tensors,
+    /// MLX and the like. For those, the quantization config is read from the file's folder.
     ///
     /// # Errors
     ///
@@ -31,7 +32,7 @@ impl Checkpoint {
             Container::Burnpack => this.add(burnpack::read_header(&file)?, file)?,
             Container::Index => {
                 this.open_shards(&file)?;
-                this.shard_index = Some(file);
+                this.side_files.push(file);
             }
         }
         if this.is_gguf {
@@ -39,8 +40,11 @@ impl Checkpoint {
         } else {
             bitsandbytes::join_companions(&mut this)?;
             this.join_saved_layers()?;
+            this.join_kinds(&path.with_file_name(""))?;
         }
-        this.foreign = this.find_foreign();
+        for (name, kind) in this.find_foreign() {
+            this.foreign.entry(name).or_insert(kind);
+        }
         Ok(this)
     }
 

@@ -80,6 +80,8 @@ pub enum Module {
     Linear,
     /// GPT-2's layer, whose float weight is `[inputs, outputs]` and whose quantized one is not.
     Conv1d,
+    /// One of a mixture's, which it stacks into one parameter.
+    Expert,
     Other,
 }
 
@@ -104,9 +106,9 @@ impl Checkpoint {
             _ if !is_model => Module::Linear,
             Some(_) if entry.shape.len() != 2 => Module::Other,
             Some((_, "c_attn" | "q_attn" | "c_fc" | "c_proj")) if has_conv1d => Module::Conv1d,
-            // It stacks a mixture's experts into one parameter, and its router is a parameter too.
+            // A mixture's router is a parameter, and no layer.
             Some((_, "gate" | "router" | "relative_attention_bias")) | None => Module::Other,
-            Some((path, _)) if path.split('.').any(|part| part == "experts") => Module::Other,
+            Some((path, _)) if path.split('.').any(|part| part == "experts") => Module::Expert,
             Some(_) => Module::Linear,
         };
         self.entries.iter().map(module).collect()

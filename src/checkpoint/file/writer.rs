@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::{Entry, Metadata, OutputFile, bitsandbytes, gguf, safetensors, tensor_scales};
-use crate::{Error, Result};
+use super::kinds::written::{self, CONFIG_KEY};
+use super::{Entry, Metadata, OutputFile, Value, bitsandbytes, gguf, safetensors, tensor_scales};
+use crate::{Error, Format, Result};
 
 /// Writes a GGUF or safetensors file, one tensor at a time.
 ///
@@ -18,6 +19,8 @@ pub struct Writer {
     left: std::vec::IntoIter<(Entry, Vec<u64>)>,
     /// The bytes of the first of them that are written.
     written: usize,
+    /// Its rows so far, if it can only be written whole.
+    waiting: Vec<u8>,
 }
 
 type Header = core::result::Result<(Vec<u8>, Vec<u64>, u64), String>;
@@ -35,6 +38,9 @@ impl Writer {
     }
 
     /// Starts a safetensors file. Entries in NF4 or FP4 are written as bitsandbytes writes them.
+    ///
+    /// A matrix `NAME.weight` of [`Grouped`](crate::Grouped) integers is written as compressed-tensors'
+    /// `pack-quantized`. The metadata then has the `quantization_config` that a `config.json` needs.
     ///
     /// # Errors
     ///
@@ -60,9 +66,12 @@ impl Writer {
                 format!("safetensors cannot hold the scale of tensor {name:?}"),
             ));
         }
-        Self::new(path.as_ref(), entries, bitsandbytes::parts, |parts| {
-            safetensors::header(metadata, parts)
-        })
+        let mut metadata = metadata.clone();
+        metadata.extend(
+            written::config(&entries).map(|json| (CONFIG_KEY.to_owned(), Value::String(json))),
+        );
+        let parts_of = |entry: &Entry| bitsandbytes::parts(entry).or_else(|| written::parts(entry));
+        Self::new(path.as_ref(), entries, parts_of, |parts| safetensors::header(&metadata, parts))
     }
 
     fn new(
@@ -95,7 +104,7 @@ impl Writer {
             .zip(parts)
             .map(|(entry, parts)| (entry, offsets.by_ref().take(parts.len()).collect()))
             .collect();
-        Ok(Self { file, len, left: left.into_iter(), written: 0 })
+        Ok(Self { file, len, left: left.into_iter(), written: 0, waiting: Vec::new() })
     }
 
     /// Writes the next entry's bytes, as [`QTensor::to_bytes`](crate::QTensor::to_bytes) or `TensorData` has them.
@@ -115,10 +124,12 @@ impl Writer {
             ))
             .in_tensor(&entry.name));
         }
-        if entry.has_separate_rows() {
-            return self.write_rows(bytes);
-        }
-        let mut parts = offsets.iter().zip(bitsandbytes::take_apart(entry, bytes));
+        let parts = match entry.stored.format() {
+            Some(Format::Grouped(_)) => written::take_apart(entry, bytes),
+            _ if entry.has_separate_rows() => return self.write_rows(bytes),
+            _ => bitsandbytes::take_apart(entry, bytes),
+        };
+        let mut parts = offsets.iter().zip(parts);
         parts.try_for_each(|(&offset, part)| self.file.write_at(offset, &part))?;
         self.left.next();
         Ok(())
@@ -127,6 +138,14 @@ impl Writer {
     /// Writes some more of the next entry's rows.
     pub(crate) fn write_rows(&mut self, bytes: &[u8]) -> Result<()> {
         let (entry, offsets) = &self.left.as_slice()[0];
+        if let Some(Format::Grouped(_)) = entry.stored.format() {
+            self.waiting.extend(bytes);
+            if Some(self.waiting.len()) != entry.bytes() {
+                return Ok(());
+            }
+            let whole = core::mem::take(&mut self.waiting);
+            return self.write(&whole);
+        }
         self.file.write_at(offsets[0] + self.written as u64, bytes)?;
         if Some(self.written + bytes.len()) != entry.bytes() {
             self.written += bytes.len();

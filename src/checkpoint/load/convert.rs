@@ -5,8 +5,10 @@ use std::path::Path;
 use burn::tensor::Device;
 
 use super::write::Way;
+use crate::calibration::Guide;
 use crate::checkpoint::file::runtimes::{Module, llama_cpp_objections, llama_cpp_spares};
-use crate::checkpoint::file::{Checkpoint, Entry, Metadata, Value, Writer};
+use crate::checkpoint::file::{CONFIG_KEY, Checkpoint, Entry, Metadata, Value, Writer};
+use crate::checkpoint::plan::Route;
 use crate::nn::Role;
 use crate::policy::{Destination, Layer, Progress};
 use crate::{Format, Kept, Mode, Policy, Report, Result};
@@ -65,6 +67,7 @@ fn layer(entry: &Entry) -> Option<Layer> {
     let marked = own.contains("ffn_gate_inp") || own.contains("conv");
     Some(Layer {
         dims: entry.matrix(),
+        experts: if entry.shape.len() == 3 { entry.shape[0].max(1) } else { 1 },
         role: if is_table { Role::Embedding } else { Role::ColLinear },
         marked,
         fixed: None,
@@ -77,13 +80,14 @@ fn layer(entry: &Entry) -> Option<Layer> {
 
 impl Checkpoint {
     /// Writes the tensors under their own names with a policy applied: as safetensors if the path
-    /// ends so, where NF4 and FP4 are written as bitsandbytes has them, and otherwise as GGUF. The
-    /// metadata is kept. `progress` hears of each tensor.
+    /// ends so, with the formats of [`Writer::safetensors`], and otherwise as GGUF. The metadata is
+    /// kept. `progress` hears of each tensor.
     ///
     /// Layers are the float and quantized tensors of rank two or more. In GGUF, a row that a format's
     /// block does not divide falls back to the next larger format that fits, which the report names.
     /// What llama.cpp or transformers needs in float stays so, and [`Report::warnings`] says if
-    /// llama.cpp cannot open the result.
+    /// llama.cpp cannot open the result. Another tool's layer that the policy keeps is written in
+    /// f32, unless GGUF has its format.
     ///
     /// # Errors
     ///
@@ -135,10 +139,18 @@ impl Checkpoint {
             self.check_kinds()?;
         }
         self.entries.iter().try_for_each(|entry| self.refuse_saved_layer(&entry.name))?;
+        let modules = self.transformers_modules();
         let described = |(index, entry)| {
-            let (layer, spared) =
+            let (mut layer, spared) =
                 (layer(entry)?, !is_safetensors && llama_cpp_spares(self.metadata(), entry));
-            Some((index, Layer { fixed: spared.then_some(Kept::Runtime), ..layer }))
+            layer.fixed = spared.then_some(Kept::Runtime);
+            let is_held = |format: Format| {
+                !is_safetensors && format.gguf_id().is_some() && destination.fits(&layer, format)
+            };
+            if self.is_assembled(entry) && !layer.format.is_some_and(is_held) {
+                (layer.format, layer.bytes) = (Some(Format::F32), 4 * entry.values());
+            }
+            Some((index, layer))
         };
         let (indices, layers): (Vec<_>, Vec<_>) =
             self.entries.iter().enumerate().filter_map(described).unzip();
@@ -148,34 +160,49 @@ impl Checkpoint {
                 entry.stored.bytes(&entry.shape).map_err(|error| error.in_tensor(&entry.name))?;
             others = [others[0] + entry.values(), others[1] + bytes];
         }
-        let sample =
-            |layer: usize, rows: &[usize]| self.sample_as(indices[layer], Role::Embedding, rows);
+        let sample = |layer: usize, rows: &[usize]| {
+            let route = Route::new(&self.entries[indices[layer]].as_stored());
+            self.sample_as(indices[layer], (&route, Role::Embedding), rows)
+        };
         let mut report = policy.choose(&layers, destination, others, &sample)?;
 
-        let (mut entries, modules) = (self.entries.clone(), self.transformers_modules());
+        // Blocks run along the inputs, so GGUF has them last.
+        let listed = |entry: &Entry| {
+            if is_safetensors { entry.clone() } else { entry.as_stored().into_owned() }
+        };
+        let mut entries = Vec::from_iter(self.entries.iter().map(listed));
         let mut ways = vec![Way::PLAIN; entries.len()];
         for ((&index, layer), choice) in indices.iter().zip(&layers).zip(&mut report.layers) {
             let entry = &mut entries[index];
-            if matches!(choice.format, Some(Format::Absmax(_))) && entry.has_separate_rows() {
-                match modules[index] {
-                    Module::Linear => {}
-                    Module::Conv1d => {
-                        entry.shape.reverse();
-                        ways[index].role = Role::Columns;
-                    }
-                    Module::Other => *choice = layer.unchanged(Kept::Runtime),
+            match (choice.format, modules[index]) {
+                (Some(Format::Absmax(_)), _) if !entry.has_separate_rows() => {}
+                (Some(Format::Absmax(_)), Module::Conv1d) => {
+                    entry.shape.reverse();
+                    ways[index].role = Role::Columns;
                 }
+                (Some(Format::Absmax(_)), Module::Linear) => {}
+                (Some(Format::Grouped(_)), Module::Linear | Module::Expert)
+                    if layer.role != Role::Embedding && entry.name.ends_with(".weight") => {}
+                (Some(Format::Absmax(_) | Format::Grouped(_)), _) => {
+                    *choice = layer.unchanged(Kept::Runtime)
+                }
+                _ => {}
             }
-            if let Some(format) = choice.format.filter(|&format| entry.stored != format.into()) {
-                entry.stored = format.into();
-                ways[index].statistics =
-                    policy.statistics_for(&layer.path, format).map(|own| &**own);
+            choice.bytes_before = self.entries[index].bytes().unwrap_or_default();
+            let Some(format) = choice.format.filter(|&format| entry.stored != format.into()) else {
+                continue;
+            };
+            entry.stored = format.into();
+            if self.is_assembled(entry) {
+                entry.set_scales(&[]);
+            }
+            let statistics = policy.statistics.as_ref().filter(|_| Guide::helps(format));
+            match statistics.map_or(Vec::new(), |all| all.of_parts(&layer.path, layer.experts)) {
                 // That scale is written again and stays out of the values.
-                if ways[index].statistics.take_if(|_| !entry.scales().is_empty()).is_some() {
-                    choice.fallbacks.push(
-                        "it has a scale of its own, so it is encoded without statistics".to_owned(),
-                    );
-                }
+                own if !own.is_empty() && !entry.scales().is_empty() => choice.fallbacks.push(
+                    "it has a scale of its own, so it is encoded without statistics".to_owned(),
+                ),
+                own => ways[index].statistics = own,
             }
         }
         Ok(Conversion { report, indices, entries, ways })
@@ -195,10 +222,13 @@ impl Checkpoint {
     ) -> Result<()> {
         self.check_output(&path)?;
         self.check_kinds()?;
-        let in_floats = |Entry { name, shape, stored, .. }: &Entry| {
-            stored.bytes(shape).map_err(|error| error.in_tensor(name))?;
-            let stored = if stored.is_float() { Format::F32.into() } else { stored.clone() };
-            Ok(Entry::new(name, shape.clone(), stored))
+        let in_floats = |entry: &Entry| {
+            entry.stored.bytes(&entry.shape).map_err(|error| error.in_tensor(&entry.name))?;
+            let mut entry = entry.without_scales();
+            if entry.stored.is_float() {
+                entry.stored = Format::F32.into();
+            }
+            Ok(entry)
         };
         let entries: Vec<_> = self.entries.iter().map(in_floats).collect::<Result<_>>()?;
         let writer = Writer::safetensors_with(path, &self.text_metadata(), entries.clone())?;
@@ -207,12 +237,14 @@ impl Checkpoint {
 
     /// What goes into a safetensors file.
     fn text_metadata(&self) -> Metadata {
-        if self.is_gguf() { Metadata::new() } else { self.metadata().clone() }
+        let mut metadata = self.metadata().clone();
+        metadata.retain(|key, _| !self.is_gguf() && key != CONFIG_KEY);
+        metadata
     }
 
     fn gguf_metadata(&self, asked: Mode, report: &Report) -> Metadata {
         let mut metadata = self.metadata().clone();
-        metadata.retain(|key, _| !key.starts_with("split."));
+        metadata.retain(|key, _| !key.starts_with("split.") && key != CONFIG_KEY);
         let encoded = || report.layers.iter().filter(|layer| layer.kept.is_none());
         let weights = |format| {
             encoded()

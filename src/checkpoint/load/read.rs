@@ -11,6 +11,7 @@ use crate::{Error, Format, QTensor, Result};
 
 impl Checkpoint {
     /// A tensor in the format that the file has it in. Its leading axes all count as rows.
+    /// Experts always have a row for each output.
     ///
     /// # Errors
     ///
@@ -29,7 +30,8 @@ impl Checkpoint {
                     (entry.shape.clone(), "has scales that one matrix cannot hold");
                 return Err(Error::InvalidShape { shape, problem });
             }
-            self.read_as(self.index(name)?, Target::Packed(format, Role::Embedding), None, device)
+            let target = Target::Packed(format, Role::Embedding);
+            self.read_by(self.index(name)?, &Route::new(&entry.as_stored()), target, None, device)
         };
         let Made::Packed(packed, _) = read().map_err(|error| error.in_tensor(name))? else {
             unreachable!("the target is packed")
@@ -58,10 +60,21 @@ impl Checkpoint {
         statistics: Option<&LayerStatistics>,
         device: &Device,
     ) -> Result<Made> {
-        let (entry, route) = (&self.entries[index], Route::new(&self.entries[index]));
+        self.read_by(index, &Route::new(&self.entries[index]), target, statistics, device)
+    }
+
+    fn read_by(
+        &self,
+        index: usize,
+        route: &Route,
+        target: Target,
+        statistics: Option<&LayerStatistics>,
+        device: &Device,
+    ) -> Result<Made> {
+        let entry = &self.entries[index];
         self.refuse_foreign(&entry.name)?;
         entry.stored.bytes(&entry.shape)?;
-        let mut sink = Sink::new(entry, &route, target, statistics, device)?;
+        let mut sink = Sink::new(entry, route, target, statistics, device)?;
         self.for_each_chunk(index, None, |chunk| sink.take(chunk))?;
         sink.finish()
     }

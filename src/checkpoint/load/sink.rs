@@ -30,6 +30,8 @@ pub struct Sink<'a> {
     method: Method,
     device: &'a Device,
     places: Option<Places>,
+    /// The source's rows that it has any use for.
+    rows: Range<usize>,
     store: Store,
     error: ErrorSum,
 }
@@ -64,6 +66,7 @@ impl<'a> Sink<'a> {
                 Store::Packed(words_for(&layout)?, layout)
             }
         };
+        let places = (entry.values() > 0).then(|| route.places());
         Ok(Self {
             entry,
             route,
@@ -71,7 +74,8 @@ impl<'a> Sink<'a> {
             statistics,
             method,
             device,
-            places: (entry.values() > 0).then(|| route.places()),
+            rows: places.as_ref().map_or(0..0, Places::rows),
+            places,
             store,
             error: ErrorSum::default(),
         })
@@ -80,17 +84,32 @@ impl<'a> Sink<'a> {
     pub fn take(&mut self, chunk: &mut Chunk<'_>) -> Result<()> {
         let (places, cols) =
             (self.places.as_ref().expect("an empty tensor has no chunks"), self.entry.matrix()[1]);
-        let rows = chunk.rows.clone();
+        let rows = chunk.rows.start.max(self.rows.start)..chunk.rows.end.min(self.rows.end);
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let (skipped, all) = (rows.start - chunk.rows.start, chunk.rows.len());
+        let own = |len: usize| skipped * (len / all)..(skipped + rows.len()) * (len / all);
+        let mut order = chunk.order;
         let changed: Vec<u8>;
         let bytes = match (&self.store, self.method) {
-            (_, Method::Keep) => chunk.bytes,
+            (_, Method::Keep) if rows == chunk.rows => chunk.bytes,
+            (_, Method::Keep) if self.entry.has_separate_rows() => {
+                &chunk.bytes[own(chunk.bytes.len())]
+            }
+            (_, Method::Keep) => {
+                let format = self.entry.stored.format().expect("what is kept has a format");
+                let whole = QTensor::from_bytes(chunk.bytes, [all, cols], format, &Device::flex())?;
+                changed = QTensor::cat(&[whole.slice_rows(rows.clone())?])?.to_bytes();
+                &changed
+            }
             (Store::Dense(_, dtype), _)
                 if self.route.dtype().is_none() && self.entry.dtype() == Some(*dtype) =>
             {
-                chunk.bytes
+                &chunk.bytes[own(chunk.bytes.len())]
             }
             (store, _) => {
-                let mut values = chunk.floats()?.to_vec();
+                let mut values = chunk.floats()?[own(all * cols)].to_vec();
                 self.route.compute(&mut values);
                 changed = match store {
                     Store::Dense(_, dtype) => TensorData::new(values, [rows.len(), cols])
@@ -101,11 +120,15 @@ impl<'a> Sink<'a> {
                         layout.format(),
                         &values,
                         rows.clone(),
-                        &self.entry.shape,
+                        &self.entry.as_stored().shape,
                         &mut self.error,
                     )?,
                 };
-                &changed
+                let order_bytes =
+                    if let Store::Packed(_, own) = store { own.order_bytes() } else { 0 };
+                let bytes;
+                (bytes, order) = changed.split_at(changed.len() - order_bytes);
+                bytes
             }
         };
         let placed = rows
@@ -116,11 +139,11 @@ impl<'a> Sink<'a> {
             Store::Packed(buffer, layout) if layout.format().row_block().is_none() => {
                 cpu::from_file(layout, bytes, buffer.bytes_mut())
             }
-            Store::Packed(buffer, layout) => cpu::place_rows(
-                layout,
-                placed.map(|(start, bytes)| (start / cols, bytes)).collect(),
-                buffer.bytes_mut(),
-            ),
+            Store::Packed(buffer, layout) => {
+                cpu::place_order(order, buffer.bytes_mut())?;
+                let rows = placed.map(|(start, bytes)| (start / cols, bytes)).collect();
+                cpu::place_rows(layout, rows, buffer.bytes_mut())
+            }
             Store::Dense(out, dtype) => {
                 let (out, size): (&mut [u8], _) = (out, dtype.size());
                 for (start, row) in placed {
@@ -155,8 +178,8 @@ impl<'a> Sink<'a> {
                     }
                     _ => QTensor::from_words(buffer.into_tensor(), layout, dims, self.device),
                 };
-                match (self.method, self.entry.scales()) {
-                    (Method::Keep, &[scale]) => Made::Packed(packed.with_scale(scale)?, error),
+                match (self.method, self.route.scale(self.entry)) {
+                    (Method::Keep, Some(scale)) => Made::Packed(packed.with_scale(scale)?, error),
                     _ => Made::Packed(packed, error),
                 }
             }

@@ -1,5 +1,7 @@
 //! Encodes a checkpoint's tensors into another file.
 
+use core::ops::Range;
+
 use burn::tensor::Device;
 
 use super::sink::encode;
@@ -11,14 +13,15 @@ use crate::policy::{ErrorSum, Progress};
 use crate::{Format, Result};
 
 /// How a tensor is encoded.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Way<'a> {
     pub role: Role,
-    pub statistics: Option<&'a LayerStatistics>,
+    /// None, or those of each of the equal parts of its rows, which are its experts.
+    pub statistics: Vec<Option<&'a LayerStatistics>>,
 }
 
 impl Way<'_> {
-    pub const PLAIN: Self = Self { role: Role::Embedding, statistics: None };
+    pub const PLAIN: Self = Self { role: Role::Embedding, statistics: Vec::new() };
 }
 
 impl Checkpoint {
@@ -33,18 +36,20 @@ impl Checkpoint {
         let (mut done, total) =
             (0, entries.iter().filter_map(Entry::bytes).map(|bytes| bytes as u64).sum());
         let mut errors = Vec::new();
-        for (index, (entry, &way)) in entries.iter().zip(ways).enumerate() {
+        for (index, (entry, way)) in entries.iter().zip(ways).enumerate() {
             let (name, bytes) = (&entry.name, entry.bytes().unwrap_or_default());
             progress(Progress { name, bytes, done, total });
             done += bytes as u64;
             let in_rows = entry.has_separate_rows() && self.entries[index].has_separate_rows();
-            let error = match (entry.stored.format(), way.statistics) {
-                (Some(format), Some(statistics)) if in_rows => {
-                    self.write_calibrated(&mut writer, index, format, statistics)
+            let is_calibrated = !way.statistics.is_empty();
+            let error = match entry.stored.format() {
+                Some(format) if entry.is_turned() && entry.has_separate_rows() => {
+                    self.write_turned(&mut writer, index, format)
                 }
-                (Some(format), statistics)
-                    if !entry.has_separate_rows() || statistics.is_some() =>
-                {
+                Some(format) if is_calibrated && in_rows => {
+                    self.write_calibrated(&mut writer, index, format, &way.statistics)
+                }
+                Some(format) if is_calibrated || !entry.has_separate_rows() => {
                     self.write_whole(&mut writer, index, format, way)
                 }
                 _ if bytes == 0 => writer.write(&[]).map(|()| None),
@@ -61,9 +66,10 @@ impl Checkpoint {
         writer: &mut Writer,
         index: usize,
         format: Format,
-        Way { role, statistics }: Way<'_>,
+        way: &Way<'_>,
     ) -> Result<Option<Errors>> {
-        let target = Target::Packed(format, role);
+        let target = Target::Packed(format, way.role);
+        let statistics = if let [one] = way.statistics[..] { one } else { None };
         let Made::Packed(packed, error) =
             self.read_as(index, target, statistics, &Device::flex())?
         else {
@@ -77,12 +83,48 @@ impl Checkpoint {
         writer: &mut Writer,
         index: usize,
         format: Format,
-        statistics: &LayerStatistics,
+        statistics: &[Option<&LayerStatistics>],
     ) -> Result<Option<Errors>> {
-        let (dims, rows) = (self.entries[index].matrix(), |rows| self.read_rows(index, rows));
-        let (bytes, errors) =
-            Guide::new(statistics)?.encode((format, Role::Embedding), dims, &rows)?;
-        writer.write(&bytes).map(|()| Some(errors))
+        let (entry, source) = (self.entries[index].as_stored(), self.rows(index)?);
+        let dims @ [rows, _] = [entry.matrix()[0] / statistics.len(), entry.matrix()[1]];
+        let mut all = Vec::new();
+        for (part, statistics) in statistics.iter().enumerate() {
+            let values =
+                |own: Range<usize>| source.floats(part * rows + own.start..part * rows + own.end);
+            let (bytes, errors) = match statistics {
+                Some(statistics) => {
+                    Guide::new(statistics)?.encode((format, Role::Embedding), dims, &values)?
+                }
+                None => {
+                    let (place, mut error) = (part * rows..(part + 1) * rows, ErrorSum::default());
+                    let bytes = encode(format, &values(0..rows)?, place, &entry.shape, &mut error)?;
+                    (bytes, Errors::of_weights(error.relative()))
+                }
+            };
+            writer.write_rows(&bytes)?;
+            all.push(errors);
+        }
+        Ok(Some(Errors::mean(&all)))
+    }
+
+    /// For experts that are listed with their inputs first, and are to be written so.
+    fn write_turned(
+        &self,
+        writer: &mut Writer,
+        index: usize,
+        format: Format,
+    ) -> Result<Option<Errors>> {
+        let (shape, source) = (&self.entries[index].shape, self.rows(index)?);
+        let ([experts, inputs, outputs], mut error) =
+            ([0, 1, 2].map(|axis| shape[axis]), ErrorSum::default());
+        for expert in 0..experts {
+            let values = source.floats(expert * outputs..(expert + 1) * outputs)?;
+            let turned = (0..inputs).flat_map(|input| values[input..].iter().step_by(inputs));
+            let (turned, rows) =
+                (Vec::from_iter(turned.copied()), expert * inputs..(expert + 1) * inputs);
+            writer.write_rows(&encode(format, &turned, rows, shape, &mut error)?)?;
+        }
+        Ok((format != Format::F32).then(|| Errors::of_weights(error.relative())))
     }
 
     fn write_in_chunks(
@@ -91,11 +133,15 @@ impl Checkpoint {
         index: usize,
         entry: &Entry,
     ) -> Result<Option<Errors>> {
-        let own = &self.entries[index];
+        let own = &*self.entries[index].as_stored();
         // Scales that are written again stay out of the values.
         let source = if entry.scales().is_empty() { own.clone() } else { own.without_scales() };
         let block = |entry: &Entry| entry.stored.format().and_then(Format::row_block).unwrap_or(1);
-        let source = source.in_short_rows(block(entry).max(block(own)));
+        let has_groups = |entry: &Entry| matches!(entry.stored.format(), Some(Format::Grouped(_)));
+        let source = match self.is_assembled(own) || has_groups(own) || has_groups(entry) {
+            true => source,
+            false => source.in_short_rows(block(entry).max(block(own))),
+        };
         let format = entry
             .stored
             .format()

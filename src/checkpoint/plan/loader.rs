@@ -13,6 +13,9 @@ use crate::Policy;
 /// as in burn-store. Files are taken to be in PyTorch's and GGUF's convention: a linear weight has a
 /// row for each output, and a norm's `gamma` and `beta` may be called `weight` and `bias`.
 ///
+/// A [`QExperts`](crate::QExperts) at `mlp.up` takes one stack of `[experts, outputs, inputs]`, named `mlp.up.weight`
+/// or `mlp.up`, or a tensor for each expert, named `mlp.up.0.weight` or `mlp.0.up.weight`.
+///
 /// Quantized tensors, and a GGUF file's F16 and BF16 ones, stay packed in the layers that
 /// [`QuantizeModule`](crate::QuantizeModule) acts on. All others become parameters in the file's type, or are decoded to the device's.
 #[derive(Clone, Debug, Default)]
@@ -54,6 +57,22 @@ impl Loader {
     pub fn transform(mut self, pattern: impl Into<String>, transform: Transform) -> Self {
         self.transforms.push((pattern.into(), transform));
         self
+    }
+
+    /// Splits the tensors whose new name matches by rows, such as a fused QKV or gate-up weight and its
+    /// bias. Each part has a name, as a replacement for the match, and a number of rows. Packed rows stay packed.
+    ///
+    /// ```
+    /// # use burn_quant::checkpoint::Loader;
+    /// let loader = Loader::new().split_rows("qkv_proj", [("q_proj", 512), ("k_proj", 128), ("v_proj", 128)]);
+    /// ```
+    pub fn split_rows<N: Into<String>>(
+        self,
+        pattern: impl Into<String>,
+        parts: impl IntoIterator<Item = (N, usize)>,
+    ) -> Self {
+        let parts = parts.into_iter().map(|(name, rows)| (name.into(), rows)).collect();
+        self.transform(pattern, Transform::Split { axis: 0, parts, turns: 1 })
     }
 
     /// Lets the weight `name` share the memory of the weight `to`, if the file has none for it.

@@ -1,5 +1,6 @@
 //! Planning: which tensor of a file goes where in a module, and in what form.
 
+mod candidates;
 mod fit;
 mod limits;
 mod loader;

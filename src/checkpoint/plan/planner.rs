@@ -5,32 +5,16 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use burn::module::Module;
 use burn::tensor::{DType, Device};
 
-use super::route::Route;
+use super::candidates::Candidate;
 use super::slots::{Slot, SlotKind, slots};
 use super::target::{Method, Target, matrix};
-use super::{LeftOut, Loader, Output, Plan, Source, Transform};
+use super::{Loader, Output, Plan, Source, Transform};
 use crate::checkpoint::file::{Checkpoint, Entry};
 use crate::device::member_of;
 use crate::nn::{Role, refuse_dropped};
-use crate::policy::{Destination, Layer, Pattern};
+use crate::policy::{Destination, Layer};
 use crate::tensor::check_device;
 use crate::{Error, Format, Kept, Report, Result};
-
-/// A tensor under its new name, on its way to a slot.
-#[derive(Clone)]
-struct Candidate {
-    source: usize,
-    name: String,
-    transforms: Vec<Transform>,
-    route: Route,
-}
-
-impl Candidate {
-    fn then(&mut self, transform: &Transform, gate: bool) -> Result<()> {
-        self.transforms.push(transform.clone());
-        self.route.then(transform, gate).map_err(|error| error.in_tensor(&self.name))
-    }
-}
 
 impl Checkpoint {
     fn refuse_unloadable(&self, Entry { name, .. }: &Entry) -> Result<()> {
@@ -49,8 +33,8 @@ impl Loader {
     /// If a parameter is missing, a shape or type does not fit, a rule is wrong, an adapter would be
     /// dropped, or there is not enough memory.
     pub fn plan(&self, checkpoint: &Checkpoint, module: &impl Module) -> Result<Plan> {
-        let (candidates, left_out) = self.candidates(checkpoint)?;
         let slots = slots(module);
+        let (candidates, left_out) = self.candidates(checkpoint, &slots)?;
         let mut by_name = HashMap::new();
         for candidate in candidates {
             if let Some(Candidate { name, source, .. }) =
@@ -117,7 +101,7 @@ impl Loader {
                 outputs: group.iter().map(|(_, output)| output.clone()).collect(),
             };
             self.check_source(&source).map_err(|error| error.in_tensor(&source.entry.name))?;
-            scratch_bytes = scratch_bytes.max(scratch(&source));
+            scratch_bytes = scratch_bytes.max(scratch(checkpoint, &source));
             sources.push(source);
         }
         let headers = checkpoint.files.iter().map(|file| file.header_digest().to_owned()).collect();
@@ -136,59 +120,8 @@ impl Loader {
         plan.check_limits().map(|()| plan)
     }
 
-    /// Skips, renames and transforms.
-    fn candidates(&self, checkpoint: &Checkpoint) -> Result<(Vec<Candidate>, Vec<LeftOut>)> {
-        let compile = |rules: &[(String, String)]| {
-            rules
-                .iter()
-                .map(|(pattern, text)| Ok((Pattern::new(pattern)?, text.clone())))
-                .collect::<Result<Vec<_>>>()
-        };
-        let (skips, renames) = (compile(&self.skips)?, compile(&self.renames)?);
-        let (mut candidates, mut left_out) = (Vec::new(), Vec::new());
-        for (source, entry) in checkpoint.entries.iter().enumerate() {
-            if let Some((_, reason)) =
-                skips.iter().find(|(pattern, _)| pattern.matches(&entry.name))
-            {
-                left_out.push(LeftOut { name: entry.name.clone(), reason: reason.clone() });
-                continue;
-            }
-            let name = renames.iter().fold(entry.name.clone(), |name, (pattern, new)| {
-                pattern.0.replace_all(&name, new).into_owned()
-            });
-            candidates.push(Candidate {
-                source,
-                name,
-                transforms: Vec::new(),
-                route: Route::new(entry),
-            });
-        }
-        for (pattern, transform) in &self.transforms {
-            let (pattern, mut gates) = (
-                Pattern::matching(pattern, candidates.iter().map(|one| one.name.as_str()))?,
-                Vec::new(),
-            );
-            for candidate in candidates.iter_mut().filter(|one| pattern.matches(&one.name)) {
-                // The shape of an unknown type is not bounded by the file's size.
-                let entry = &checkpoint.entries[candidate.source];
-                entry.stored.bytes(&entry.shape).map_err(|error| error.in_tensor(&entry.name))?;
-                if let Transform::SplitQueryGate { gate, .. } = transform {
-                    let mut gate = Candidate {
-                        name: pattern.0.replace(&candidate.name, gate).into_owned(),
-                        ..candidate.clone()
-                    };
-                    gate.then(transform, true)?;
-                    gates.push(gate);
-                }
-                candidate.then(transform, false)?;
-            }
-            candidates.extend(gates);
-        }
-        Ok((candidates, left_out))
-    }
-
     /// Turns a linear weight as its slot has it, and checks the type and the shape.
-    fn fit(&self, mut candidate: Candidate, entry: &Entry, slot: &Slot) -> Result<Candidate> {
+    fn fit(&self, candidate: Candidate, entry: &Entry, slot: &Slot) -> Result<Candidate> {
         entry.stored.bytes(&entry.shape)?;
         let turned = match slot.kind {
             SlotKind::Linear => !self.burn_layout,
@@ -219,10 +152,7 @@ impl Loader {
                 slot.name
             )));
         }
-        if turned {
-            candidate.then(&Transform::Transpose, false)?;
-        }
-        Ok(candidate)
+        if turned { candidate.then(&Transform::Transpose, 0) } else { Ok(candidate) }
     }
 
     fn settle_ties(
@@ -264,9 +194,7 @@ impl Loader {
         let own = entry.dtype();
         let stays_packed = |format: &Format| {
             !self.unpack
-                && entry.scales().len() <= 1
                 && !matches!(format, Format::Scheme(_))
-                && Method::can_keep(*format, route)
                 && own.is_none_or(|dtype| checkpoint.is_gguf() && dtype != DType::F32)
         };
         let cast =
@@ -275,27 +203,29 @@ impl Loader {
         let layer = slot.layer.as_ref().filter(|layer| layer.fixed.is_none());
         let has_whole_blocks = |format: Format| {
             let cols = entry.matrix()[1];
-            entry.shape.len() == 2
+            route.shape().len() == 2
                 || format.row_block().is_none_or(|block| cols.is_multiple_of(block))
         };
-        let target =
-            match (layer.map(|layer| layer.role), entry.stored.format().filter(stays_packed)) {
-                // A file's blocks run along its rows, whichever way the model uses the parameter.
-                (Some(_), Some(format)) if slot.is_bare && own.is_none() => {
-                    Target::Packed(format, Role::Rows)
-                }
-                (Some(role), Some(format))
-                    if role != Role::Columns && !slot.is_bare && has_whole_blocks(format) =>
-                {
-                    Target::Packed(format, role)
-                }
-                _ => Target::Dense(
-                    asked
-                        .or(route.dtype())
-                        .or(own)
-                        .unwrap_or_else(|| slot.device.settings().float_dtype.into()),
-                ),
-            };
+        let target = match (
+            layer.map(|layer| layer.role),
+            Method::kept_format(entry, route).filter(stays_packed),
+        ) {
+            // A file's blocks run along its rows, whichever way the model uses the parameter.
+            (Some(_), Some(format)) if slot.is_bare && own.is_none() => {
+                Target::Packed(format, Role::Rows)
+            }
+            (Some(role), Some(format))
+                if role != Role::Columns && !slot.is_bare && has_whole_blocks(format) =>
+            {
+                Target::Packed(format, role)
+            }
+            _ => Target::Dense(
+                asked
+                    .or(route.dtype())
+                    .or(own)
+                    .unwrap_or_else(|| slot.device.settings().float_dtype.into()),
+            ),
+        };
         let mut output = Output {
             name: slot.name.clone(),
             transforms: candidate.transforms.clone(),
@@ -337,7 +267,8 @@ impl Loader {
             }
             Some(policy) => {
                 policy.choose(&layers, Destination::Memory, [0, 0], &|index, rows| {
-                    checkpoint.sample_as(sources[index], layers[index].role, rows)
+                    let route = &outputs[indices[index]].1.route;
+                    checkpoint.sample_as(sources[index], (route, layers[index].role), rows)
                 })?
             }
             None => Report::of(layers.iter().map(|layer| layer.unchanged(Kept::NoMode)).collect()),
@@ -345,7 +276,10 @@ impl Loader {
         for (((index, source), layer), choice) in
             indices.into_iter().zip(sources).zip(&layers).zip(&mut report.layers)
         {
-            choice.bytes_before = checkpoint.entries[source].bytes().unwrap_or_default();
+            let entry = &checkpoint.entries[source];
+            let share = choice.weights as f64 / entry.values().max(1) as f64;
+            choice.bytes_before =
+                (share * entry.bytes().unwrap_or_default() as f64).round() as usize;
             if let (None, Some(format)) = (&choice.kept, choice.format) {
                 outputs[index].1.compute = choice.compute;
                 let statistics = self
@@ -387,26 +321,26 @@ impl Output {
     }
 }
 
-fn scratch(source: &Source) -> u64 {
+fn scratch(checkpoint: &Checkpoint, source: &Source) -> u64 {
     let (entry, chunk_rows) = (&source.entry, source.entry.chunk_rows());
     let chunk_bytes = entry.bytes().unwrap_or_default() / entry.matrix()[0].max(1) * chunk_rows;
-    let of = |output: &Output| {
-        // A chunk may be decoded, changed, encoded and decoded again.
-        let floats = 16 * chunk_rows * entry.matrix()[1];
-        let staged = if member_of(&output.device) == Device::flex() { 0 } else { output.bytes };
-        staged
-            + match (
-                Method::of(entry, &output.route, output.target, output.statistics.is_some()),
-                output.target,
-            ) {
-                (Method::Keep, _) => 0,
-                (Method::Gather(dtype), Target::Packed(..)) => {
-                    floats + entry.values() * dtype.size()
-                }
-                _ => floats,
-            }
+    let method = |output: &Output| {
+        Method::of(entry, &output.route, output.target, output.statistics.is_some())
     };
-    (chunk_bytes + source.outputs.iter().map(of).sum::<usize>()) as u64
+    let held = |output: &Output| {
+        let staged = if member_of(&output.device) == Device::flex() { 0 } else { output.bytes };
+        match (method(output), output.target) {
+            (Method::Gather(dtype), Target::Packed(..)) => {
+                staged + output.shape.iter().product::<usize>() * dtype.size()
+            }
+            _ => staged,
+        }
+    };
+    // A chunk may be decoded, changed, encoded and decoded again.
+    let decodes = source.outputs.iter().any(|output| method(output) != Method::Keep);
+    let floats = if decodes { 16 * chunk_rows * entry.matrix()[1] } else { 0 };
+    let outputs: usize = source.outputs.iter().map(held).sum();
+    (checkpoint.held_while_reading(entry) + chunk_bytes + floats + outputs) as u64
 }
 
 fn some_of(names: &[String]) -> String {

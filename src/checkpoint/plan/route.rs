@@ -2,6 +2,8 @@
 //!
 //! A source is read once and in order, so the bytes that are hashed are the bytes that are used.
 
+use core::ops::Range;
+
 use burn::tensor::{DType, FloatDType};
 use half::{bf16, f16};
 
@@ -18,23 +20,31 @@ struct RoutedAxis {
     picks: Option<Vec<usize>>,
 }
 
+impl RoutedAxis {
+    fn source_position(&self, at: usize) -> usize {
+        self.picks.as_ref().map_or(at, |picks| picks[at])
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     source: Vec<usize>,
     axes: Vec<RoutedAxis>,
+    /// The position that is taken on each axis of the source that the result lacks.
+    selected: Vec<usize>,
     /// The transforms that change values.
     arithmetic: Vec<Transform>,
 }
 
 impl Route {
     pub fn new(entry: &Entry) -> Self {
-        let source = if entry.shape.is_empty() { vec![1] } else { entry.shape.clone() };
-        let axes = source
-            .iter()
-            .enumerate()
-            .map(|(source, &len)| RoutedAxis { source, len, picks: None })
-            .collect();
-        Self { source, axes, arithmetic: Vec::new() }
+        let source = if entry.shape.is_empty() { vec![1] } else { entry.as_stored().shape.clone() };
+        let axis = |(source, &len)| RoutedAxis { source, len, picks: None };
+        let (mut axes, rank) = (Vec::from_iter(source.iter().enumerate().map(axis)), source.len());
+        if entry.is_turned() {
+            axes.swap(rank - 2, rank - 1);
+        }
+        Self { source, axes, selected: vec![0; rank], arithmetic: Vec::new() }
     }
 
     pub fn shape(&self) -> Vec<usize> {
@@ -56,13 +66,49 @@ impl Route {
     }
 
     pub fn moves_nothing(&self) -> bool {
-        self.keeps_rows()
-            && self.axes.is_sorted_by_key(|axis| axis.source)
-            && self.axes.iter().all(|axis| axis.picks.is_none())
+        self.run_of_rows().is_some()
+            && self.shape().iter().product::<usize>() == self.source.iter().product::<usize>()
     }
 
-    /// Adds a transform. Of a split it takes the query, or with `gate` the gate.
-    pub fn then(&mut self, transform: &Transform, gate: bool) -> Result<()> {
+    /// The rows of the source that are the result, if they follow one another.
+    pub fn run_of_rows(&self) -> Option<Range<usize>> {
+        let (&cols, rows) =
+            (self.source.last()?, self.shape().iter().rev().skip(1).product::<usize>());
+        if !self.keeps_rows() || !self.axes.is_sorted_by_key(|axis| axis.source) {
+            return None;
+        }
+        if self.source.contains(&0) {
+            return Some(0..rows);
+        }
+        let first = self.source_index(0) / cols;
+        (0..rows)
+            .all(|row| self.source_index(row * cols) == (first + row) * cols)
+            .then_some(first..first + rows)
+    }
+
+    /// The index in the source of the result's value with this index.
+    pub fn source_index(&self, mut index: usize) -> usize {
+        let mut positions = self.selected.clone();
+        for axis in self.axes.iter().rev() {
+            positions[axis.source] = axis.source_position(index % axis.len);
+            index /= axis.len;
+        }
+        positions.iter().zip(&self.source).fold(0, |index, (at, len)| index * len + at)
+    }
+
+    /// The one scale of the source that is for all of the result.
+    pub fn scale(&self, entry: &Entry) -> Option<f32> {
+        match entry.scales() {
+            [] => Some(1.0),
+            &[scale] => Some(scale),
+            scales => {
+                self.axes.iter().all(|axis| axis.source > 0).then(|| scales[self.selected[0]])
+            }
+        }
+    }
+
+    /// Adds a transform. Of a split it takes the `part` with this index.
+    pub fn then(&mut self, transform: &Transform, part: usize) -> Result<()> {
         let (rank, rows) = (self.axes.len(), self.axes[0].len);
         let per = |len: usize, parts: Option<usize>| {
             parts.filter(|&parts| parts > 0 && len.is_multiple_of(parts)).map(|parts| len / parts)
@@ -110,11 +156,24 @@ impl Route {
                         }
                 });
             }),
-            Transform::SplitQueryGate { heads, .. } => {
-                per(rows, heads.checked_mul(2)).map(|size| {
-                    self.pick(0, rows / 2, |at| {
-                        (at / size * 2 + usize::from(gate)) * size + at % size
+            Transform::SplitQueryGate { heads, .. } => per(rows, heads.checked_mul(2))
+                .map(|size| self.pick(0, rows / 2, |at| (at / size * 2 + part) * size + at % size)),
+            Transform::Select(position) => {
+                (rank >= 2 && position < rows && !self.source.contains(&0)).then(|| {
+                    let axis = self.axes.remove(0);
+                    self.selected[axis.source] = axis.source_position(position);
+                })
+            }
+            Transform::Split { axis, ref parts, turns } => {
+                let sum = |parts: &[(String, usize)]| {
+                    parts.iter().try_fold(0usize, |sum, (_, len)| {
+                        sum.checked_add(*len).filter(|_| *len > 0)
                     })
+                };
+                let turn = self.axes.get(axis).and_then(|axis| per(axis.len, Some(turns)));
+                turn.filter(|&turn| turn > 0 && Some(turn) == sum(parts)).map(|turn| {
+                    let (start, len) = (sum(&parts[..part]).unwrap_or(0), parts[part].1);
+                    self.pick(axis, turns * len, |at| at / len * turn + start + at % len);
                 })
             }
         };
@@ -148,13 +207,15 @@ impl Route {
 
     /// The source must not be empty.
     pub fn places(&self) -> Places {
-        let mut offsets: Vec<_> =
-            self.source.iter().map(|&len| vec![(len == 1).then_some(0); len]).collect();
+        let mut offsets: Vec<_> = self.source.iter().map(|&len| vec![None; len]).collect();
+        for (source, &position) in self.selected.iter().enumerate() {
+            offsets[source][position] =
+                self.axes.iter().all(|axis| axis.source != source).then_some(0);
+        }
         let mut stride = 1;
         for axis in self.axes.iter().rev() {
             for at in 0..axis.len {
-                offsets[axis.source][axis.picks.as_ref().map_or(at, |picks| picks[at])] =
-                    Some(at * stride);
+                offsets[axis.source][axis.source_position(at)] = Some(at * stride);
             }
             stride *= axis.len;
         }
@@ -171,6 +232,19 @@ pub struct Places {
 }
 
 impl Places {
+    /// The rows of the source from the first that is used to the last.
+    pub fn rows(&self) -> Range<usize> {
+        let [first, last] = self.leading.iter().fold([0, 0], |[first, last], offsets| {
+            let ends = [
+                offsets.iter().position(Option::is_some),
+                offsets.iter().rposition(Option::is_some),
+            ];
+            [(first, ends[0]), (last, ends[1])]
+                .map(|(row, at)| row * offsets.len() + at.unwrap_or(0))
+        });
+        first..last + 1
+    }
+
     /// The index in the result that a row of the source counts from, if it is used.
     pub fn row(&self, mut row: usize) -> Option<usize> {
         self.leading.iter().rev().try_fold(0, |start, offsets| {

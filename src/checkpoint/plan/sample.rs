@@ -1,56 +1,46 @@
 //! Some rows of a tensor, on which a budget tries formats.
 
-use core::ops::Range;
-
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
+use super::{Route, matrix};
 use crate::Result;
-use crate::checkpoint::file::{Checkpoint, Chunk};
+use crate::checkpoint::file::Checkpoint;
 use crate::nn::Role;
 
 impl Checkpoint {
-    /// Some rows of the matrix that a float tensor makes in this role, in ascending order.
+    /// Some rows of the matrix that a float tensor makes by this route and in this role.
     pub(crate) fn sample_as(
         &self,
         index: usize,
-        role: Role,
+        (route, role): (&Route, Role),
         picked: &[usize],
     ) -> Result<Tensor<2>> {
-        let entry = &self.entries[index];
-        let is_turned = matches!(role, Role::Rows | Role::Columns);
-        let [outputs, inputs] = if is_turned { role.matrix(&entry.shape) } else { entry.matrix() };
-        let mut rows = vec![Vec::with_capacity(inputs); picked.len()];
-        let (output_stride, input_stride) =
-            if role == Role::Columns { (1, outputs) } else { (inputs, 1) };
-        let read = if !is_turned && entry.has_separate_rows() && inputs > 0 {
-            let mut both = picked.iter().zip(&mut rows);
-            both.try_for_each(|(&row, out)| {
-                self.read_rows(index, row..row + 1).map(|row| *out = row)
-            })
-        } else {
-            self.for_each_chunk(index, None, |chunk| {
-                let first = chunk.rows.start * entry.matrix()[1];
-                let values = chunk.floats()?;
-                for (output, row) in picked.iter().zip(&mut rows) {
-                    let missing = row.len()..inputs;
-                    let at = |input| output * output_stride + input * input_stride - first;
-                    row.extend(missing.map_while(|input| values.get(at(input))));
-                }
-                Ok(())
-            })
+        let (entry, [outputs, inputs]) = (&self.entries[index], matrix(role, &route.shape()));
+        let [output_stride, input_stride] =
+            if role == Role::Columns { [1, outputs] } else { [inputs, 1] };
+        let places = picked.iter().flat_map(|output| {
+            (0..inputs).map(move |input| output * output_stride + input * input_stride)
+        });
+        // Each value's index in the source and in the sample, so that no row is read twice.
+        let mut wanted = Vec::from_iter(places.map(|place| route.source_index(place)).zip(0..));
+        wanted.sort_unstable();
+        let (mut values, [rows, cols]) = (vec![0.0; wanted.len()], entry.matrix());
+        let mut read = || {
+            let (source, at_once) =
+                (self.rows(index)?, if entry.has_separate_rows() { 1 } else { rows });
+            for some in wanted.chunk_by(|a, b| a.0 / (at_once * cols) == b.0 / (at_once * cols)) {
+                let first = some[0].0 / (at_once * cols);
+                let own = source.floats(first..first + at_once)?;
+                some.iter()
+                    .for_each(|&(from, to): &(_, usize)| values[to] = own[from - first * cols]);
+            }
+            Ok(())
         };
-        read.map_err(|error| error.in_tensor(&entry.name))?;
-        let values = TensorData::new(rows.concat(), [picked.len(), inputs]);
+        if entry.values() > 0 {
+            read().map_err(|error: crate::Error| error.in_tensor(&entry.name))?;
+        }
+        route.compute(&mut values);
+        let values = TensorData::new(values, [picked.len(), inputs]);
         Ok(Tensor::from_data(values, (&Device::flex(), DType::F32)))
-    }
-
-    /// Some rows of a float tensor that stores them one by one.
-    pub(crate) fn read_rows(&self, index: usize, rows: Range<usize>) -> Result<Vec<f32>> {
-        let (entry, extent) = (&self.entries[index], self.extents[index][0]);
-        let row_bytes = entry.stored.bytes(&[entry.matrix()[1]])?;
-        let mut bytes = vec![0; rows.len() * row_bytes];
-        self.files[extent.file]
-            .read_at(extent.offset + (rows.start * row_bytes) as u64, &mut bytes)?;
-        Ok(Chunk::new(entry, rows, &bytes).floats()?.to_vec())
     }
 }

@@ -34,7 +34,7 @@ pub struct Plan {
 pub struct Source {
     /// The tensor in the file.
     pub entry: Entry,
-    /// One, or more if it is split.
+    /// One, or more if it is split or is a stack of experts.
     pub outputs: Vec<Output>,
 }
 

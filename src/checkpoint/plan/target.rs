@@ -6,7 +6,7 @@ use super::Route;
 use crate::calibration::Errors;
 use crate::checkpoint::file::Entry;
 use crate::nn::Role;
-use crate::{Format, QTensor};
+use crate::{Absmax, Format, QTensor};
 
 /// What an output is.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,10 +40,7 @@ impl Method {
         match target {
             Target::Dense(dtype) => Self::Gather(dtype),
             Target::Packed(format, role)
-                if entry.stored == format.into()
-                    && entry.scales().len() <= 1
-                    && Self::can_keep(format, route)
-                    && role != Role::Columns =>
+                if Self::kept_format(entry, route) == Some(format) && role != Role::Columns =>
             {
                 Self::Keep
             }
@@ -61,9 +58,23 @@ impl Method {
         }
     }
 
-    pub fn can_keep(format: Format, route: &Route) -> bool {
-        route.dtype().is_none()
-            && if format.row_block().is_some() { route.keeps_rows() } else { route.moves_nothing() }
+    /// The format in which the result can have the source's codes and scales.
+    pub fn kept_format(entry: &Entry, route: &Route) -> Option<Format> {
+        let format = entry
+            .stored
+            .format()
+            .filter(|_| route.dtype().is_none() && route.scale(entry).is_some())?;
+        match format {
+            _ if format.row_block().is_some() => route.keeps_rows().then_some(format),
+            _ if route.moves_nothing() => Some(format),
+            // Double quantization ties all scales together, so a part has them in f32.
+            Format::Absmax(own)
+                if own.block.is_none_or(|len| entry.matrix()[1].is_multiple_of(len.get())) =>
+            {
+                route.run_of_rows().map(|_| Absmax { double: false, ..own }.into())
+            }
+            _ => None,
+        }
     }
 }
 

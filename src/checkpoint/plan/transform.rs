@@ -49,6 +49,17 @@ pub enum Transform {
         /// The gate's name, as a replacement for what the rule's pattern matched.
         gate: String,
     },
+    /// Keeps one position of the first axis, and drops that axis. A plan takes each expert so.
+    Select(usize),
+    /// Splits the outputs of a fused weight or bias. [`Loader::split_rows`](super::Loader::split_rows) has the usual case.
+    Split {
+        /// The axis of the outputs: the first, or the second in a stack of experts.
+        axis: usize,
+        /// Each part's name, as a replacement for what the rule's pattern matched, and its length.
+        parts: Vec<(String, usize)>,
+        /// How often the parts take their turns: once, or for each head or pair in an interleaved weight.
+        turns: usize,
+    },
 }
 
 /// Where the heads of a tensor are.
@@ -85,6 +96,11 @@ impl fmt::Display for Transform {
             Self::Rope { heads, to: Pairing::Halves } => write!(f, "rope({heads}, halves)"),
             Self::Rope { heads, to: Pairing::Neighbours } => write!(f, "rope({heads}, neighbours)"),
             Self::SplitQueryGate { heads, .. } => write!(f, "split_query_gate({heads})"),
+            Self::Select(position) => write!(f, "select({position})"),
+            Self::Split { axis, parts, turns } => {
+                let lengths = Vec::from_iter(parts.iter().map(|(_, len)| len));
+                write!(f, "split({axis}, {lengths:?}, {turns})")
+            }
         }
     }
 }

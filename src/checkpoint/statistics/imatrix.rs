@@ -4,15 +4,17 @@
 //! format is a number of entries, and for each a name, a number of calls and the sums, with every
 //! length an i32 before what it counts.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use bytemuck::{bytes_of, cast_slice, pod_collect_to_vec};
+use bytemuck::{cast_slice, pod_collect_to_vec};
+use indexmap::IndexMap;
 
 use super::{Layers, damaged, floats};
-use crate::calibration::LayerStatistics;
+use crate::calibration::{LayerStatistics, expert_of};
 use crate::checkpoint::file::{Array, Checkpoint, Entry, Metadata, Value, Writer};
 use crate::{Error, Format, Result, Statistics};
 
@@ -28,7 +30,8 @@ fn layer(name: &str, squares: Vec<f32>, count: u64) -> (Vec<String>, Arc<LayerSt
 
 impl Statistics {
     /// Writes the inputs' squares as an importance matrix that `llama-quantize --imatrix` reads. The
-    /// paths must be [renamed](Statistics::renamed) to GGUF's first, such as `blk.0.attn_q`.
+    /// paths must be [renamed](Statistics::renamed) to GGUF's first, such as `blk.0.attn_q`,
+    /// or `blk.0.ffn_up_exps.7` for an expert.
     ///
     /// A table with a tied head goes under both paths. `source` says what the inputs were.
     ///
@@ -36,14 +39,33 @@ impl Statistics {
     ///
     /// If the file cannot be written. What is at `path` is then unchanged.
     pub fn save_imatrix(&self, path: impl AsRef<Path>, source: &str) -> Result<()> {
-        let ran = self.layers().iter().filter(|(_, layer)| layer.count > 0);
-        let named = ran.flat_map(|(paths, layer)| paths.iter().map(move |path| (path, layer)));
-        let entries = named.clone().flat_map(|(path, layer)| {
-            [(SUMS, layer.squares.len()), (COUNTS, 1)].map(|(part, len)| {
-                Entry::new(format!("{path}.weight{part}"), vec![1, len], Format::F32)
-            })
-        });
-        let chunks = named.clone().map(|(_, layer)| layer.count.div_ceil(CHUNK)).max();
+        // A weight has a row for each of its experts, in their order.
+        let mut weights: IndexMap<&str, BTreeMap<usize, &LayerStatistics>> = IndexMap::new();
+        for (paths, layer) in self.layers() {
+            for path in paths {
+                let (name, expert) = expert_of(path)
+                    .filter(|(stack, _)| stack.ends_with("exps"))
+                    .unwrap_or((path, 0));
+                weights.entry(name).or_default().insert(expert, layer);
+            }
+        }
+        weights.retain(|_, rows| rows.values().any(|row| row.count > 0));
+        let mut entries = Vec::new();
+        for (name, rows) in &weights {
+            let inputs = rows.values().map(|row| row.squares.len()).max().unwrap_or(0);
+            if !rows
+                .iter()
+                .zip(0..)
+                .all(|((&expert, row), at)| expert == at && row.squares.len() == inputs)
+            {
+                return Err(damaged("its experts are not all there, or differ in their inputs")
+                    .in_layer(name));
+            }
+            entries.extend([(SUMS, inputs), (COUNTS, 1)].map(|(part, len)| {
+                Entry::new(format!("{name}.weight{part}"), vec![rows.len(), len], Format::F32)
+            }));
+        }
+        let chunks = self.layers().iter().map(|(_, layer)| layer.count.div_ceil(CHUNK)).max();
         let metadata = [
             ("general.type", Value::String("imatrix".to_owned())),
             ("imatrix.datasets", Value::Array(Array::String(vec![source.to_owned()]))),
@@ -51,16 +73,16 @@ impl Statistics {
             ("imatrix.chunk_size", Value::U32(CHUNK as u32)),
         ];
         let metadata = Metadata::from(metadata.map(|(key, value)| (key.to_owned(), value)));
-        let mut writer = Writer::gguf(path, &metadata, entries.collect())?;
-        for (_, layer) in named {
-            writer.write(cast_slice(&layer.squares))?;
-            writer.write(bytes_of(&(layer.count as f32)))?;
+        let mut writer = Writer::gguf(path, &metadata, entries)?;
+        for rows in weights.values() {
+            let sums = Vec::from_iter(rows.values().flat_map(|row| &row.squares).copied());
+            writer.write(cast_slice(&sums))?;
+            writer.write(cast_slice(&Vec::from_iter(rows.values().map(|row| row.count as f32))))?;
         }
         writer.finish()
     }
 }
 
-/// The experts of a mixture count as one layer.
 pub fn read(file: &Checkpoint) -> Result<Layers> {
     let mut layers = Vec::new();
     for entry in file.tensors() {
@@ -70,9 +92,13 @@ pub fn read(file: &Checkpoint) -> Result<Layers> {
         if sums.is_empty() || !sums.len().is_multiple_of(counts.len()) {
             return Err(damaged("its sums do not fit its counts").in_layer(name));
         }
-        let inputs = sums.len() / counts.len();
-        let squares = (0..inputs).map(|input| sums[input..].iter().step_by(inputs).sum()).collect();
-        layers.push(layer(name, squares, counts.iter().sum::<f32>() as u64));
+        let stack = name.strip_suffix(".weight").unwrap_or(name);
+        for (expert, (sums, &count)) in
+            sums.chunks(sums.len() / counts.len()).zip(&counts).enumerate()
+        {
+            let name = if counts.len() > 1 { &format!("{stack}.{expert}") } else { name };
+            layers.push(layer(name, sums.to_vec(), count as u64));
+        }
     }
     match layers.is_empty() {
         true => Err(damaged("it is GGUF, but no importance matrix")),

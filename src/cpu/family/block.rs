@@ -7,13 +7,13 @@ use rayon::prelude::*;
 
 use super::block_rounder::{BlockRounder, choose_scales};
 use super::{
-    CpuFamily, Floats, Rounder, Row, SourceUser, Subject, Typed, for_each_row, refuse_row,
+    CpuFamily, Floats, Rounder, Row, SourceUser, Subject, Typed, fill_tiles, for_each_row,
+    refuse_row,
 };
 use crate::Result;
 use crate::cpu::float::{Source, Vector};
 use crate::cpu::int8::{Multiplier, Weights, kernel};
 use crate::cpu::isa::{AnyIsa, Dots, Isa, with_isa};
-use crate::cpu::threads::{for_each_patch, threads_for};
 use crate::cpu::unpack::{Prefetcher, QUADS, StepOf, narrow_offset, unroll};
 use crate::format::block::search::{self, Columns, EVEN};
 use crate::format::{
@@ -37,7 +37,12 @@ impl CpuFamily for BlockLayout {
     }
 
     fn place_rows(&self, rows: &[Row<'_>], buffer: &mut [u8]) -> Result<()> {
-        let bad_row = with_block_codec!(self.format, C => tile_rows::<C>(self, rows, buffer));
+        let bad_row = fill_tiles(
+            self.tiles_mut(buffer),
+            rows,
+            self.cols,
+            &|rows, tile| with_block_codec!(self.format, C => fill_tile::<C>(rows, tile)),
+        );
         refuse_row(self.format(), bad_row)
     }
 
@@ -90,34 +95,6 @@ fn encode_tile<C: BlockCodec>(isa: AnyIsa, rows: &[f32], cols: usize, mut tile: 
             tile.write(&C::SPEC, lane, index, block);
         }
     }
-}
-
-fn tile_rows<C: BlockCodec>(
-    layout: &BlockLayout,
-    rows: &[Row<'_>],
-    buffer: &mut [u8],
-) -> Option<usize> {
-    let by_tile = rows.chunk_by(|a, b| a.0 / LANES == b.0 / LANES);
-    let mut all = layout.tiles_mut(buffer).enumerate();
-    let mut work: Vec<_> = by_tile
-        .filter_map(|rows| {
-            all.find(|(index, _)| *index == rows[0].0 / LANES).map(|(_, tile)| (rows, tile, None))
-        })
-        .collect();
-    // A load comes here with one small chunk after another, too often for a hand-off to rayon.
-    let threads = threads_for(rows.len() * layout.cols);
-    for_each_patch(
-        &mut work,
-        1,
-        [1, 1],
-        threads,
-        || (),
-        |(), mut patch| {
-            let (rows, tile, bad_row) = &mut patch.row_mut(patch.rows().start)[0];
-            *bad_row = fill_tile::<C>(rows, tile);
-        },
-    );
-    work.into_iter().find_map(|(.., bad_row)| bad_row)
 }
 
 /// Gives the first row that is not finite.

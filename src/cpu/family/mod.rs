@@ -4,6 +4,7 @@ pub mod absmax;
 mod block;
 mod block_rounder;
 mod codebook;
+mod grouped;
 mod plain;
 mod rounder;
 pub mod scheme;
@@ -16,8 +17,8 @@ pub use rounder::{Rounder, TileRounder};
 use super::float::Source;
 use super::int8::Multiplier;
 use super::isa::{AnyIsa, Dots, Isa};
-use super::threads::{for_each_patch, threads_for};
-use crate::format::{LANES, Product};
+use super::threads::{for_each_item, for_each_patch, threads_for};
+use crate::format::{LANES, Product, TileMut};
 use crate::{Error, Format, Result};
 
 /// Gives some rows of the floats to encode.
@@ -68,7 +69,7 @@ pub trait CpuFamily {
 
     fn decode_rows(&self, buffer: &[u8], rows: Option<&[usize]>, out: &mut [f32]);
 
-    /// Calls `body` with the matrix as a source of the float kernel.
+    /// Calls `body` with the matrix as a source of the float kernel, its inputs in the stored order.
     fn with_source<I: Isa>(&self, buffer: &[u8], body: SourceUser<'_, I>);
 
     /// The integer kernel for a product of `rows` rows, if there is one.
@@ -116,6 +117,35 @@ fn for_each_row(
             }
         },
     );
+}
+
+/// Writes rows into their tile, and gives the first that is not finite.
+type TileFiller<'a> = &'a (dyn Fn(&[Row<'_>], &mut TileMut<'_>) -> Option<usize> + Sync);
+
+/// Calls `fill` on each of a buffer's `tiles` that has some of `rows`, on all cores.
+fn fill_tiles<'a>(
+    tiles: impl Iterator<Item = TileMut<'a>>,
+    rows: &[Row<'_>],
+    cols: usize,
+    fill: TileFiller<'_>,
+) -> Option<usize> {
+    let by_tile = rows.chunk_by(|a, b| a.0 / LANES == b.0 / LANES);
+    let mut all = tiles.enumerate();
+    let mut work: Vec<_> = by_tile
+        .filter_map(|rows| {
+            all.find(|(index, _)| *index == rows[0].0 / LANES).map(|(_, tile)| (rows, tile, None))
+        })
+        .collect();
+    // A load comes here with one small chunk after another, too often for a hand-off to rayon.
+    for_each_item(
+        &mut work,
+        threads_for(rows.len() * cols),
+        || (),
+        |(), (rows, tile, bad_row)| {
+            *bad_row = fill(rows, tile);
+        },
+    );
+    work.into_iter().find_map(|(.., bad_row)| bad_row)
 }
 
 /// For the layouts that are a file's bytes.

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 
 use super::outliers::Outlier;
-use crate::cpu::{bands, isa::Isa, threads::threads_for, unpack::QUADS};
+use crate::cpu::{bands, isa::Isa, order::arrange, threads::threads_for, unpack::QUADS};
 use crate::format::{LANES, STEP};
 
 /// Steps whose values are all below this become zero, since their inverse scale could overflow.
@@ -117,11 +117,11 @@ impl Term {
     }
 }
 
-/// Quantizes rows of `cols` values into a matrix of bands, padding the last step with zeros.
+/// Quantizes rows of `cols` values, in a weight's `order`, into a matrix of bands, padding the last step with zeros.
 pub fn quantize<I: Isa>(
     isa: I,
     input: &[f32],
-    cols: usize,
+    (cols, order): (usize, Option<&[u32]>),
     tallest: usize,
     rounding: Rounding,
 ) -> Rounded {
@@ -130,10 +130,15 @@ pub fn quantize<I: Isa>(
     let outliers: Arc<[_]> = (0..kept).map(|_| Outlier::default()).collect();
     let steps = bands::build(rows, steps, tallest, threads_for(4 * input.len()), |band, out| {
         let rows = input[band.first * cols..].chunks_exact(cols).take(band.rows);
+        let mut arranged = vec![0.0; order.map_or(0, <[u32]>::len)];
         isa.run(
             #[inline(always)]
             || {
-                for (index, row) in rows.enumerate() {
+                for (index, mut row) in rows.enumerate() {
+                    if let Some(order) = order {
+                        arrange(order, row, &mut arranged);
+                        row = &arranged;
+                    }
                     let outlier = outliers.get(band.first + index);
                     round_row(isa, row, rounding, &mut out[index..], band.height, outlier);
                 }

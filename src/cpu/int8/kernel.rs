@@ -39,6 +39,11 @@ pub trait Weights: Sync {
     fn ahead(&self) -> (usize, usize) {
         (0, 0)
     }
+
+    /// As [`Multiplier::order`].
+    fn order(&self) -> Option<&[u32]> {
+        None
+    }
 }
 
 /// Weights with the instruction set that multiplies them.
@@ -49,8 +54,9 @@ struct Kernel<D, W> {
 }
 
 /// With fewer bits, the weights' own error hides that of any activation, and sums fit 16 bits.
+/// Only levels with no minimum are adapted.
 const fn is_wide(spec: &Spec) -> bool {
-    narrow_offset(spec).is_none()
+    narrow_offset(spec).is_none() && !spec.minimum
 }
 
 pub fn kernel<'a, D: Dots, W: Weights + 'a>(
@@ -73,6 +79,10 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
     fn rounding(&self) -> Rounding {
         let term = const { term::<D>(&W::Format::SPEC) };
         Rounding { group: W::Format::SPEC.group, term, coarse: D::COARSE, outliers: self.outliers }
+    }
+
+    fn order(&self) -> Option<&[u32]> {
+        self.weights.order()
     }
 
     fn multiply(

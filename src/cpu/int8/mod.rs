@@ -10,26 +10,27 @@
 //! ```
 
 mod activations;
+mod experts;
 mod kernel;
 mod outliers;
 mod panel;
+mod projection;
 mod stream;
 mod sums;
 
-use core::ops::Range;
-
 use bytemuck::cast_ref;
 
-use self::activations::{Rounded, Rounding};
+use self::projection::Inputs;
 use super::AnyIsa;
-use super::elementwise::gate;
 use super::float::Vector;
 use super::isa::{Isa, with_isa};
 use super::threads::fresh::{self, Blank};
 use super::threads::threads_for;
 use crate::format::LANES;
 
+pub use experts::{Expert, expert_products};
 pub use kernel::{Weights, kernel};
+pub use projection::{Multiplier, Outputs, Projection, Scaled};
 
 /// The activations that one pass over the weights serves, sized to stay in the level 2 cache.
 const PASS_BYTES: usize = 400 * 1024;
@@ -53,57 +54,6 @@ pub struct Scratch {
     sums: Vec<Pair>,
 }
 
-/// A weight in any format, ready for the integer kernel.
-pub trait Multiplier: Sync {
-    /// The outputs and inputs.
-    fn extent(&self) -> [usize; 2];
-    fn rounding(&self) -> Rounding;
-    /// Multiplies `rows` by the two tiles from `tile` on.
-    fn multiply(
-        &self,
-        tile: usize,
-        input: &Rounded,
-        rows: Range<usize>,
-        scratch: &mut Scratch,
-        finish: Finish<'_>,
-    );
-}
-
-/// One output of [`products`]: `input · weightᵀ`, times the SiLU of `input · gateᵀ` if there is a gate.
-pub struct Projection<'a> {
-    pub weight: Box<dyn Multiplier + 'a>,
-    pub gate: Option<Box<dyn Multiplier + 'a>>,
-}
-
-/// Some of a weight's outputs, from the start of a pair of tiles on.
-pub struct Outputs<'a>(pub Box<dyn Multiplier + 'a>, pub Range<usize>);
-
-impl Outputs<'_> {
-    /// What the first output must be a multiple of.
-    pub const ALIGN: usize = 2 * LANES;
-}
-
-impl Multiplier for Outputs<'_> {
-    fn extent(&self) -> [usize; 2] {
-        [self.1.len(), self.0.extent()[1]]
-    }
-
-    fn rounding(&self) -> Rounding {
-        self.0.rounding()
-    }
-
-    fn multiply(
-        &self,
-        tile: usize,
-        input: &Rounded,
-        rows: Range<usize>,
-        scratch: &mut Scratch,
-        finish: Finish<'_>,
-    ) {
-        self.0.multiply(self.1.start / LANES + tile, input, rows, scratch, finish);
-    }
-}
-
 /// Several projections of one input, which is rounded once. No dimension is zero.
 pub fn products(isa: AnyIsa, projections: &[Projection<'_>], input: &[f32]) -> Vec<Vec<f32>> {
     with_isa!(isa, isa => products_with(isa, projections, input))
@@ -111,36 +61,13 @@ pub fn products(isa: AnyIsa, projections: &[Projection<'_>], input: &[f32]) -> V
 
 fn products_with<I: Isa>(isa: I, projections: &[Projection<'_>], input: &[f32]) -> Vec<Vec<f32>> {
     let (inputs, tallest) = (projections[0].weight.extent()[1], kernel::tallest::<I>());
-    let (rows, mut work) = (input.len() / inputs, 0usize);
-    let mut rounded: Vec<Rounded> = Vec::new();
-    for weight in projections.iter().flat_map(|one| one.gate.iter().chain([&one.weight])) {
-        work = work.saturating_add(weight.extent()[0].saturating_mul(input.len()));
-        let rounding = weight.rounding();
-        if rounded.iter().any(|other| other.rounding == rounding) {
-            continue;
-        }
-        rounded.push(match rounded.iter().find(|other| other.rounding.has_codes_of(&rounding)) {
-            None => activations::quantize(isa, input, inputs, tallest, rounding),
-            Some(other) => activations::with_other_terms(isa, other, rounding),
-        });
-    }
-    let multiply = |weight: &dyn Multiplier, tile, rows, scratch: &mut _, finish: Finish<'_>| {
-        let input = rounded.iter().find(|one| one.rounding == weight.rounding());
-        weight.multiply(tile, input.expect("every rounding was made"), rows, scratch, finish);
-    };
-    let fill = |(scratch, gates): &mut (Scratch, Vec<Pair>), index: usize, out: &mut Blank<'_>| {
-        let Projection { weight, gate: gating } = &projections[index];
+    let (rows, rounded) =
+        (input.len() / inputs, Inputs::new(isa, projections.iter(), input, tallest));
+    let work = projections.iter().map(Projection::work).sum::<usize>().saturating_mul(rows);
+    let fill = |scratch: &mut _, index: usize, out: &mut Blank<'_>| {
         for first in out.cols().step_by(2 * LANES) {
-            gates.clear();
-            if let Some(weight) = gating {
-                let mut keep = |sums: &mut [Pair]| gates.extend_from_slice(sums);
-                multiply(&**weight, first / LANES, out.rows(), scratch, &mut keep);
-            }
-            let mut gates = &gates[..];
-            multiply(&**weight, first / LANES, out.rows(), scratch, &mut |sums| {
-                if let Some(gates) = gates.split_off(..sums.len()) {
-                    gate(isa, gates.as_flattened(), sums.as_flattened_mut());
-                }
+            let input = (rounded.of(index), out.rows());
+            projections[index].multiply(isa, first / LANES, input, scratch, &mut |sums| {
                 isa.run(
                     #[inline(always)]
                     || store(isa, sums, out),
@@ -149,7 +76,7 @@ fn products_with<I: Isa>(isa: I, projections: &[Projection<'_>], input: &[f32]) 
         }
     };
 
-    let passes = size_of_val(&rounded[0].steps[..]).div_ceil(PASS_BYTES);
+    let passes = size_of_val(&rounded.rounded[0].steps[..]).div_ceil(PASS_BYTES);
     let patch_rows = rows.div_ceil(passes).next_multiple_of(tallest);
     let patch_cols = (PATCH_WORK / input.len()).max(1).next_multiple_of(2 * LANES);
     let widths: Vec<_> = projections.iter().map(|one| one.weight.extent()[0]).collect();

@@ -17,6 +17,12 @@ const FACTOR: f32 = 2.0;
 #[derive(Default)]
 pub struct Outlier(AtomicU64);
 
+impl Clone for Outlier {
+    fn clone(&self) -> Self {
+        Self(self.0.load(Relaxed).into())
+    }
+}
+
 impl Outlier {
     /// The step that holds one, given the scales of a row.
     #[inline(always)]

@@ -57,7 +57,7 @@ pub const fn bias<D: Dots>(spec: &Spec) -> u8 {
 
 pub const fn term<D: Dots>(spec: &Spec) -> Term {
     match (narrow_offset(spec), spec.minimum) {
-        (Some(0), true) => Term::Minimum,
+        (Some(0) | None, true) => Term::Minimum,
         (Some(offset), false) if D::NARROW_SUMS => Term::PairOffsets(offset),
         (_, false) => Term::Offset(bias::<D>(spec)),
         (_, true) => panic!("a format with a minimum must have plain unsigned codes"),
@@ -148,7 +148,11 @@ pub fn multiply<
                         totals[r][t] = isa.mul_add(sum, scale, totals[r][t]);
                     }
                     if C::SPEC.minimum {
-                        let minimum = steps[t].minimum(isa, group);
+                        let mut minimum = steps[t].minimum(isa, group);
+                        // Here no term takes the bias out of the sums.
+                        if bias > 0 {
+                            minimum = isa.mul_add(scale, isa.splat(bias.into()), minimum);
+                        }
                         for r in 0..ROWS {
                             let sum = isa.splat(f32::from_bits(input[r].terms[group]));
                             totals[r][t] = isa.mul_add(minimum, sum, totals[r][t]);

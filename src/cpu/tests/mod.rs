@@ -1,6 +1,7 @@
 //! Every kernel that this processor can run, in every format, against an f64 product.
 
 mod absmax;
+mod grouped;
 mod oracle;
 mod schemes;
 mod threads;
@@ -36,6 +37,13 @@ const WIDE: [Format; 3] = [Format::Q8_0, Format::IQ4_NL, Format::IQ4_XS];
 fn kernels(weight: &Matrix) -> &'static [Product] {
     match weight.layout {
         Layout::Plain(_) | Layout::Codebook(_) | Layout::Absmax(_) => &[EXACT, TRANSPOSED],
+        Layout::Grouped(layout) => {
+            let bytes = weight.bytes();
+            match super::multiplier(AnyIsa::selected(), &layout.into(), bytes, INT8, 1) {
+                Some(_) => &[INT8, ADAPTIVE, EXACT, TRANSPOSED],
+                None => &[EXACT, TRANSPOSED],
+            }
+        }
         _ if WIDE.contains(&weight.layout.format()) => &[INT8, ADAPTIVE, EXACT, TRANSPOSED],
         _ => &[INT8, EXACT, TRANSPOSED],
     }

@@ -7,6 +7,7 @@ use fastrand::Rng;
 use half::f16;
 
 use crate::cpu::{self, AnyIsa};
+use crate::format::grouped::{Codes, GroupedRow, Numbers};
 use crate::format::{
     Block, BlockCodec, Compute, Described, Format, Layout, PlainCodec, Product, Scale,
     with_block_codec, with_plain_codec,
@@ -150,6 +151,27 @@ impl Matrix {
                         .for_each(|number| *number = float().to_le_bytes());
                 }
             }
+            Layout::Grouped(layout) => {
+                let (rows, order) = file.split_at_mut(layout.rows * layout.file_row_bytes());
+                let (mut row, top) = (GroupedRow::new(&layout), (1 << layout.format.bits()) - 1);
+                for bytes in rows.chunks_mut(layout.file_row_bytes().max(1)) {
+                    row.unpack(&layout, bytes);
+                    for numbers in &mut row.numbers {
+                        let (scale, zero) = (float(), (u16::from(numbers.zero) & top) as u8);
+                        *numbers = Numbers { scale, zero, bias: float() };
+                    }
+                    if layout.format.codes == Codes::E4M3 {
+                        row.codes
+                            .iter_mut()
+                            .filter(|code| **code & 0x7f == 0x7f)
+                            .for_each(|code| *code ^= 1);
+                    }
+                    row.pack(&layout, bytes);
+                }
+                let mut places = Vec::from_iter(0..order.len() as u32 / 4);
+                rng.shuffle(&mut places);
+                order.copy_from_slice(cast_slice(&places));
+            }
             Layout::Plain(layout) => {
                 let values: Vec<_> = (0..rows * cols).map(|_| float()).collect();
                 with_plain_codec!(layout.format, C => C::encode(&values, cast_slice_mut(file)));
@@ -236,8 +258,17 @@ impl Expected {
             (Compute::Exact | Compute::Fp8, _) | (_, Layout::Plain(_) | Layout::Codebook(_)) => {
                 input.iter().copied().map(f64::from).collect()
             }
-            (Compute::Int8 | Compute::AdaptiveInt8, _) => {
-                input.chunks(inputs).flat_map(|row| rounded_to_int8(row, adaptations)).collect()
+            (Compute::Int8 | Compute::AdaptiveInt8, layout) => {
+                // Inputs share a scale with their neighbours in the weight's order.
+                let own = Vec::from_iter(0..inputs as u32);
+                let order = layout.order(weight.bytes()).unwrap_or(&own);
+                let rounded = |row: &[f32]| {
+                    let mut stored = vec![0.0; inputs];
+                    order.iter().zip(row).for_each(|(&place, &x)| stored[place as usize] = x);
+                    let stored = rounded_to_int8(&stored, adaptations);
+                    order.iter().map(move |&place| stored[place as usize])
+                };
+                input.chunks(inputs).flat_map(rounded).collect()
             }
         };
         let mut expected = vec![(0.0, 0.0); input.len() / inputs * outputs];

@@ -7,6 +7,18 @@ mod pool;
 
 pub use patches::{Patch, for_each_patch};
 
+/// Calls `work` on each item, with scratch space that each thread makes once.
+pub fn for_each_item<T: Send, S>(
+    items: &mut [T],
+    threads: usize,
+    scratch: impl Fn() -> S + Sync,
+    work: impl Fn(&mut S, &mut T) + Sync,
+) {
+    for_each_patch(items, 1, [1, 1], threads, scratch, |scratch, mut patch| {
+        work(scratch, &mut patch.row_mut(patch.rows().start)[0]);
+    });
+}
+
 /// What `board` and `patches` build on. `tests/loom.rs` gives them loom's types in its place.
 mod sync {
     pub use std::hint::spin_loop;

@@ -6,7 +6,7 @@ use super::block::tile_code;
 use crate::cube::numbers::{Minifloat, bytes_at, widen};
 use crate::cube::view::{CubeFamily, Decoder, KernelView, Regions};
 use crate::format::absmax::NESTED_BLOCK;
-use crate::format::{Absmax, AbsmaxLayout};
+use crate::format::{Absmax, AbsmaxLayout, Spec};
 
 impl CubeFamily for AbsmaxLayout {
     fn view(&self) -> KernelView {
@@ -52,13 +52,7 @@ pub fn absmax_value(
     col: usize,
     #[comptime] format: Absmax,
 ) -> f32 {
-    let code = tile_code(
-        words,
-        regions,
-        row,
-        col,
-        comptime!(AbsmaxLayout::codes_spec(format.levels.bits())),
-    );
+    let code = tile_code(words, regions, row, col, comptime!(Spec::of_codes(format.levels.bits())));
     let level = if comptime!(format.levels.bits() == 4) {
         f32::reinterpret(words[regions.tables_at + usize::cast_from(code)])
     } else {

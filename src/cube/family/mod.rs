@@ -3,14 +3,15 @@
 mod absmax;
 pub mod block;
 mod codebook;
+mod grouped;
 mod plain;
 pub mod scheme;
 
 use cubecl::prelude::*;
 
 use self::{
-    absmax::absmax_value, block::block_value, codebook::codebook_value, plain::plain_value,
-    scheme::scheme_value,
+    absmax::absmax_value, block::block_value, codebook::codebook_value, grouped::grouped_value,
+    plain::plain_value, scheme::scheme_value,
 };
 use super::view::{CubeFamily, Decoder, KernelView, Regions};
 use crate::format::{Layout, with_family};
@@ -33,6 +34,7 @@ pub fn value_at(
         Decoder::Block(spec) => block_value(words, regions, major, minor, spec),
         Decoder::Codebook(spec) => codebook_value(words, regions, major, minor, spec),
         Decoder::Absmax(format) => absmax_value(words, regions, major, minor, format),
+        Decoder::Grouped(format) => grouped_value(words, regions, major, minor, format),
         Decoder::Scheme(spec) => scheme_value(words, regions, major, minor, spec),
         Decoder::Plain(dtype) => plain_value(words, major, dtype),
     }

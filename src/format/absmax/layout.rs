@@ -9,10 +9,7 @@
 //! the scales and zero points as memory has them.
 
 use super::Absmax;
-use crate::format::block::per_32;
-use crate::format::{
-    FamilyLayout, LANES, Levels, Line, MatrixLayout, STEP, Scale, Spec, Tile, TileMut,
-};
+use crate::format::{FamilyLayout, LANES, Line, MatrixLayout, STEP, Tile, TileMut};
 
 /// The blocks that share a second-level scale.
 pub const NESTED_BLOCK: usize = 256;
@@ -65,11 +62,6 @@ impl AbsmaxLayout {
             (a, b) = (b, a % b);
         }
         a
-    }
-
-    /// The codes alone, as tiles describe them.
-    pub const fn codes_spec(bits: usize) -> Spec {
-        Spec { scale: Scale::One, ..per_32(bits, Levels::Linear { offset: 0 }) }
     }
 
     pub fn tile_bytes(&self) -> usize {

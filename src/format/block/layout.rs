@@ -13,7 +13,7 @@
 use half::f16;
 
 use super::bits::{eight, low_bits};
-use super::spec::{Block, STEP, Spec, Subs};
+use super::spec::{Block, STEP, Scale, Spec, Subs};
 use crate::format::{BlockFormat, FamilyLayout, MatrixLayout};
 
 /// The rows of a tile.
@@ -48,7 +48,8 @@ impl Spec {
     #[inline(always)]
     pub const fn sub_scales_at(&self, group: usize) -> usize {
         let fields = 1 + (self.minimum && !matches!(self.subs, Subs::Nibbles)) as usize;
-        self.minimums_at() + (2 * self.minimum as usize + group * fields) * LANES
+        let minimum = if matches!(self.scale, Scale::F32) { 4 } else { 2 };
+        self.minimums_at() + (minimum * self.minimum as usize + group * fields) * LANES
     }
 
     #[inline(always)]
@@ -106,12 +107,7 @@ impl BlockLayout {
 
     #[inline]
     pub fn tile<'a>(&self, bytes: &'a [u8], index: usize) -> Tile<'a> {
-        let ((codes, headers), index) = (self.tile_bytes(), self.first_row / LANES + index);
-        let all_headers = &bytes[self.stored_rows.div_ceil(LANES) * codes..];
-        Tile {
-            lines: bytes[index * codes..][..codes].as_chunks().0,
-            headers: &all_headers[index * headers..][..headers],
-        }
+        Tile::among(bytes, self, self.tile_bytes(), index)
     }
 
     /// The tiles of the whole buffer.
@@ -119,10 +115,7 @@ impl BlockLayout {
         &self,
         bytes: &'a mut [u8],
     ) -> impl Iterator<Item = TileMut<'a>> + use<'a> {
-        let (codes, headers) = self.tile_bytes();
-        let (all_codes, all_headers) = bytes.split_at_mut(self.headers_at());
-        let tiles = all_codes.chunks_mut(codes.max(1)).zip(all_headers.chunks_mut(headers.max(1)));
-        tiles.map(|(codes, headers)| TileMut { lines: codes.as_chunks_mut().0, headers })
+        TileMut::all(bytes, self.stored_rows, self.tile_bytes())
     }
 }
 
@@ -144,7 +137,48 @@ pub struct Tile<'a> {
     pub headers: &'a [u8],
 }
 
-impl Tile<'_> {
+/// Evaluates an expression with the constant [`Spec::of_codes`] for a width.
+macro_rules! with_codes_spec {
+    ($bits:expr, $spec:ident => $body:expr) => {
+        with_codes_spec!($bits, $spec => $body; 2 3 4 5 6 8)
+    };
+    ($bits:expr, $spec:ident => $body:expr; $($width:literal)*) => {
+        match $bits {
+            $($width => {
+                let $spec = &const { Spec::of_codes($width) };
+                $body
+            })*
+            other => unreachable!("no tile has codes of {other} bits"),
+        }
+    };
+}
+
+impl<'a> Tile<'a> {
+    /// One of a layout's tiles, in a buffer that has the codes of all and then their headers.
+    #[inline]
+    pub fn among<F>(
+        bytes: &'a [u8],
+        layout: &MatrixLayout<F>,
+        (codes, headers): (usize, usize),
+        index: usize,
+    ) -> Self {
+        let index = layout.first_row / LANES + index;
+        let all_headers = &bytes[layout.stored_rows.div_ceil(LANES) * codes..];
+        Self {
+            lines: bytes[index * codes..][..codes].as_chunks().0,
+            headers: &all_headers[index * headers..][..headers],
+        }
+    }
+
+    /// Reads the first codes of the row in `lane`, and no header.
+    pub fn read_codes(&self, bits: usize, lane: usize, codes: &mut [u8]) {
+        let mut block = Block::EMPTY;
+        with_codes_spec!(bits, spec => for (step, codes) in codes.chunks_mut(STEP).enumerate() {
+            self.read(spec, lane, step, &mut block);
+            codes.copy_from_slice(&block.codes[..codes.len()]);
+        })
+    }
+
     /// Reads block `index` of the row in `lane`. Codes beyond the row's last step become zero.
     #[inline(always)]
     pub fn read(&self, spec: &Spec, lane: usize, index: usize, block: &mut Block) {
@@ -183,7 +217,28 @@ pub struct TileMut<'a> {
     pub headers: &'a mut [u8],
 }
 
-impl TileMut<'_> {
+impl<'a> TileMut<'a> {
+    /// The tiles of a buffer of `rows` rows, as [`Tile::among`] finds them.
+    pub fn all(
+        bytes: &'a mut [u8],
+        rows: usize,
+        (codes, headers): (usize, usize),
+    ) -> impl Iterator<Item = Self> {
+        let (all_codes, all_headers) = bytes.split_at_mut(rows.div_ceil(LANES) * codes);
+        let tiles = all_codes.chunks_mut(codes.max(1)).zip(all_headers.chunks_mut(headers.max(1)));
+        tiles.map(|(codes, headers)| Self { lines: codes.as_chunks_mut().0, headers })
+    }
+
+    /// The inverse of [`Tile::read_codes`], which fills the last step with zeros.
+    pub fn write_codes(&mut self, bits: usize, lane: usize, codes: &[u8]) {
+        let mut block = Block::EMPTY;
+        with_codes_spec!(bits, spec => for (step, codes) in codes.chunks(STEP).enumerate() {
+            block.codes[..STEP].fill(0);
+            block.codes[..codes.len()].copy_from_slice(codes);
+            self.write(spec, lane, step, &block);
+        })
+    }
+
     /// The inverse of [`Tile::read`].
     #[inline(always)]
     pub fn write(&mut self, spec: &Spec, lane: usize, index: usize, block: &Block) {

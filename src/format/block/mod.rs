@@ -23,7 +23,10 @@ pub use classic::per_32;
 pub use fp4::DOUBLED_E2M1;
 pub(crate) use layout::lanes;
 pub use layout::{BlockLayout, LANES, Lanes, Line, Tile, TileMut};
-pub use spec::{Block, BlockCodec, Described, Levels, MAX_BLOCK, STEP, Scale, Spec, Subs, Table};
+pub use spec::{
+    BareCodes, Block, BlockCodec, Described, Levels, MAX_BLOCK, STEP, Scale, Spec, Subs, Table,
+    Widened,
+};
 
 use super::{BlockFormat, FamilyFormat, Layout, with_block_codec};
 use crate::Result;

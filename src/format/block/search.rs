@@ -30,7 +30,7 @@ fn choose(condition: bool, yes: f32, no: f32) -> f32 {
 }
 
 #[inline(always)]
-fn clamp(value: f32, low: f32, high: f32) -> f32 {
+pub fn clamp(value: f32, low: f32, high: f32) -> f32 {
     let value = choose(value > low, value, low);
     choose(value < high, value, high)
 }
@@ -43,7 +43,7 @@ pub fn round(value: f32) -> f32 {
 
 /// `numerator / denominator`, or zero where that could overflow.
 #[inline(always)]
-fn ratio(numerator: f32, denominator: f32) -> f32 {
+pub fn ratio(numerator: f32, denominator: f32) -> f32 {
     choose(denominator.abs() > 1e-25, numerator / denominator, 0.0)
 }
 

@@ -32,7 +32,7 @@ pub enum Scale {
     /// A byte, for `2^(byte - 128)`.
     PowerOfTwo,
     F16,
-    /// Only in tiles that are made on the fly.
+    /// Only in tiles that are made on the fly, whose minimums are f32 too.
     F32,
 }
 
@@ -173,6 +173,11 @@ impl Table {
 }
 
 impl Spec {
+    /// Unsigned codes with no header.
+    pub const fn of_codes(bits: usize) -> Self {
+        Self { scale: Scale::One, ..super::per_32(bits, Levels::Linear { offset: 0 }) }
+    }
+
     #[inline(always)]
     pub const fn groups(&self) -> usize {
         self.block / self.group
@@ -272,6 +277,27 @@ impl Block {
 /// A description that is known at compile time, which is all that a kernel needs.
 pub trait Described: Copy + Send + Sync {
     const SPEC: Spec;
+}
+
+/// The codes alone, of a family whose scales lie elsewhere.
+#[derive(Clone, Copy)]
+pub struct BareCodes<const BITS: usize>;
+
+impl<const BITS: usize> Described for BareCodes<BITS> {
+    const SPEC: Spec = Spec::of_codes(BITS);
+}
+
+/// Integer codes under headers in f32, which are made for each step on the fly.
+#[derive(Clone, Copy)]
+pub struct Widened<const BITS: usize, const MINIMUM: bool>;
+
+impl<const BITS: usize, const MINIMUM: bool> Described for Widened<BITS, MINIMUM> {
+    const SPEC: Spec = {
+        // A level has to fit a signed byte.
+        let offset = if MINIMUM && BITS < 8 { 0 } else { 1 << (BITS - 1) };
+        let levels = Levels::Linear { offset };
+        Spec { levels, scale: Scale::F32, minimum: MINIMUM, ..Spec::of_codes(BITS) }
+    };
 }
 
 /// A block as files store it. Implementors are `repr(C)` and have no alignment.

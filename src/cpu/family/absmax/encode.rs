@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use rayon::prelude::*;
 
-use super::file::{fill_tiles, write_row};
+use super::file::fill_tiles;
 use crate::format::absmax::{DYNAMIC_LEVELS, NESTED_BLOCK, float_at};
 use crate::format::absmax::{E4M3, FloatLevels};
 use crate::format::{AbsmaxLayout, LANES};
@@ -59,7 +59,7 @@ pub fn encode<E: Send>(
             nearest.encode(&values[part.clone()], scales.get(index), &mut codes[part]);
         }
         for (lane, codes) in codes.chunks(cols).enumerate() {
-            write_row(&mut tile, format.levels.bits(), lane, codes);
+            tile.write_codes(format.levels.bits(), lane, codes);
         }
         Ok(())
     })

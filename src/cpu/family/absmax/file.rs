@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::matrix::AbsmaxMatrix;
-use crate::format::{AbsmaxLayout, Block, LANES, STEP, TileMut};
+use crate::format::{AbsmaxLayout, LANES, TileMut};
 
 /// Calls `fill` with each tile and its rows, on all cores, and writes the tables.
 pub(super) fn fill_tiles<E: Send>(
@@ -19,18 +19,6 @@ pub(super) fn fill_tiles<E: Send>(
             .err()
     });
     error.map_or(Ok(()), Err)
-}
-
-pub(super) fn write_row(tile: &mut TileMut<'_>, bits: usize, lane: usize, codes: &[u8]) {
-    let mut block = Block::EMPTY;
-    for (step, codes) in codes.chunks(STEP).enumerate() {
-        block.codes[..STEP].fill(0);
-        block.codes[..codes.len()].copy_from_slice(codes);
-        match bits {
-            4 => tile.write(&const { AbsmaxLayout::codes_spec(4) }, lane, step, &block),
-            _ => tile.write(&const { AbsmaxLayout::codes_spec(8) }, lane, step, &block),
-        }
-    }
 }
 
 /// The error is the first row that would decode to NaN or an infinity.
@@ -64,7 +52,7 @@ pub fn from_file(layout: &AbsmaxLayout, file: &[u8], buffer: &mut [u8]) -> Resul
             if codes.iter().fold(false, |nan, code| nan | (code & 0x7f == 0x7f)) {
                 return Err(row);
             }
-            write_row(&mut tile, levels.bits(), row % LANES, codes);
+            tile.write_codes(levels.bits(), row % LANES, codes);
         }
         Ok(())
     })

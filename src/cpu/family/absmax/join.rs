@@ -2,7 +2,7 @@
 
 use core::convert::Infallible;
 
-use super::file::{fill_tiles, write_row};
+use super::file::fill_tiles;
 use super::matrix::AbsmaxMatrix;
 use crate::format::{AbsmaxLayout, LANES};
 
@@ -29,7 +29,7 @@ pub fn join_rows(
         for index in own_rows {
             let (source, row) = rows[index];
             sources[source].for_each_code(row, |col, code| codes[col] = code);
-            write_row(&mut tile, layout.format.levels.bits(), index % LANES, &codes);
+            tile.write_codes(layout.format.levels.bits(), index % LANES, &codes);
         }
         Ok(())
     });

@@ -11,15 +11,9 @@ use crate::cpu::unpack::{Prefetcher, StepOf, e4m3_over_256, unroll};
 use crate::format::absmax::Numbers;
 use crate::format::absmax::{FloatLevels, NF4_LEVELS};
 use crate::format::{
-    AbsmaxLayout, Block, Described, LANES, Lanes, Levels, STEP, Scale, Spec, Table, Tile, lanes,
+    AbsmaxLayout, BareCodes, Block, Described, LANES, Lanes, Levels, STEP, Scale, Spec, Table,
+    Tile, lanes,
 };
-
-#[derive(Clone, Copy)]
-struct Codes<const BITS: usize>;
-
-impl<const BITS: usize> Described for Codes<BITS> {
-    const SPEC: Spec = AbsmaxLayout::codes_spec(BITS);
-}
 
 pub struct AbsmaxMatrix<'a> {
     layout: &'a AbsmaxLayout,
@@ -42,8 +36,8 @@ impl<'a> AbsmaxMatrix<'a> {
             (self.layout.tile(self.bytes, row / LANES), self.layout.cols, Block::EMPTY);
         for step in 0..cols.div_ceil(STEP) {
             match self.layout.format.levels.bits() {
-                4 => tile.read(&Codes::<4>::SPEC, row % LANES, step, &mut block),
-                _ => tile.read(&Codes::<8>::SPEC, row % LANES, step, &mut block),
+                4 => tile.read(&BareCodes::<4>::SPEC, row % LANES, step, &mut block),
+                _ => tile.read(&BareCodes::<8>::SPEC, row % LANES, step, &mut block),
             }
             (step * STEP..cols).zip(&block.codes[..STEP]).for_each(|(col, &code)| visit(col, code));
         }
@@ -101,9 +95,9 @@ impl<'a> AbsmaxMatrix<'a> {
 
         let ahead = (stride * self.layout.tile_bytes(), 0);
         let mut prefetcher =
-            Prefetcher::<Codes<BITS>>::new(&tile, ahead, 1).skip(cols.start / STEP);
+            Prefetcher::<BareCodes<BITS>>::new(&tile, ahead, 1).skip(cols.start / STEP);
         for first in cols.clone().step_by(STEP) {
-            let step = StepOf::<Codes<BITS>>::new(&tile, first / STEP);
+            let step = StepOf::<BareCodes<BITS>>::new(&tile, first / STEP);
             prefetcher.request(isa);
             let out = &mut out[(first - cols.start) * stride..];
             let mut levels = [isa.splat(0.0); STEP];
@@ -204,7 +198,7 @@ impl Described for IntegerNf4Format {
             }
             Table::new(levels)
         };
-        Spec { levels: Levels::Table(&TABLE), scale: Scale::F32, ..AbsmaxLayout::codes_spec(4) }
+        Spec { levels: Levels::Table(&TABLE), scale: Scale::F32, ..Spec::of_codes(4) }
     };
 }
 

@@ -9,22 +9,7 @@ use crate::cpu::isa::Isa;
 use crate::cpu::unpack::QUADS;
 use crate::format::scheme::Axis;
 use crate::format::scheme::QuantValue;
-use crate::format::{DOUBLED_E2M1, Described, LANES, Levels, Line, STEP, Scale, Spec, Subs, Tile};
-
-#[derive(Clone, Copy)]
-pub struct Widened;
-
-impl Described for Widened {
-    const SPEC: Spec = Spec {
-        bits: 8,
-        levels: Levels::Linear { offset: 128 },
-        block: STEP,
-        scale: Scale::F32,
-        group: STEP,
-        subs: Subs::None,
-        minimum: false,
-    };
-}
+use crate::format::{DOUBLED_E2M1, LANES, Line, STEP, Tile, Widened};
 
 pub struct SchemeTiles<'a, I> {
     isa: I,
@@ -118,7 +103,7 @@ impl<'a, I: Isa> SchemeTiles<'a, I> {
 }
 
 impl<I: Isa> Weights for SchemeTiles<'_, I> {
-    type Format = Widened;
+    type Format = Widened<8, false>;
 
     fn extent(&self) -> [usize; 2] {
         [self.outputs.len, self.inputs.len]

@@ -1,0 +1,151 @@
+//! Decodes tiles for the float kernel.
+
+use core::ops::Range;
+
+use crate::cpu::family::Typed;
+use crate::cpu::float::{Source, Vector, cut};
+use crate::cpu::isa::Isa;
+use crate::cpu::unpack::{Prefetcher, StepOf, unroll};
+use crate::format::grouped::{Codes, Offset, ScaleType};
+use crate::format::{BareCodes, Grouped, GroupedLayout, LANES, Line, STEP, Tile, lanes};
+
+/// A group's scale, zero point and bias for each row of a tile.
+#[inline(always)]
+pub fn load_header<I: Isa>(isa: I, format: Grouped, header: &[u8]) -> [I::Float; 3] {
+    #[inline(always)]
+    fn load<I: Isa>(isa: I, scale: ScaleType, bytes: &[u8]) -> I::Float {
+        match scale {
+            ScaleType::F16 => isa.load_f16(&bytes.as_chunks().0[0]),
+            ScaleType::F32 => isa.reinterpret(isa.load_int(&bytes.as_chunks().0[0])),
+            ScaleType::BF16 => {
+                let halves: [u16; LANES] = bytemuck::pod_read_unaligned(&bytes[..2 * LANES]);
+                isa.load(&lanes!(i => f32::from_bits(u32::from(halves[i]) << 16)))
+            }
+        }
+    }
+
+    let (scale, rest) = (load(isa, format.scale, header), &header[LANES * format.scale.bytes()..]);
+    let (zero, bias) = (isa.splat(format.usual_zero().into()), isa.splat(0.0));
+    match format.offset() {
+        Offset::Middle => [scale, zero, bias],
+        Offset::Bias => [scale, zero, load(isa, format.scale, rest)],
+        Offset::ZeroPoint => {
+            let zeros = isa.and(isa.load_i8(&rest.as_chunks().0[0]), isa.splat_int(0xff));
+            [scale, isa.to_float(zeros), bias]
+        }
+    }
+}
+
+/// Finite E4M3 floats over 256. In an f16 their fields lie one bit lower, subnormals and all.
+#[inline(always)]
+fn e4m3_column<I: Isa>(isa: I, codes: &[u8; LANES]) -> I::Float {
+    let mut halves = [0u16; LANES];
+    for (half, &code) in halves.iter_mut().zip(codes) {
+        *half = (code as i8 as u16) << 7 & 0xbf80;
+    }
+    isa.load_f16(bytemuck::cast_ref(&halves))
+}
+
+/// Some columns of one tile, and where they go.
+struct Piece<'a> {
+    layout: &'a GroupedLayout,
+    tile: Tile<'a>,
+    cols: Range<usize>,
+    out: &'a mut [Vector],
+    stride: usize,
+}
+
+impl Piece<'_> {
+    /// The header of a column's group, with a request for that of a later tile.
+    #[inline(always)]
+    fn header<I: Isa>(&self, isa: I, group: usize) -> [I::Float; 3] {
+        let header = &self.tile.headers[group * self.layout.header_bytes()..];
+        isa.prefetch(header.as_ptr().wrapping_add(self.stride * self.tile.headers.len()));
+        load_header(isa, self.layout.format, header)
+    }
+
+    #[inline(always)]
+    fn decode_fp8<I: Isa>(self, isa: I) {
+        let (group, bytes) = (self.layout.group(), self.tile.lines.as_flattened());
+        let (columns, mut first) = (bytes.as_chunks::<LANES>().0, self.cols.start);
+        while first < self.cols.end {
+            let end = self.cols.end.min((first / group + 1) * group);
+            let scale = isa.mul(self.header(isa, first / group)[0], isa.splat(256.0));
+            let mut at = (first - self.cols.start) * self.stride;
+            for line in columns[first..end].chunks(size_of::<Line>() / LANES) {
+                isa.prefetch(line.as_ptr().cast::<u8>().wrapping_add(self.stride * bytes.len()));
+                for column in line {
+                    self.out[at].0 = isa.store(isa.mul(e4m3_column(isa, column), scale));
+                    at += self.stride;
+                }
+            }
+            first = end;
+        }
+    }
+
+    #[inline(always)]
+    fn decode_integers<I: Isa, const BITS: usize>(self, isa: I) {
+        let (group, ahead) = (self.layout.group(), self.stride * size_of_val(self.tile.lines));
+        let mut prefetcher = Prefetcher::<BareCodes<BITS>>::new(&self.tile, (ahead, 0), 1)
+            .skip(self.cols.start / STEP);
+        let ([mut scale, mut shift, mut bias], mut end) = ([isa.splat(0.0); 3], self.cols.start);
+        for cols in cut(self.cols.clone(), STEP) {
+            let step = StepOf::<BareCodes<BITS>>::new(&self.tile, cols.start / STEP);
+            prefetcher.request(isa);
+            let mut codes = [isa.splat(0.0); STEP];
+            unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+                let four = step.codes(isa, quad);
+                for byte in 0..4 {
+                    let code = isa.and(isa.shift_right(four, 8 * byte as u32), isa.splat_int(0xff));
+                    codes[4 * quad + byte] = isa.to_float(code);
+                }
+            });
+            for (col, code) in cols.zip(codes) {
+                if col == end {
+                    [scale, shift, bias] = self.header(isa, col / group);
+                    (shift, end) = (isa.mul(shift, isa.splat(-1.0)), (col / group + 1) * group);
+                }
+                self.out[(col - self.cols.start) * self.stride].0 =
+                    isa.store(isa.mul_add(isa.add(code, shift), scale, bias));
+            }
+        }
+    }
+}
+
+/// A line is a column of the matrix. The format is only known at run time.
+impl<I: Isa> Source<I> for Typed<'_, GroupedLayout, ()> {
+    fn extent(&self) -> [usize; 2] {
+        [self.layout.cols, self.layout.rows]
+    }
+
+    fn runs_down(&self) -> bool {
+        true
+    }
+
+    fn decode(
+        &self,
+        isa: I,
+        lines: Range<usize>,
+        vectors: Range<usize>,
+        out: &mut [Vector],
+        stride: usize,
+    ) {
+        let layout = self.layout;
+        for (column, index) in vectors.enumerate() {
+            let (tile, out) = (layout.tile(self.bytes, index), &mut out[column..]);
+            let piece = Piece { layout, tile, cols: lines.clone(), out, stride };
+            isa.run(
+                #[inline(always)]
+                || match layout.format.codes {
+                    Codes::E4M3 => piece.decode_fp8(isa),
+                    Codes::Integers(2, _) => piece.decode_integers::<I, 2>(isa),
+                    Codes::Integers(3, _) => piece.decode_integers::<I, 3>(isa),
+                    Codes::Integers(4, _) => piece.decode_integers::<I, 4>(isa),
+                    Codes::Integers(5, _) => piece.decode_integers::<I, 5>(isa),
+                    Codes::Integers(6, _) => piece.decode_integers::<I, 6>(isa),
+                    Codes::Integers(..) => piece.decode_integers::<I, 8>(isa),
+                },
+            );
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Gives tiles to the integer kernel. Their codes stay in place, and each step gets a header in f32.
+
+use core::marker::PhantomData;
+
+use bytemuck::{Zeroable, cast_slice};
+
+use super::floats::load_header;
+use crate::cpu::float::Vector;
+use crate::cpu::int8::{Multiplier, Weights, kernel};
+use crate::cpu::isa::{Dots, Isa};
+use crate::format::grouped::{Codes, Offset};
+use crate::format::{Compute, Described, GroupedLayout, LANES, Layout, STEP, Spec, Tile, Widened};
+
+/// Needs integer codes, and one scale for each step.
+pub fn multiplier<'a, D: Dots>(
+    dots: D,
+    layout: &'a GroupedLayout,
+    bytes: &'a [u8],
+    compute: Compute,
+) -> Option<Box<dyn Multiplier + 'a>> {
+    macro_rules! as_tiles {
+        ($bits:literal, $minimum:literal) => {{
+            let format = PhantomData::<Widened<$bits, $minimum>>;
+            kernel(dots, Tiles { isa: dots.isa(), layout, bytes, format }, compute)
+        }};
+    }
+    if layout.groups() > 1 && !layout.group().is_multiple_of(STEP) {
+        return None;
+    }
+    // A minimum costs a tenth, but each kernel is long to compile, so only the usual widths have both.
+    Some(match layout.format.codes {
+        Codes::E4M3 => return None,
+        Codes::Integers(4, Offset::Middle) => as_tiles!(4, false),
+        Codes::Integers(8, Offset::Middle) => as_tiles!(8, false),
+        Codes::Integers(2, _) => as_tiles!(2, true),
+        Codes::Integers(3, _) => as_tiles!(3, true),
+        Codes::Integers(4, _) => as_tiles!(4, true),
+        Codes::Integers(5, _) => as_tiles!(5, true),
+        Codes::Integers(6, _) => as_tiles!(6, true),
+        Codes::Integers(..) => as_tiles!(8, true),
+    })
+}
+
+struct Tiles<'a, I, C> {
+    isa: I,
+    layout: &'a GroupedLayout,
+    bytes: &'a [u8],
+    format: PhantomData<C>,
+}
+
+impl<I: Isa, C: Described> Tiles<'_, I, C> {
+    /// The vectors in a step's header.
+    const FIELDS: usize = 1 + C::SPEC.minimum as usize;
+
+    #[inline(always)]
+    fn widen(&self, headers: &[u8], out: &mut [Vector]) {
+        let (isa, layout) = (self.isa, self.layout);
+        let steps = out.chunks_mut(layout.group().div_ceil(STEP) * Self::FIELDS);
+        for (header, out) in headers.chunks_exact(layout.header_bytes()).zip(steps) {
+            let [scale, zero, bias] = load_header(isa, layout.format, header);
+            let level = isa.add(zero, isa.splat(const { Spec::level(&C::SPEC, 0) } as f32));
+            let minimum = isa.mul_add(scale, level, isa.mul(bias, isa.splat(-1.0)));
+            for out in out.chunks_exact_mut(Self::FIELDS) {
+                out[0].0 = isa.store(scale);
+                if C::SPEC.minimum {
+                    out[1].0 = isa.store(minimum);
+                }
+            }
+        }
+        isa.prefetch_all(headers, 2 * headers.len());
+    }
+}
+
+impl<I: Isa, C: Described> Weights for Tiles<'_, I, C> {
+    type Format = C;
+
+    fn extent(&self) -> [usize; 2] {
+        self.layout.matrix()
+    }
+
+    fn pair<'a>(&'a self, first: usize, scratch: &'a mut Vec<Vector>) -> [Tile<'a>; 2] {
+        let (layout, len) = (self.layout, self.layout.cols.div_ceil(STEP) * Self::FIELDS);
+        let tiles = [first, first + 1]
+            .map(|index| layout.tile(self.bytes, index.min((layout.rows - 1) / LANES)));
+        scratch.resize(2 * len, Vector::zeroed());
+        self.isa.run(
+            #[inline(always)]
+            || {
+                for (tile, out) in tiles.iter().zip(scratch.chunks_mut(len)) {
+                    self.widen(tile.headers, out);
+                }
+            },
+        );
+        let scratch = &*scratch;
+        [0, 1].map(|which| Tile {
+            headers: cast_slice(&scratch[which * len..][..len]),
+            ..tiles[which]
+        })
+    }
+
+    fn ahead(&self) -> (usize, usize) {
+        (2 * self.layout.tile_bytes().0, 0)
+    }
+
+    fn order(&self) -> Option<&[u32]> {
+        Layout::from(*self.layout).order(self.bytes)
+    }
+}

@@ -249,3 +249,110 @@ fn memory_stays_flat_over_ten_thousand_steps_with_a_bounded_cache() {
     assert_eq!(allocation_counter::measure(|| steps(10_000)).bytes_current, 0);
     assert_eq!((cache.len(), cache.size_in_bytes()), (10_100, 2 * 128 * 34));
 }
+
+/// The CPU's kernel, and Burn's own ops, which autodiff takes as a GPU does.
+fn on_both_paths(test: impl Fn([Tensor<4>; 3])) {
+    test(operands(4, 2, 12, 32));
+    test(operands(4, 2, 12, 32).map(Tensor::from_inner));
+}
+
+#[test]
+fn a_truncated_cache_goes_on_as_if_it_had_read_no_more() {
+    on_both_paths(|all| {
+        let fresh = || KvCache::new(12, KvFormat::F16);
+        let (expected, mut cache) = (in_passes(&mut fresh(), &all, &[12]), fresh());
+        for len in [7, 0] {
+            cache.clear();
+            let spoilt = all.clone().map(|one| one.slice_fill(s![.., .., len.., ..], f32::NAN));
+            in_passes(&mut cache, &spoilt, &[10]);
+            cache.truncate(len).unwrap();
+            cache.truncate(99).unwrap();
+            let rest = in_passes(&mut cache, &all, &[1, 11 - len]);
+            assert!(relative_error(rest, expected.clone().narrow(2, len, 12 - len)) < 1e-11);
+        }
+        cache.clear();
+        assert_eq!((cache.len(), cache.size_in_bytes()), (0, 0));
+        in_passes(&mut cache, &operands(1, 1, 2, 16), &[2]);
+    });
+}
+
+#[test]
+fn a_sliding_cache_goes_back_only_as_far_as_it_has_the_tokens() {
+    on_both_paths(|all| {
+        let fresh = || KvCache::new(4, KvFormat::F16).sliding();
+        let (expected, mut cache) = (in_passes(&mut fresh(), &all, &[12]), fresh());
+        in_passes(&mut cache, &all, &[9]);
+        cache.truncate(8).unwrap();
+        assert_refused(cache.truncate(7), &["sliding", "go back to 7"]);
+        assert!(
+            relative_error(in_passes(&mut cache, &all, &[4]), expected.clone().narrow(2, 8, 4))
+                < 1e-11
+        );
+        cache.truncate(0).unwrap();
+        assert!(relative_error(in_passes(&mut cache, &all, &[12]), expected) < 1e-11);
+    });
+}
+
+#[test]
+fn an_attention_scale_replaces_the_usual_one() {
+    on_both_paths(|all| {
+        let scaled =
+            in_passes(&mut KvCache::new(12, KvFormat::F16).with_scale(0.5), &all, &[11, 1]);
+        let [query, key, value] = all;
+        let expected =
+            KvCache::new(12, KvFormat::F16).attend(query * 0.5 * 32f32.sqrt(), key, value);
+        assert!(relative_error(scaled, expected.unwrap()) < 1e-11);
+    });
+}
+
+#[test]
+fn sequences_of_different_lengths_attend_as_each_would_alone() {
+    on_both_paths(|all| {
+        for capacity in [12, 5] {
+            let fresh = || KvCache::new(capacity, KvFormat::F16).sliding();
+            let (expected, mut cache) = (in_passes(&mut fresh(), &all, &[12]), fresh());
+            let pass = |cache: &mut KvCache, counts: [usize; 2]| {
+                let starts = [0, 1].map(|at| cache.lengths().get(at).copied().unwrap_or(0));
+                let padded = |all: &Tensor<4>, padding: f32| {
+                    let mut out =
+                        all.clone().narrow(2, 0, counts[0].max(counts[1])).full_like(padding);
+                    for at in (0..2).filter(|&at| counts[at] > 0) {
+                        let own = all.clone().narrow(0, at, 1).narrow(2, starts[at], counts[at]);
+                        out = out.slice_assign(s![at..at + 1, .., 0..counts[at], ..], own);
+                    }
+                    out
+                };
+                let [query, key, value] = all.each_ref().map(|all| padded(all, f32::NAN));
+                let mixed = cache.attend_padded(query, key, value, &counts).unwrap();
+                assert!(relative_error(mixed, padded(&expected, 0.0)) < 1e-11, "{counts:?}");
+            };
+            [[2, 2], [6, 1], [1, 1], [0, 3]]
+                .into_iter()
+                .for_each(|counts| pass(&mut cache, counts));
+            cache.truncate_sequence(0, 0).unwrap();
+            assert_eq!(cache.lengths(), [0, 7]);
+            pass(&mut cache, [4, 4]);
+
+            let [query, key, value] = all.clone();
+            assert_refused(cache.attend_padded(query, key, value, &[13, 1]), &["counts"]);
+            assert_refused(cache.truncate_sequence(2, 0), &["2"]);
+        }
+    });
+}
+
+#[test]
+fn each_sequence_turns_from_its_own_position() {
+    on_both_paths(|[input, ..]| {
+        let (frequencies, device) = ([0.3; 16], input.device());
+        let alone = [(0, 5), (1, 40)].map(|(sequence, start)| {
+            let rotation = Rotation::new(&frequencies, start..start + 12, Pairing::Halves, &device);
+            rotation.apply(input.clone().narrow(0, sequence, 1)).unwrap()
+        });
+        let both = Rotation::for_batch(&frequencies, &[5, 40], 12, Pairing::Halves, &device);
+        assert_eq!(
+            values(both.apply(input.clone()).unwrap()),
+            values(Tensor::cat(alone.into(), 0))
+        );
+        assert_refused(both.apply(input.narrow(0, 0, 1)), &["sequences"]);
+    });
+}

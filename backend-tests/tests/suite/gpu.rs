@@ -8,10 +8,12 @@ use burn::store::{BurnpackStore, ModuleSnapshot};
 use burn::tensor::{DType, module::linear};
 use burn_cubecl::{Cube, CubeDevice};
 use burn_quant::checkpoint::{Checkpoint, Loader};
-use burn_quant::transformer::{KvCache, KvFormat, Pairing, Rotation, project_gated};
+use burn_quant::transformer::{
+    KvCache, KvFormat, Pairing, Rotation, project_gated, project_gated_experts,
+};
 use burn_quant::{
-    AdapterConfig, Adapters, Compute, Error, Format, Mode, Packed, Policy, QEmbedding, QLinear,
-    QLinearConfig, QTensor, QuantizeModule,
+    AdapterConfig, Adapters, Compute, Error, Format, Mode, Packed, Policy, QEmbedding, QExperts,
+    QLinear, QLinearConfig, QTensor, QuantizeModule,
 };
 
 use crate::kernels::{self, formats, packed, uneven};
@@ -72,6 +74,9 @@ pub fn trials() -> Vec<Trial> {
     add("bad_input".into(), Box::new(bad_input), false);
     add("modes".into(), Box::new(modes), false);
     add("transformer".into(), Box::new(transformer), false);
+    add("experts".into(), Box::new(experts), false);
+    add("ragged_batch".into(), Box::new(ragged_batch), false);
+    add("kinds".into(), Box::new(kinds), false);
     add("loading_and_adapters".into(), Box::new(loading_and_adapters), false);
     trials
 }
@@ -90,7 +95,8 @@ fn as_on_the_cpu(gpu: &Device, format: Format) {
     let weight = packed(&source, format);
     let moved = weight.clone().to_device(gpu);
     // A device may fuse a product with the sum that follows it, and so round once in place of twice.
-    let fusable = ["double", "zero"].iter().any(|option| format.to_string().contains(option));
+    let fusable =
+        ["double", "zero", "bias"].iter().any(|option| format.to_string().contains(option));
     let bound = if fusable { 1e-14 } else { 0.0 };
     for on_gpu in [moved.clone(), packed(&source.to_device(gpu), format).to_device(gpu)] {
         assert_eq!(on_gpu.to_bytes(), weight.to_bytes());
@@ -234,6 +240,55 @@ fn transformer(gpu: &Device) {
         Tensor::cat(outputs.into(), 2)
     };
     assert!(relative_error(run(gpu), run(&Device::flex())) < 1e-6);
+}
+
+fn experts(gpu: &Device) {
+    let run = |device: &Device| {
+        let stack = QTensor::quantize(uneven([4 * 32, 96], 15).reshape([4, 32, 96]), Format::Q5_0);
+        let layer = QExperts::from_packed(stack.unwrap().to_device(device), None)
+            .unwrap()
+            .with_compute(Compute::Exact);
+        let chosen = Tensor::from_data([[3, 0], [0, 2], [2, 3]], device);
+        project_gated_experts(&layer, &layer, uneven([3, 96], 16).to_device(device), chosen)
+            .unwrap()
+    };
+    assert!(relative_error(run(gpu), run(&Device::flex())) < 1e-10);
+}
+
+fn ragged_batch(gpu: &Device) {
+    let run = |device: &Device| {
+        let (mut cache, heads) = (
+            KvCache::new(8, KvFormat::F16),
+            uneven([12, 8], 17).reshape([2, 2, 3, 8]).to_device(device),
+        );
+        cache.attend_padded(heads.clone(), heads.clone(), heads.clone(), &[3, 1]).unwrap();
+        cache.truncate(2).unwrap();
+        cache.attend(heads.clone(), heads.clone(), heads).unwrap()
+    };
+    assert!(relative_error(run(gpu), run(&Device::flex())) < 1e-6);
+}
+
+fn kinds(gpu: &Device) {
+    for kind in ["gptq-act-order", "mlx-affine-3bit", "fp8-blocks"] {
+        let file =
+            Checkpoint::open(format!("{}/fixtures/kinds/{kind}", env!("CARGO_MANIFEST_DIR")))
+                .unwrap();
+        let run = |device: &Device| {
+            let mut layer = QLinearConfig::new(256, 128)
+                .with_bias(false)
+                .init(device)
+                .with_compute(Compute::Exact);
+            Loader::new()
+                .rename(r".*\.", "")
+                .plan(&file, &layer)
+                .unwrap()
+                .load(&file, &mut layer)
+                .unwrap();
+            assert_eq!(layer.packed().unwrap().device(), *device);
+            layer.forward(uneven([2, 256], 18).to_device(device))
+        };
+        assert!(relative_error(run(gpu), run(&Device::flex())) < 1e-11, "{kind}");
+    }
 }
 
 fn loading_and_adapters(gpu: &Device) {

@@ -56,6 +56,10 @@ pub fn formats() -> impl Iterator<Item = Format> {
         "NF4",
         "FP4:block=22:double:zero",
         "FP8",
+        "INT4:group=64:zero:ordered",
+        "INT3:group=20:scale=bf16:bias",
+        "INT8:group=row:scale=f32",
+        "FP8:group=128:scale=f32",
     ];
     let named = Format::GGUF.iter().copied().filter(|&format| format != Format::IQ4_XS);
     [Format::IQ4_XS].into_iter().chain(named).chain(schemes.map(|name| name.parse().unwrap()))
@@ -75,6 +79,13 @@ pub fn uneven(dims: [usize; 2], seed: u64) -> Tensor<2> {
 
 /// `source` in `format`. Where there is no encoder, ggml's blocks are drawn to fill its shape.
 pub fn packed(source: &Tensor<2>, format: Format) -> QTensor {
+    if format.to_string().ends_with(":ordered") {
+        // The encoder leaves the inputs in their own order, which the bytes end in.
+        let mut bytes = QTensor::quantize(source.clone(), format).unwrap().to_bytes();
+        let start = bytes.len() - 4 * source.dims()[1];
+        Rng::with_seed(7).shuffle(bytes[start..].as_chunks_mut::<4>().0);
+        return QTensor::from_bytes(&bytes, source.dims(), format, &source.device()).unwrap();
+    }
     if format.can_encode() {
         return QTensor::quantize(source.clone(), format).unwrap();
     }

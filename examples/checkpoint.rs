@@ -27,7 +27,7 @@ enum Command {
     Inspect { input: PathBuf },
     /// Writes every tensor as f32 safetensors.
     Dequantize { input: PathBuf, output: PathBuf },
-    /// Writes GGUF or, to a name that ends in .safetensors, NF4 as bitsandbytes has it.
+    /// Writes GGUF or, to a name that ends in .safetensors, NF4 as bitsandbytes has it or integer groups as compressed-tensors does.
     Quantize {
         input: PathBuf,
         output: PathBuf,

@@ -9,18 +9,22 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from programs import LLAMA_CPP, MODELS, example, run
+from programs import LLAMA_CPP, MODELS, example, prompt_for, run
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SIZES = dict(hidden_size=64, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, rope_theta=500.0)
+# Each name starts with that of a vocabulary.
 CASES = {
     "llama-bpe": ("llama", dict(rope_parameters=LLAMA3 | {"original_max_position_embeddings": 32}, head_dim=32)),
     "gpt-2": ("llama", dict(tie_word_embeddings=True, attention_bias=True, rope_scaling={"type": "linear", "factor": 4.0})),
     "llama-spm": ("mistral", dict(sliding_window=None)),
     "qwen2": ("qwen2", {}),
+    "qwen2 qwen3": ("qwen3", dict(head_dim=32, tie_word_embeddings=True)),
+    "qwen2 qwen3_moe": ("qwen3_moe", dict(head_dim=32, moe_intermediate_size=256, num_experts=6, num_experts_per_tok=3, norm_topk_prob=True)),
+    "llama-spm mixtral": ("mixtral", dict(num_local_experts=4)),
 }
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 PROSE = Path(__file__).parents[2] / "LICENSE-APACHE"
@@ -51,8 +55,9 @@ def byte_level(name, tokens, merges):
     return inner
 
 
-def save_model(folder, name):
+def save_model(folder, case):
     """Its tokenizer is made from one of llama.cpp's vocabularies."""
+    name = case.split()[0]
     fields = gguf.GGUFReader(MODELS / f"ggml-vocab-{name}.gguf").fields
     key = lambda key: fields[f"tokenizer.ggml.{key}"].contents()
     tokens, types, bos, eos = map(key, ["tokens", "token_type", "bos_token_id", "eos_token_id"])
@@ -64,7 +69,7 @@ def save_model(folder, name):
     tokenizer.chat_template = "{% for one in messages %}{{ one.content }}{% endfor %}"
     tokenizer.save_pretrained(folder)
 
-    kind, settings = CASES[name]
+    kind, settings = CASES[case]
     torch.manual_seed(1)
     usual = dict(vocab_size=len(tokens), bos_token_id=bos, eos_token_id=eos, pad_token_id=None, max_position_embeddings=2048)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **usual, **SIZES, **settings))
@@ -81,7 +86,7 @@ def converted(request, tmp_path_factory):
     converter = MODELS.parent / "convert_hf_to_gguf.py"
     subprocess.run([sys.executable, converter, folder, "--outtype", "f32", "--outfile", theirs], check=True)
     example("llama", "quantize", "--model", folder, "--format", "none", ours)
-    return request.param, tokenizer, ours, theirs
+    return request.param.split()[0], tokenizer, ours, theirs
 
 
 def tensors(path):
@@ -100,6 +105,39 @@ def test_tensors_and_metadata_are_the_converter_s(converted):
     for name, field in theirs.fields.items():
         if name == "general.architecture" or not name.startswith(passed_over):
             assert (ours.fields[name].types, ours.fields[name].contents()) == (field.types, field.contents()), name
+
+
+@pytest.fixture(scope="module")
+def logits_program(tmp_path_factory):
+    program, source = tmp_path_factory.mktemp("logits") / "logits", MODELS.parent
+    includes = [f"-I{source / 'include'}", f"-I{source / 'ggml/include'}"]
+    libraries = [f"-L{LLAMA_CPP}", f"-Wl,-rpath,{LLAMA_CPP}", "-lllama"]
+    subprocess.run(["cc", Path(__file__).with_name("logits.c"), *includes, *libraries, "-o", program], check=True)
+    return program
+
+
+def test_our_logits_are_those_of_transformers_and_llama_cpp(converted, logits_program, tmp_path):
+    folder, out, prompt = converted[2].parent, tmp_path / "logits", " ".join(PROSE.read_text().split()[:40])
+    tokens = prompt_for(folder, prompt)[1]
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0, -1].numpy()
+    distance = lambda a, b: np.linalg.norm(a - b) / np.linalg.norm(b)
+
+    def ours(model, *options):
+        example("llama", "generate", "--model", model, *options, "--tokens", 0, "--logits", out, prompt)
+        return np.fromfile(out, np.float32)
+
+    def llama_cpp(model):
+        run(logits_program, model, out, *tokens)
+        return np.fromfile(out, np.float32)
+
+    # Both we and llama.cpp hold keys and values in f16.
+    assert distance(ours(folder, "--format", "none"), expected) < 3e-3
+    for path in converted[2:]:
+        assert distance(ours(path, "--format", "none"), llama_cpp(path)) < 3e-3
+    packed = tmp_path / "packed.gguf"
+    run(LLAMA_CPP / "llama-quantize", converted[3], packed, "Q4_0")
+    assert distance(ours(packed), llama_cpp(packed)) < distance(llama_cpp(packed), expected) / 4
 
 
 def test_llama_cpp_tokenizes_both_as_the_folder_does(converted, tmp_path):

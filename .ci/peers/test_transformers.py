@@ -36,9 +36,9 @@ def their_logits(model):
         return model.eval()(torch.tensor([words.tokenizer().encode(PROMPT)])).logits[0, -1].numpy()
 
 
-def our_logits(folder, *options):
+def our_logits(folder, *options, precision=("--format", "none")):
     path = folder / "logits"
-    example("llama", "generate", "--model", folder, "--format", "none", "--tokens", 0, "--logits", path, *options, PROMPT)
+    example("llama", "generate", "--model", folder, *precision, "--tokens", 0, "--logits", path, *options, PROMPT)
     return np.fromfile(path, np.float32)
 
 
@@ -123,3 +123,44 @@ def test_transformers_reads_nf4_as_it_would_have_written_it(model_type, settings
     floats, ours, theirs = (their_logits(load(folder)) for folder in (base, ours, theirs))
     # Under rounded scales we choose the codes afresh, and bitsandbytes does not.
     assert distance(ours, theirs) <= (0 if format == "nf4" else distance(theirs, floats) / 2)
+
+
+QWEN3_MOE = SIZES | dict(head_dim=32, moe_intermediate_size=64, num_experts=6, num_experts_per_tok=3)
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("mixtral", SIZES | dict(num_local_experts=4)),
+        ("qwen3_moe", QWEN3_MOE | dict(norm_topk_prob=False, mlp_only_layers=[1])),
+        ("qwen3_moe", QWEN3_MOE | dict(norm_topk_prob=True, decoder_sparse_step=2, attention_bias=True)),
+    ],
+)
+def test_a_mixture_means_the_same_with_its_experts_apart_or_stacked(model_type, settings, original_names, tmp_path):
+    save_random(tmp_path, model_type, **settings)
+    model = load(tmp_path)
+    model.save_pretrained(tmp_path, save_original_format=original_names)
+    assert any("gate_up_proj" in name for name in shapes(tmp_path)) != original_names
+    assert distance(our_logits(tmp_path), their_logits(model)) < CLOSE
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "options"),
+    [
+        ("llama", SIZES, []),
+        ("llama", SIZES | dict(tie_word_embeddings=True), ["--calibrate", "--calibration-tokens", 256]),
+        ("qwen2", SIZES, ["--format", "int4:group=32:zero"]),
+        ("qwen3", SIZES | dict(head_dim=32), ["--format", "int8:group=row"]),
+        ("qwen3_moe", QWEN3_MOE, []),
+        ("mixtral", SIZES | dict(num_local_experts=4), []),
+    ],
+    ids=str,
+)
+def test_transformers_runs_our_packed_groups(model_type, settings, options, tmp_path):
+    base, packed = tmp_path / "base", tmp_path / "packed"
+    save_random(base, model_type, **settings)
+    example("llama", "quantize", "--model", base, *options, packed)
+    assert transformers.AutoTokenizer.from_pretrained(packed).encode(PROMPT) == transformers.AutoTokenizer.from_pretrained(base).encode(PROMPT)
+    theirs = their_logits(load(packed))
+    assert distance(our_logits(packed, "--exact", precision=()), theirs) < CLOSE < distance(theirs, their_logits(load(base)))

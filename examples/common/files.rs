@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use burn_quant::Format;
-use burn_quant::checkpoint::{Checkpoint, Metadata, OutputFile, Stored};
+use burn_quant::checkpoint::{Checkpoint, Entry, Metadata, OutputFile, Stored};
 use serde::de::DeserializeOwned;
 
 use crate::hub::HubModel;
@@ -122,17 +122,27 @@ impl ModelFiles {
                 }
             },
         };
-        let opened = Checkpoint::open(path)?;
+        let mut opened = Checkpoint::open(&path)?;
+        // Only a quantized model has use for these, so the hub is not asked for them sooner.
+        if opened.check_kinds().is_err() || opened.tensors().iter().any(is_quantized) {
+            for config in ["config.json", "quantize_config.json", "hf_quant_config.json"] {
+                self.optional(config)?;
+            }
+            opened = Checkpoint::open(path)?;
+        }
         opened.check_kinds()?;
         Ok(self.checkpoint.get_or_init(|| opened))
     }
 
     /// Whether it is GGUF or quantized already.
     pub fn is_used_as_stored(&self) -> Result<bool> {
-        let quantized = |stored: &Stored| matches!(stored, Stored::Format(Format::Absmax(_)));
-        Ok(self.gguf().is_some()
-            || self.checkpoint()?.tensors().iter().any(|entry| quantized(&entry.stored)))
+        Ok(self.gguf().is_some() || self.checkpoint()?.tensors().iter().any(is_quantized))
     }
+}
+
+fn is_quantized(entry: &Entry) -> bool {
+    use Format::{Absmax, Grouped, MXFP4, NVFP4};
+    matches!(entry.stored, Stored::Format(Absmax(_) | Grouped(_) | MXFP4 | NVFP4))
 }
 
 fn is_hub_id(name: &str) -> bool {

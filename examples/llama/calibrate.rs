@@ -1,9 +1,11 @@
-//! Gathers the statistics of a GGUF file's layers, on a given text or on the model's own.
+//! Gathers the statistics of a model's layers, on a given text or on the model's own.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use burn::tensor::Device;
+use burn_quant::checkpoint::Transform;
 use burn_quant::{Calibration, Format, Prediction, Statistics};
 use tokenizers::Tokenizer;
 
@@ -12,7 +14,7 @@ use crate::model::Llama;
 use crate::precision::with_eight_bit_tables;
 use crate::sampler::{Sampler, Sampling};
 use crate::stops::Stops;
-use crate::{cli, load, names, progress, tokenizer};
+use crate::{cli, load, progress, tokenizer};
 
 /// The tokens of one pass. Its gradient takes about 2 MB for each in SmolLM2-135M.
 const WINDOW: usize = 128;
@@ -38,27 +40,59 @@ pub struct Settings {
     seed: u64,
 }
 
+/// What the files call each of the model's layers.
+fn stored_names(files: &ModelFiles) -> Result<HashMap<String, String>> {
+    let (_, plan) = load::plan(files, None, load::stored_pairing(files), &Device::flex())?;
+    let (layer, mut names) =
+        (|name: &str| name.trim_end_matches(".weight").to_owned(), HashMap::new());
+    for source in plan.sources() {
+        for output in &source.outputs {
+            let name = match output.transforms[..] {
+                [] => layer(&source.entry.name),
+                [Transform::Select(expert)] => format!("{}.{expert}", layer(&source.entry.name)),
+                _ => bail!(
+                    "{:?} is several layers in one, which cannot be calibrated",
+                    source.entry.name
+                ),
+            };
+            names.insert(layer(&output.name), name);
+        }
+    }
+    // A file whose head is tied has only the table.
+    for (head, table) in plan.ties() {
+        names.insert(layer(head), names[&layer(table)].clone());
+    }
+    Ok(names)
+}
+
 impl Settings {
     pub fn are_on(&self) -> bool {
         self.calibrate || self.calibration_text.is_some()
     }
 
-    /// The statistics under GGUF's names, and the text that they are of.
+    /// The statistics under the names that the files have, and the text that they are of.
     pub fn run(&self, files: &ModelFiles, folder: &Path) -> Result<(Statistics, Option<String>)> {
         ensure!(self.calibration_tokens > 0, "--calibration-tokens must be 1 or more");
-        let has_tokenizer = tokenizer::strings(files.checkpoint()?.metadata(), "tokens").is_ok();
+        let has_tokenizer = match files.gguf() {
+            Some(metadata) => tokenizer::strings(metadata, "tokens").is_ok(),
+            None => files.optional("tokenizer.json")?.is_some(),
+        };
         let tokenizer = has_tokenizer.then(|| tokenizer::load(files)).transpose()?;
         let given = self.calibration_text.as_ref().map(|path| {
             let tokenizer =
                 tokenizer.as_ref().context("the model has no tokenizer to read a text with")?;
             self.tokens_of(path, tokenizer)
         });
-        let given = given.transpose()?;
+        let (given, names) = (given.transpose()?, stored_names(files)?);
 
         // The file's own order of rows is kept, since statistics go by rows too.
         let policy = with_eight_bit_tables(Format::Q8_0.into());
         let model = load::load(files, Some(policy), load::stored_pairing(files), &Device::flex())?;
-        let start = files.gguf().and_then(|metadata| tokenizer::added_around(metadata)[0]);
+        let start = match (files.gguf(), &tokenizer) {
+            (Some(metadata), _) => tokenizer::added_around(metadata)[0],
+            (None, Some(tokenizer)) => tokenizer::encode(tokenizer, "", true)?.first().copied(),
+            (None, None) => None,
+        };
         let len = WINDOW.min(model.config.max_position_embeddings).min(self.calibration_tokens);
         ensure!(
             len > usize::from(start.is_some()),
@@ -96,12 +130,7 @@ impl Settings {
                 ))
             },
         )?;
-        // A file whose head is tied has only the table.
-        let is_tied = files.checkpoint()?.tensor("output.weight").is_none();
-        let statistics = statistics.renamed(|path| match path {
-            "lm_head" if is_tied => "token_embd".to_owned(),
-            _ => names::to_gguf(path).expect("every layer has a name in GGUF"),
-        })?;
+        let statistics = statistics.renamed(|path| names[path].clone())?;
         let text = tokenizer.map(|tokenizer| tokenizer.decode(&tokens, true).map_err(Error::msg));
         Ok((statistics, text.transpose()?))
     }

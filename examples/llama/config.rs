@@ -6,7 +6,17 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::files::{ModelFiles, read_json};
+use crate::mixture::Mixture;
 use crate::rope::Rope;
+
+/// The architectures that llama.cpp tells apart. Mistral and Mixtral are Llama there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Family {
+    #[default]
+    Llama,
+    Qwen2,
+    Qwen3,
+}
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Config {
@@ -24,7 +34,11 @@ pub struct Config {
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
     #[serde(skip)]
-    pub is_qwen2: bool,
+    pub family: Family,
+    #[serde(skip)]
+    pub mixture: Option<Mixture>,
+    #[serde(skip)]
+    pub quant_method: Option<String>,
     #[serde(skip)]
     pub rope: Rope,
 }
@@ -43,17 +57,22 @@ impl Config {
         Self::parse(read_json(&path)?).with_context(|| format!("cannot use {}", path.display()))
     }
 
-    fn parse(json: serde_json::Value) -> Result<Self> {
-        let kind = json["model_type"].as_str().unwrap_or("llama");
-        ensure!(
-            ["llama", "mistral", "qwen2"].contains(&kind),
-            "{kind} is not a Llama-family model"
-        );
-        let only = [
-            ("/hidden_act", json!(["silu", "swish"])),
-            ("/is_causal", json!([true])),
-            ("/quantization_config/quant_method", json!(["bitsandbytes"])),
-        ];
+    fn parse(mut json: serde_json::Value) -> Result<Self> {
+        let kind = &*json["model_type"].as_str().unwrap_or("llama").to_owned();
+        let family = match kind {
+            "llama" | "mistral" | "mixtral" => Family::Llama,
+            "qwen2" => Family::Qwen2,
+            "qwen3" | "qwen3_moe" => Family::Qwen3,
+            _ => bail!("{kind} is not a Llama-family model"),
+        };
+        // These are transformers' defaults.
+        let keys = json.as_object_mut().context("it is no JSON object")?;
+        match kind {
+            "qwen3" => drop(keys.entry("head_dim").or_insert(json!(128))),
+            "mixtral" => drop(keys.entry("rope_theta").or_insert(json!(1e6))),
+            _ => {}
+        }
+        let only = [("/hidden_act", json!(["silu", "swish"])), ("/is_causal", json!([true]))];
         for (key, known) in only {
             if let Some(found) = json.pointer(key).filter(|found| !found.is_null()) {
                 let fits = known.as_array().is_some_and(|known| known.contains(found));
@@ -69,15 +88,18 @@ impl Config {
 
         let mut config = Self::deserialize(&json)?;
         config.rope = Rope::of(&json, config.max_position_embeddings)?;
-        config.is_qwen2 = kind == "qwen2";
-        if kind != "llama" {
-            (config.attention_bias, config.mlp_bias) = (None, None);
-        }
+        (config.family, config.mixture) = (family, Mixture::of(kind, &json)?);
+        config.quant_method =
+            json["quantization_config"]["quant_method"].as_str().map(str::to_owned);
+        config.mlp_bias.take_if(|_| kind != "llama");
+        config.attention_bias.take_if(|_| kind != "llama" && family != Family::Qwen3);
         // Within its window, sliding attention is plain causal attention.
-        let slides = json["use_sliding_window"].as_bool().unwrap_or(kind != "qwen2");
+        let slides = json["use_sliding_window"].as_bool().unwrap_or(family == Family::Llama);
         let window = json
             .get("sliding_window")
-            .map_or((kind != "llama").then_some(4096), |window| window.as_u64());
+            .map_or((kind != "llama" && kind != "mixtral").then_some(4096), |window| {
+                window.as_u64()
+            });
         for limit in
             window.filter(|_| slides).into_iter().chain(json["attention_chunk_size"].as_u64())
         {
@@ -116,6 +138,16 @@ impl Config {
         Ok(())
     }
 
+    /// What GGUF calls it.
+    pub fn architecture(&self) -> &'static str {
+        match self.family {
+            Family::Llama => "llama",
+            Family::Qwen2 => "qwen2",
+            Family::Qwen3 if self.mixture.is_some() => "qwen3moe",
+            Family::Qwen3 => "qwen3",
+        }
+    }
+
     pub fn kv_heads(&self) -> usize {
         self.num_key_value_heads.unwrap_or(self.num_attention_heads)
     }
@@ -152,7 +184,8 @@ fn as_config_json(metadata: &Metadata, vocabulary: Option<&usize>) -> Result<ser
         ("rope.dimension_count", head_size),
         ("embedding_length_out", width),
         ("rope.scaling.attn_factor", Some(1)),
-        ("expert_count", Some(0)),
+        ("expert_shared_count", Some(0)),
+        ("expert_weights_scale", Some(1)),
         ("nextn_predict_layers", Some(0)),
     ];
     for (key, known) in only {
@@ -177,18 +210,36 @@ fn as_config_json(metadata: &Metadata, vocabulary: Option<&usize>) -> Result<ser
             json!({ "rope_type": scaling.unwrap_or("unnamed"), "factor": factor.unwrap_or(1.0) })
         }
     };
+    let experts = count("expert_count")?.filter(|&experts| experts > 0);
+    let model_type = match (kind, experts) {
+        ("llama", Some(_)) => "mixtral",
+        ("qwen3moe", _) => "qwen3_moe",
+        (_, Some(experts)) => {
+            bail!("its {kind}.expert_count is {experts}, and this example runs 0")
+        }
+        (_, None) => kind,
+    };
+    let (inner, choices) = (count("feed_forward_length")?, count("expert_used_count")?);
+    ensure!(
+        experts.is_none() || choices.is_some(),
+        "it has a {kind}.expert_count, and no {kind}.expert_used_count"
+    );
     let mut json = json!({
-        "model_type": kind,
+        "model_type": model_type,
+        "num_experts": experts,
+        "num_experts_per_tok": choices,
+        "moe_intermediate_size": count("expert_feed_forward_length")?.or_else(|| inner?.checked_div(choices?)),
+        "norm_topk_prob": true,
         "vocab_size": vocabulary,
         "hidden_size": width,
-        "intermediate_size": count("feed_forward_length")?,
+        "intermediate_size": inner,
         "num_hidden_layers": count("block_count")?,
         "num_attention_heads": heads,
         "num_key_value_heads": count("attention.head_count_kv")?,
         "head_dim": head_size,
         "max_position_embeddings": count("context_length")?,
         "rms_norm_eps": number("attention.layer_norm_rms_epsilon")?,
-        "rope_theta": number("rope.freq_base")?,
+        "rope_theta": number("rope.freq_base")?.unwrap_or(10_000.0),
         "rope_scaling": scaling,
         "use_sliding_window": false,
     });

@@ -1,37 +1,46 @@
 //! Writes a Hugging Face model as llama.cpp's converter would, with its weights as they are.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use burn::tensor::Device;
 use burn_quant::Format;
-use burn_quant::checkpoint::{Checkpoint, Entry, Metadata, Stored, Value, Writer};
+use burn_quant::checkpoint::{
+    Checkpoint, Entry, Metadata, Output, Plan, Stored, Transform, Value, Writer,
+};
+use burn_quant::transformer::Pairing;
+use indexmap::IndexMap;
 
-use crate::config::Config;
+use crate::config::{Config, Family};
 use crate::files::ModelFiles;
-use crate::names::{self, HEAD, ROPE_FACTORS};
+use crate::names::{self, ROPE_FACTORS};
 use crate::{load, progress, vocabulary};
+
+/// A tensor of the GGUF file, and the tensors that it is made of: one, or one for each expert.
+type Made<'a> = (Entry, Vec<(&'a Entry, &'a Output)>);
 
 pub fn to_gguf(files: &ModelFiles, name: &str, path: &Path) -> Result<()> {
     let (config, checkpoint) = (Config::read(files)?, files.checkpoint()?);
     let mut metadata = vocabulary::metadata(files, &config)?;
     metadata.extend(architecture(&config, name)?);
 
-    let skips_head = load::repeats_table(&config, checkpoint)?;
-    let is_needed =
-        |entry: &&Entry| !(entry.name.ends_with(".inv_freq") || skips_head && entry.name == HEAD);
-    let sources: Vec<_> = checkpoint.tensors().iter().filter(is_needed).collect();
-    let entries: Vec<_> = sources.iter().map(|source| entry(source)).collect::<Result<_>>()?;
+    // The plan refuses tensors that do not fit the config, and knows where the others belong.
+    let (_, plan) = load::plan(files, None, Pairing::Halves, &Device::flex())?;
+    let tensors = tensors(&plan)?;
     let divisors = config.rope.divisors(config.head_size() / 2);
     ensure!(
-        divisors.is_none() || !config.is_qwen2,
-        "llama.cpp has no llama3 RoPE scaling for qwen2"
+        divisors.is_none() || config.family == Family::Llama,
+        "llama.cpp has no llama3 RoPE scaling for {}",
+        config.architecture()
     );
     let extra = divisors.iter().map(|all| Entry::new(ROPE_FACTORS, vec![all.len()], Format::F32));
 
-    let mut writer = Writer::gguf(path, &metadata, entries.iter().cloned().chain(extra).collect())?;
-    let bar = progress::bar("converting", entries.len() as u64);
-    for (source, entry) in bar.wrap_iter(sources.iter().zip(&entries)) {
-        writer.write(&bytes(checkpoint, &config, source, entry)?)?;
+    let entries = tensors.iter().map(|(entry, _)| entry.clone()).chain(extra).collect();
+    let mut writer = Writer::gguf(path, &metadata, entries)?;
+    let bar = progress::bar("converting", tensors.len() as u64);
+    for made in bar.wrap_iter(tensors.iter()) {
+        writer.write(&with_neighbours_paired(&config, &made.0, bytes(checkpoint, made)?))?;
     }
     if let Some(divisors) = divisors {
         writer.write(bytemuck::cast_slice(&divisors))?;
@@ -40,8 +49,8 @@ pub fn to_gguf(files: &ModelFiles, name: &str, path: &Path) -> Result<()> {
 }
 
 fn architecture(config: &Config, name: &str) -> Result<Metadata> {
-    let kind = if config.is_qwen2 { "qwen2" } else { "llama" };
-    let counts = [
+    let kind = config.architecture();
+    let mut counts = vec![
         ("vocab_size", config.vocab_size),
         ("context_length", config.max_position_embeddings),
         ("embedding_length", config.hidden_size),
@@ -53,6 +62,17 @@ fn architecture(config: &Config, name: &str) -> Result<Metadata> {
         ("attention.value_length", config.head_size()),
         ("rope.dimension_count", config.head_size()),
     ];
+    if let Some(mixture) = &config.mixture {
+        ensure!(
+            mixture.normalizes && (0..config.num_hidden_layers).all(|block| mixture.is_in(block)),
+            "llama.cpp runs a mixture only with norm_topk_prob, and with experts in every block"
+        );
+        counts.extend([("expert_count", mixture.experts), ("expert_used_count", mixture.choices)]);
+        counts.extend(
+            (config.family == Family::Qwen3)
+                .then_some(("expert_feed_forward_length", mixture.inner)),
+        );
+    }
     let mut own = config.rope.metadata();
     own.push(("attention.layer_norm_rms_epsilon", Value::F32(config.rms_norm_eps as f32)));
     for (key, count) in counts {
@@ -69,46 +89,70 @@ fn architecture(config: &Config, name: &str) -> Result<Metadata> {
         .collect())
 }
 
-/// llama.cpp needs vectors in f32, and has none of bitsandbytes' formats.
-fn entry(source: &Entry) -> Result<Entry> {
-    let renamed = source.name.rsplit_once('.').and_then(|(layer, part)| {
-        Some(format!(
-            "{}.{part}",
-            names::to_gguf(layer).filter(|_| ["weight", "bias"].contains(&part))?
-        ))
-    });
-    let name = renamed
-        .with_context(|| format!("this example has no use for the tensor {:?}", source.name))?;
-    let stored = match source.stored {
-        Stored::Format(format @ (Format::F16 | Format::BF16)) if source.shape.len() > 1 => format,
-        _ => Format::F32,
+fn tensors(plan: &Plan) -> Result<Vec<Made<'_>>> {
+    let mut all: IndexMap<String, BTreeMap<Option<usize>, _>> = IndexMap::new();
+    for source in plan.sources() {
+        for output in &source.outputs {
+            let (layer, part) = output.name.rsplit_once('.').context("a parameter is a layer's")?;
+            let layer =
+                names::to_gguf(layer).with_context(|| format!("GGUF has no name for {layer}"))?;
+            let (layer, expert) = match layer.split_once("_exps.") {
+                Some((stack, expert)) => (format!("{stack}_exps"), Some(expert.parse()?)),
+                None => (layer, None),
+            };
+            let name = format!("{layer}.{}", part.replace("gamma", "weight"));
+            all.entry(name).or_default().insert(expert, (&source.entry, output));
+        }
+    }
+    let made = |(name, parts): (String, BTreeMap<Option<usize>, (&Entry, &Output)>)| {
+        let (expert, (source, output)) = parts.first_key_value().expect("a name has a part");
+        let shape = [&expert.map_or(vec![], |_| vec![parts.len()])[..], &output.shape].concat();
+        // llama.cpp needs vectors and routers in f32, and has no other tool's formats.
+        let is_half = matches!(source.stored, Stored::Format(Format::F16 | Format::BF16))
+            && parts.values().all(|(other, _)| other.stored == source.stored);
+        let keeps_type = is_half && shape.len() > 1 && !name.contains("ffn_gate_inp");
+        Entry::new(name, shape, if keeps_type { source.stored.clone() } else { Format::F32.into() })
     };
-    Ok(Entry::new(name, source.shape.clone(), stored))
+    let both = |(name, parts): (String, BTreeMap<_, _>)| {
+        (made((name, parts.clone())), parts.into_values().collect())
+    };
+    Ok(all.into_iter().map(both).collect())
 }
 
-fn bytes(
-    checkpoint: &Checkpoint,
-    config: &Config,
-    source: &Entry,
-    entry: &Entry,
-) -> Result<Vec<u8>> {
-    let bytes = match source.stored == entry.stored {
-        true => checkpoint.read_bytes(&source.name)?,
-        false => checkpoint.read_floats(&source.name)?.as_bytes().to_vec(),
-    };
-    if config.is_qwen2 || ![".attn_q.", ".attn_k."].iter().any(|part| entry.name.contains(part)) {
-        return Ok(bytes);
+fn bytes(checkpoint: &Checkpoint, (entry, parts): &Made<'_>) -> Result<Vec<u8>> {
+    let mut all = Vec::new();
+    // A stack of experts is read once for all of them.
+    for parts in parts.chunk_by(|a, b| a.0.name == b.0.name) {
+        let (source, output) = parts[0];
+        let bytes = match source.stored == entry.stored {
+            true => checkpoint.read_bytes(&source.name)?,
+            false => checkpoint.read_floats(&source.name)?.as_bytes().to_vec(),
+        };
+        // Each expert of a fused stack has its gate first.
+        let is_fused = output.transforms.iter().any(|one| matches!(one, Transform::Split { .. }));
+        if is_fused {
+            let halves = bytes.chunks(bytes.len() / (2 * parts.len()));
+            all.extend(
+                halves.skip(usize::from(entry.name.contains("ffn_up"))).step_by(2).flatten(),
+            );
+        } else {
+            all.extend(&bytes);
+        }
     }
-    // transformers turns a head's first half with its second, and llama.cpp turns neighbours.
-    let (size, rows) = (config.head_size(), entry.shape.first().copied().unwrap_or(0));
-    ensure!(
-        !bytes.is_empty() && rows > 0 && rows.is_multiple_of(size),
-        "{:?} is not made of heads of {size}",
-        source.name
-    );
-    let rows: Vec<_> = bytes.chunks(bytes.len() / rows).collect();
+    Ok(all)
+}
+
+/// transformers turns a head's first half with its second, and llama.cpp's Llama turns neighbours.
+fn with_neighbours_paired(config: &Config, entry: &Entry, bytes: Vec<u8>) -> Vec<u8> {
+    if config.family != Family::Llama
+        || ![".attn_q.", ".attn_k."].iter().any(|part| entry.name.contains(part))
+    {
+        return bytes;
+    }
+    let (size, rows) =
+        (config.head_size(), Vec::from_iter(bytes.chunks(bytes.len() / entry.shape[0])));
     let paired = rows
         .chunks(size)
         .flat_map(|head| (0..size).map(move |at| head[at % 2 * (size / 2) + at / 2]));
-    Ok(paired.flatten().copied().collect())
+    paired.flatten().copied().collect()
 }

@@ -3,9 +3,9 @@
 use anyhow::{Result, bail, ensure};
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, FloatDType, Tensor};
-use burn_quant::checkpoint::{Checkpoint, Loader, Plan, Transform};
+use burn_quant::checkpoint::{Checkpoint, Entry, Loader, Plan, Stored, Transform};
 use burn_quant::transformer::Pairing;
-use burn_quant::{Mode, Policy};
+use burn_quant::{Format, Mode, Policy};
 
 use crate::config::Config;
 use crate::files::ModelFiles;
@@ -14,7 +14,7 @@ use crate::names::{self, HEAD, ROPE_FACTORS, TABLE};
 use crate::progress;
 
 /// Whether the model's head is its embedding again, which it then need not store.
-pub fn repeats_table(config: &Config, checkpoint: &Checkpoint) -> Result<bool> {
+fn repeats_table(config: &Config, checkpoint: &Checkpoint) -> Result<bool> {
     Ok(match (config.tie_word_embeddings, checkpoint.tensor(HEAD), checkpoint.tensor(TABLE)) {
         (Some(false), None, _) => {
             bail!("the model has no {HEAD}, and its tie_word_embeddings is false")
@@ -25,6 +25,36 @@ pub fn repeats_table(config: &Config, checkpoint: &Checkpoint) -> Result<bool> {
         }
         _ => false,
     })
+}
+
+/// AutoGPTQ gives every layer a bias. These are the layers whose biases are all zeros.
+fn padding_biases(checkpoint: &Checkpoint) -> Result<Vec<&'static str>> {
+    // A model has all biases of such a group, or none.
+    const GROUPS: [&[&str]; 3] = [
+        &["q_proj", "k_proj", "v_proj"],
+        &["o_proj"],
+        &["gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate"],
+    ];
+
+    let has_groups = |entry: &Entry| matches!(entry.stored, Stored::Format(Format::Grouped(_)));
+    let mut found = Vec::new();
+    for group in GROUPS.into_iter().filter(|_| checkpoint.tensors().iter().any(has_groups)) {
+        let is_own = |entry: &&Entry| {
+            group.iter().any(|layer| entry.name.ends_with(&format!(".{layer}.bias")))
+        };
+        let biases = checkpoint
+            .tensors()
+            .iter()
+            .filter(is_own)
+            .map(|entry| checkpoint.read_floats(&entry.name));
+        let biases: Vec<_> = biases.collect::<Result<_, _>>()?;
+        if !biases.is_empty()
+            && biases.iter().all(|bias| bias.iter::<f32>().all(|value| value == 0.0))
+        {
+            found.extend(group);
+        }
+    }
+    Ok(found)
 }
 
 /// How the file's rows of queries and keys pair up.
@@ -49,13 +79,39 @@ pub fn plan(
         config.num_hidden_layers,
         checkpoint.tensors().len()
     );
+    if let Some(method) = config.quant_method.as_ref().filter(|&method| method != "bitsandbytes") {
+        ensure!(
+            files.is_used_as_stored()?,
+            "the model's quant_method is {method}, and none of its tensors is stored so"
+        );
+    }
     let mut loader = Loader::new()
         .float_dtype(FloatDType::F32)
         .skip(r"^rope_freqs\.|\.inv_freq$", "it belongs to the rotary encoding")
         .skip(r"\.input_scale$", "it is for activations in four bits")
+        .skip(r"\.[qkv]_(scale|zero_point)$", "it is for keys and values in eight bits")
         .tie(HEAD, TABLE);
     if files.gguf().is_some() {
         loader = names::from_gguf().fold(loader, |loader, (from, to)| loader.rename(from, to));
+    }
+    if let Some(mixture) = &config.mixture {
+        ensure!(
+            mixture.experts
+                <= checkpoint.tensors().iter().filter_map(|entry| entry.shape.first()).sum(),
+            "the model claims {} experts, and its tensors have no room for them",
+            mixture.experts
+        );
+        loader = names::MIXTURES.iter().fold(loader, |loader, &(from, to)| loader.rename(from, to));
+        if checkpoint.tensors().iter().any(|entry| entry.name.contains("gate_up_")) {
+            let parts =
+                ["gate_proj", "up_proj"].map(|name| (name.to_owned(), mixture.inner)).into();
+            loader =
+                loader.transform("gate_up_proj", Transform::Split { axis: 1, parts, turns: 1 });
+        }
+    }
+    let padding = padding_biases(checkpoint)?;
+    if !padding.is_empty() {
+        loader = loader.skip(format!(r"\.({})\.bias$", padding.join("|")), "it is all zeros");
     }
     if pairing != stored_pairing(files) {
         let rope = |heads| Transform::Rope { heads, to: pairing };
@@ -75,19 +131,21 @@ pub fn plan(
     };
 
     let has = |names: [&str; 2]| {
-        checkpoint.tensors().iter().any(|entry| names.iter().any(|name| entry.name.ends_with(name)))
+        let is_bias =
+            |entry: &Entry| names.iter().any(|name| entry.name.ends_with(&format!("{name}.bias")));
+        !padding.contains(&names[0]) && checkpoint.tensors().iter().any(is_bias)
     };
     let parts = Parts {
-        input_biases: has(["q_proj.bias", "attn_q.bias"]),
-        output_bias: has(["o_proj.bias", "attn_output.bias"]),
-        mlp_biases: has(["up_proj.bias", "ffn_up.bias"]),
+        input_biases: has(["q_proj", "attn_q"]),
+        output_bias: has(["o_proj", "attn_output"]),
+        mlp_biases: has(["up_proj", "ffn_up"]),
     };
     for (key, stated, found) in [
         ("attention_bias", config.attention_bias, parts.input_biases),
         ("mlp_bias", config.mlp_bias, parts.mlp_biases),
     ] {
         ensure!(
-            stated != Some(!found),
+            stated != Some(!found) || !(found || padding.is_empty()),
             "the model's {key} is {}, which its tensors contradict",
             !found
         );

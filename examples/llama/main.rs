@@ -13,6 +13,7 @@ mod device;
 #[path = "../common/files.rs"]
 mod files;
 mod finetune;
+mod folder;
 mod generate;
 #[path = "../common/hub.rs"]
 mod hub;
@@ -20,6 +21,7 @@ mod jinja;
 mod load;
 #[path = "../common/memory.rs"]
 mod memory;
+mod mixture;
 mod model;
 mod names;
 #[path = "../common/paths.rs"]
@@ -63,7 +65,7 @@ enum Command {
     Bench(bench::Bench),
     /// Trains LoRA adapters on a text, by default over NF4 weights.
     Finetune(finetune::Finetune),
-    /// Writes a GGUF file that llama.cpp runs.
+    /// Writes a GGUF file that llama.cpp runs, or a folder for vLLM and transformers.
     Quantize(quantize::Quantize),
 }
 

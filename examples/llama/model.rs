@@ -1,6 +1,6 @@
 //! The Llama architecture, from Burn modules and burn-quant's layers.
 //!
-//! Fields have Hugging Face's names, which weights and PEFT's adapters go by.
+//! Fields have Hugging Face's names, which weights and PEFT's adapters go by. Only a mixture's differ.
 
 use anyhow::{Context, Result};
 use burn::nn::{RmsNorm, RmsNormConfig};
@@ -10,7 +10,8 @@ use burn_quant::transformer::{
 };
 use burn_quant::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};
 
-use crate::config::Config;
+use crate::config::{Config, Family};
+use crate::mixture::Routed;
 
 /// The tokens read in one pass, which bounds the memory for activations.
 const PASS: usize = 256;
@@ -42,7 +43,9 @@ struct Block {
     input_layernorm: RmsNorm,
     self_attn: Attention,
     post_attention_layernorm: RmsNorm,
-    mlp: Mlp,
+    /// A block has one of these two.
+    mlp: Option<Mlp>,
+    moe: Option<Routed>,
 }
 
 #[derive(Module, Debug)]
@@ -51,6 +54,9 @@ struct Attention {
     k_proj: QLinear,
     v_proj: QLinear,
     o_proj: QLinear,
+    /// Qwen3 has these, for each head.
+    q_norm: Option<RmsNorm>,
+    k_norm: Option<RmsNorm>,
 }
 
 #[derive(Module, Debug)]
@@ -80,24 +86,28 @@ impl Llama {
         let linear = |inputs, outputs, bias| {
             QLinearConfig::new(inputs, outputs).with_bias(bias).init(device)
         };
-        let norm = || {
-            RmsNormConfig { epsilon: config.rms_norm_eps, ..RmsNormConfig::new(hidden) }
-                .init(device)
-        };
-        let block = |_| Block {
+        let norm_of =
+            |size| RmsNormConfig::new(size).with_epsilon(config.rms_norm_eps).init(device);
+        let norm = || norm_of(hidden);
+        let head_norm = || (config.family == Family::Qwen3).then(|| norm_of(config.head_size()));
+        let mixture = |index| config.mixture.as_ref().filter(|mixture| mixture.is_in(index));
+        let block = |index| Block {
             input_layernorm: norm(),
             self_attn: Attention {
                 q_proj: linear(hidden, queries, parts.input_biases),
                 k_proj: linear(hidden, keys, parts.input_biases),
                 v_proj: linear(hidden, keys, parts.input_biases),
                 o_proj: linear(queries, hidden, parts.output_bias),
+                q_norm: head_norm(),
+                k_norm: head_norm(),
             },
             post_attention_layernorm: norm(),
-            mlp: Mlp {
+            mlp: mixture(index).is_none().then(|| Mlp {
                 gate_proj: linear(hidden, inner, parts.mlp_biases),
                 up_proj: linear(hidden, inner, parts.mlp_biases),
                 down_proj: linear(inner, hidden, parts.mlp_biases),
-            },
+            }),
+            moe: mixture(index).map(|mixture| mixture.init(hidden, device)),
         };
         Self {
             model: Body {
@@ -158,7 +168,13 @@ impl Llama {
                 &rotation,
                 cache,
             )? + x;
-            x = block.mlp.forward(rms_norm(&block.post_attention_layernorm, x.clone())?)? + x;
+            let normed = rms_norm(&block.post_attention_layernorm, x.clone())?;
+            x = match (&block.mlp, &block.moe) {
+                (Some(mlp), _) => mlp.forward(normed)?,
+                (_, moe) => {
+                    moe.as_ref().context("a block has an MLP or experts")?.forward(normed)?
+                }
+            } + x;
         }
         Ok(x)
     }
@@ -184,10 +200,14 @@ impl Attention {
         cache: &mut KvCache,
     ) -> Result<Tensor<2>> {
         let [rows, texts, head_size] = [x.dims()[0], texts, head_size].map(|len| len as isize);
-        let by_head =
-            |x: Tensor<2>| x.reshape([texts, rows / texts, -1, head_size]).swap_dims(1, 2);
-        let [query, key, value] =
-            project([&self.q_proj, &self.k_proj, &self.v_proj], x)?.map(by_head);
+        let by_head = |x: Tensor<2>, norm: &Option<RmsNorm>| {
+            let x = x.reshape([texts, rows / texts, -1, head_size]);
+            let x = if let Some(norm) = norm { rms_norm(norm, x)? } else { x };
+            anyhow::Ok(x.swap_dims(1, 2))
+        };
+        let [query, key, value] = project([&self.q_proj, &self.k_proj, &self.v_proj], x)?;
+        let (query, key) = (by_head(query, &self.q_norm)?, by_head(key, &self.k_norm)?);
+        let value = by_head(value, &None)?;
         let mixed = cache.attend(rotation.apply(query)?, rotation.apply(key)?, value)?;
         Ok(self.o_proj.forward(mixed.swap_dims(1, 2).reshape([rows, -1])))
     }

@@ -1,4 +1,4 @@
-//! Writes a GGUF file that llama.cpp runs.
+//! Writes a GGUF file that llama.cpp runs, or a folder for vLLM and transformers.
 
 use std::io::{Write, stdout};
 use std::num::NonZero;
@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use burn::tensor::Device;
 use burn_quant::checkpoint::{Checkpoint, OutputFile};
 use burn_quant::{Policy, Statistics};
 
 use crate::files::ModelFiles;
+use crate::folder::{self, Folder};
 use crate::memory::peak_mib;
 use crate::paths::refuse_same;
 use crate::precision::Precision;
-use crate::{USUAL_MODEL, calibrate, cli, convert, load, progress, use_threads};
+use crate::{USUAL_MODEL, calibrate, cli, convert, progress, use_threads};
 
 #[derive(clap::Args)]
 pub struct Quantize {
@@ -40,26 +40,41 @@ pub struct Quantize {
     /// All cores by default.
     #[arg(long)]
     threads: Option<NonZero<usize>>,
-    #[arg(value_name = "OUT.gguf")]
+    /// A .gguf file, or a new folder, which gets compressed-tensors' 4-bit groups.
     output: PathBuf,
 }
 
 impl Quantize {
     pub fn run(self) -> Result<()> {
         let start = Instant::now();
-        let mut policy =
-            self.precision.policy()?.context("give one of --format, --bits and --policy")?;
-        policy.statistics = self.imatrix.as_ref().map(Statistics::open).transpose()?;
+        let (asked, is_gguf) = (self.precision.policy()?, self.ends_in("gguf"));
+        ensure!(asked.is_some() || !is_gguf, "give one of --format, --bits and --policy");
+        ensure!(
+            !self.ends_in("safetensors"),
+            "{} does not end in .gguf, and is no folder",
+            self.output.display()
+        );
+        let statistics = self.imatrix.as_ref().map(Statistics::open).transpose()?;
         use_threads(self.threads)?;
         let files = ModelFiles::find(&self.model)?;
         self.check_outputs(&files)?;
-        let folder = std::path::absolute(&self.output)?.with_file_name("");
-        let files = if files.gguf().is_some() { files } else { self.converted(&files, &folder)? };
+        let beside = std::path::absolute(&self.output)?.with_file_name("");
+        let (mut policy, folder) = match asked {
+            Some(policy) if is_gguf => (policy, None),
+            _ => (folder::policy(&files, asked)?, Some(Folder::create(&self.output)?)),
+        };
+        policy.statistics = statistics;
+        let output = folder.as_ref().map_or(self.output.clone(), Folder::weights);
+        let files = if is_gguf && files.gguf().is_none() {
+            self.converted(&files, &beside)?
+        } else {
+            files
+        };
 
         if self.calibration.are_on() {
             // A policy that cannot be followed is refused before the minutes that this takes.
-            files.checkpoint()?.dry_run(&self.output, &policy)?;
-            let (statistics, text) = self.calibration.run(&files, &folder)?;
+            files.checkpoint()?.dry_run(&output, &policy)?;
+            let (statistics, text) = self.calibration.run(&files, &beside)?;
             if let Some(path) = &self.save_text {
                 let mut file = OutputFile::create(path)?;
                 file.append(
@@ -74,9 +89,10 @@ impl Quantize {
         let bar = progress::bar("encoding", 1);
         let report = files
             .checkpoint()?
-            .quantize_to(&self.output, &policy, |step| progress::follow(&bar, step))?;
+            .quantize_to(&output, &policy, |step| progress::follow(&bar, step))?;
         bar.finish_and_clear();
         report.warnings.iter().for_each(|warning| cli::note(format!("warning: {warning}")));
+        folder.map_or(Ok(()), |folder| folder.finish(&files))?;
         let written = Checkpoint::open(&self.output)?;
         let bytes: usize = written.tensors().iter().filter_map(|entry| entry.bytes()).sum();
         let weights: usize =
@@ -90,11 +106,17 @@ impl Quantize {
         )?)
     }
 
+    fn ends_in(&self, ending: &str) -> bool {
+        self.output.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending))
+    }
+
     /// Finds out before the work whether its results can be kept.
     fn check_outputs(&self, files: &ModelFiles) -> Result<()> {
-        let is_gguf =
-            self.output.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
-        ensure!(is_gguf, "{} does not end in .gguf", self.output.display());
+        let is_gguf = self.ends_in("gguf");
+        ensure!(
+            is_gguf || self.save_imatrix.is_none(),
+            "an importance matrix is for an output that ends in .gguf"
+        );
         let has_statistics = self.calibration.are_on() || self.imatrix.is_some();
         ensure!(
             has_statistics || self.save_statistics.is_none() && self.save_imatrix.is_none(),
@@ -107,7 +129,14 @@ impl Quantize {
         let inputs = [&self.imatrix, &self.calibration.calibration_text];
         let mut others: Vec<_> = inputs.into_iter().flatten().collect();
         let extras = [&self.save_statistics, &self.save_imatrix, &self.save_text];
-        for output in extras.into_iter().flatten().chain([&self.output]) {
+        for output in extras.into_iter().flatten().chain(is_gguf.then_some(&self.output)) {
+            ensure!(
+                is_gguf
+                    || !std::path::absolute(output)?
+                        .starts_with(std::path::absolute(&self.output)?),
+                "{} is inside the output, which has to be empty",
+                output.display()
+            );
             others.iter().try_for_each(|other| refuse_same(other, output))?;
             files.output(output)?;
             others.push(output);
@@ -123,10 +152,7 @@ impl Quantize {
         let path = tempfile::Builder::new().suffix(".gguf").tempfile_in(folder)?.path().to_owned();
         convert::to_gguf(files, &name, &path)?;
         let path = tempfile::TempPath::try_from_path(path)?;
-        let converted = ModelFiles::find(&path.to_string_lossy())?;
-        // llama.cpp would refuse tensors that do not fit the config, and planning a load finds them.
-        load::plan(&converted, None, load::stored_pairing(&converted), &Device::flex())?;
-        Ok(converted)
+        ModelFiles::find(&path.to_string_lossy())
     }
 
     fn save(&self, policy: &Policy) -> Result<()> {

@@ -5,6 +5,7 @@
 mod arithmetic;
 mod endings;
 mod hub;
+mod mixtures;
 mod models;
 mod prompts;
 mod quantizing;

@@ -5,7 +5,7 @@ use crate::models::{HEAD, Model};
 use crate::run::{Scratch, assert_refused};
 
 /// A folder whose tokenizer GGUF can hold.
-fn folder(model: &Model, changes: serde_json::Value) -> Scratch {
+pub fn folder(model: &Model, changes: serde_json::Value) -> Scratch {
     let scratch = model.folder(changes);
     let mut tokenizer: serde_json::Value =
         serde_json::from_slice(&scratch.read("model/tokenizer.json")).unwrap();
@@ -128,4 +128,44 @@ fn checkpoint_quantize_names_the_command_whose_files_llama_cpp_runs() {
         scratch.command("checkpoint quantize model out.gguf --format q8_0").output().unwrap();
     let notes = String::from_utf8(done.stderr).unwrap();
     assert!(notes.contains("llama.cpp cannot") && notes.contains("llama quantize"), "{notes}");
+}
+
+#[test]
+fn a_folder_of_packed_groups_runs_and_appears_whole_or_not_at_all() {
+    let scratch = folder(&Model::for_folder(), json!({}));
+    let distance = |model: &str| {
+        scratch
+            .run(&format!("llama generate --tokens 0 --logits logits --model {model} abcbacca"))
+            .unwrap();
+        let ours: Vec<f32> = bytemuck::pod_collect_to_vec(&scratch.read("logits"));
+        ours.iter()
+            .zip(scratch.logits("model", "abcbacca"))
+            .map(|(a, b)| (a - b).abs())
+            .fold(0.0, f32::max)
+    };
+    for (options, out, bound) in
+        [("--format int8:group=32:zero", "fine", 0.1), (CALIBRATE, "calibrated", 1.5)]
+    {
+        scratch.run(&format!("{QUANTIZE} {options} {out}")).unwrap();
+        assert!((1e-4..bound).contains(&distance(out)), "{options}");
+    }
+    scratch.run(&format!("{QUANTIZE} plain/")).unwrap();
+    assert_eq!(scratch.read("plain/tokenizer.json"), scratch.read("model/tokenizer.json"));
+    assert!(scratch.run("checkpoint inspect plain").unwrap().contains("INT4:group=32"));
+    scratch.run("llama quantize --model plain --format none plain.gguf").unwrap();
+    let [folder, file] = ["plain", "plain.gguf"].map(|model| scratch.logits(model, "abc"));
+    assert!(folder.iter().zip(&file).all(|(a, b)| (a - b).abs() < 1e-4));
+
+    for (options, why) in [
+        ("plain", "no empty folder"),
+        ("model", "no empty folder"),
+        ("--bits 5 new", ".gguf"),
+        ("--format q4_k new", "int4"),
+        ("--format int4:group=64 new", "no layer"),
+        ("--calibrate --save-text new/text new", "inside"),
+    ] {
+        assert_refused(scratch.run(&format!("{QUANTIZE} {options}")), &[why]);
+    }
+    assert_refused(scratch.run("llama quantize --model plain.gguf new"), &["GGUF"]);
+    assert_eq!(names(&scratch), ["calibrated", "fine", "logits", "model", "plain", "plain.gguf"]);
 }

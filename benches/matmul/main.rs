@@ -4,6 +4,7 @@
 mod cli;
 #[path = "../../examples/common/device.rs"]
 mod device;
+mod experts;
 mod gpu;
 
 use std::hint::black_box;
@@ -20,6 +21,8 @@ use crate::device::DeviceName;
 const SAMPLES: usize = 7;
 const DISTINCT_ROWS: usize = 256;
 const MAX_COPIES: usize = 1000;
+/// Beyond this, a product does not wait for memory.
+const MANY_ROWS: usize = 32;
 
 /// The weight bytes that a sample cycles through, so that few-row products read memory.
 const COLD_BYTES: usize = 400_000_000;
@@ -36,6 +39,12 @@ struct Args {
     n: usize,
     #[arg(long, default_value_t = 1, value_parser = positive)]
     rows: usize,
+    /// On the CPU, makes the weight a mixture of so many experts of N x K.
+    #[arg(long, value_parser = positive, conflicts_with_all = ["device", "encode", "bandwidth"])]
+    experts: Option<usize>,
+    /// The experts that each row meets.
+    #[arg(long, default_value_t = 8, value_parser = positive)]
+    chosen: usize,
     /// All cores by default.
     #[arg(long, value_parser = positive)]
     threads: Option<usize>,
@@ -80,6 +89,9 @@ fn run(args: Args) -> Result<()> {
 
     let input = Tensor::<2>::random([rows, k], Distribution::Normal(0.0, 1.0), &device);
     let figures = match args.format.parse()? {
+        format if let Some(experts) = args.experts => {
+            format!("micros={:.1}", experts::micros(&args, experts, format, &input)?)
+        }
         format if args.encode => {
             let weight = Tensor::<2>::random([n, k], Distribution::Normal(0.0, 0.02), &device);
             QTensor::quantize(weight.clone(), format)?;
@@ -164,23 +176,29 @@ fn time_backend<B: Backend>(input: &TensorData, weight: &TensorData, copies: usi
     median_micros(&weights, |weight| B::q_matmul(input.clone(), weight.clone()))
 }
 
+/// A random weight, as a file has it.
+fn weight_bytes(format: Format, [rows, cols]: [usize; 2], device: &Device) -> Result<Vec<u8>> {
+    let encoded = |rows| {
+        let values = Tensor::<2>::random([rows, cols], Distribution::Normal(0.0, 0.02), device);
+        QTensor::quantize(values, format).map(|packed| packed.to_bytes())
+    };
+    if matches!(format, Format::Scheme(_) | Format::Absmax(_)) {
+        return Ok(encoded(rows)?);
+    }
+    let distinct = rows.min(DISTINCT_ROWS);
+    let mut bytes = encoded(distinct)?;
+    let is_ordered = format.to_string().ends_with(":ordered");
+    let mut order = bytes.split_off(bytes.len() - if is_ordered { 4 * cols } else { 0 });
+    fastrand::Rng::with_seed(1).shuffle(order.as_chunks_mut::<4>().0);
+    Ok(bytes.iter().copied().cycle().take(bytes.len() / distinct * rows).chain(order).collect())
+}
+
 /// Copies of one layer, each in memory of its own.
 fn layers(args: &Args, format: Format, device: &Device) -> Result<Vec<QLinear>> {
-    let random = |dims| Tensor::<2>::random(dims, Distribution::Normal(0.0, 0.02), device);
     // A scheme describes the weight as Burn's `Linear` holds it.
     let is_scheme = matches!(format, Format::Scheme(_));
-    let (dims, bytes) = if is_scheme {
-        ([args.k, args.n], QTensor::quantize(random([args.k, args.n]), format)?.to_bytes())
-    } else if matches!(format, Format::Absmax(_)) {
-        ([args.n, args.k], QTensor::quantize(random([args.n, args.k]), format)?.to_bytes())
-    } else {
-        let distinct = args.n.min(DISTINCT_ROWS);
-        let rows = QTensor::quantize(random([distinct, args.k]), format)?.to_bytes();
-        (
-            [args.n, args.k],
-            rows.iter().copied().cycle().take(rows.len() / distinct * args.n).collect(),
-        )
-    };
+    let dims = if is_scheme { [args.k, args.n] } else { [args.n, args.k] };
+    let bytes = weight_bytes(format, dims, device)?;
     let copy = |_| {
         let weight = QTensor::from_bytes(&bytes, dims, format, device)?;
         let weight = if is_scheme { weight.transpose()? } else { weight };
@@ -190,7 +208,7 @@ fn layers(args: &Args, format: Format, device: &Device) -> Result<Vec<QLinear>> 
 }
 
 fn copies(rows: usize, bytes: usize) -> usize {
-    if rows > 32 { 2 } else { MAX_COPIES.min(COLD_BYTES / bytes + 1) }
+    if rows > MANY_ROWS { 2 } else { MAX_COPIES.min(COLD_BYTES / bytes + 1) }
 }
 
 fn median_micros<W, O>(weights: &[W], product: impl Fn(&W) -> O) -> f64 {

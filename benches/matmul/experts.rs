@@ -14,7 +14,7 @@ pub fn micros(args: &Args, experts: usize, format: Format, input: &Tensor<2>) ->
         let weight = QTensor::from_bytes(&bytes, [experts, n, k], format, &device)?;
         Ok(QExperts::from_packed(weight, None)?.with_compute(args.compute()))
     };
-    let layers: Vec<_> = (0..copies(rows, bytes.len())).map(copy).collect::<Result<_>>()?;
+    let layers: Vec<_> = (0..copies(args, bytes.len())).map(copy).collect::<Result<_>>()?;
 
     // As in `peers/ggml_matmul.c`. Each turn takes other experts, so that one row reads memory too.
     let choices = |turn: usize| {

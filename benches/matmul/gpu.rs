@@ -1,10 +1,10 @@
 //! The product on a GPU, beside a copy and beside Burn's own products.
 //!
-//! Times are the device's own, so that they leave out the host's cost of a launch.
+//! Times are the device's own, and of a graph where it has those, so that they leave out the host's cost of a launch.
 
 use anyhow::Result;
 use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
-use burn::tensor::{DType, Device, Distribution, Tensor};
+use burn::tensor::{DType, Device, Distribution, Tensor, capture};
 use burn_quant::{Format, QLinear};
 use burn_std::future::block_on;
 
@@ -27,9 +27,14 @@ pub fn figures(args: &Args, format: Format, layers: &[QLinear], device: &Device)
         2.0 * COPY_BYTES as f64 / device_micros(device, &buffers, |buffer| buffer.clone() + 1.0)?;
     drop(buffers);
     let bytes = format.bits_per_weight() / 8.0 * (args.k * args.n) as f64;
+    let (share, gb_s) = (bytes / micros / copy_rate, copy_rate / 1e3);
+    let own = format!("micros={micros:.1} bandwidth_share={share:.2} copy_gb_s={gb_s:.0}");
+    if args.alone {
+        return Ok(own);
+    }
 
     let weights =
-        |bytes: f64| (0..copies(args.rows, bytes as usize)).map(|_| random([args.k, args.n], 0.02));
+        |bytes: f64| (0..copies(args, bytes as usize)).map(|_| random([args.k, args.n], 0.02));
     let floats: Vec<_> = weights((args.k * args.n * dtype.size()) as f64).collect();
     let float = device_micros(device, &floats, |weight| input.clone().matmul(weight.clone()))?;
     drop(floats);
@@ -46,9 +51,7 @@ pub fn figures(args: &Args, format: Format, layers: &[QLinear], device: &Device)
         false => f64::NAN,
     };
     Ok(format!(
-        "micros={micros:.1} bandwidth_share={:.2} copy_gb_s={:.0} burn_{}_micros={float:.1} burn_quantized_micros={quantized:.1}",
-        bytes / micros / copy_rate,
-        copy_rate / 1e3,
+        "{own} burn_{}_micros={float:.1} burn_quantized_micros={quantized:.1}",
         dtype.name(),
     ))
 }
@@ -59,13 +62,13 @@ fn device_micros<W: Sync>(
     op: impl Fn(&W) -> Tensor<2> + Sync,
 ) -> Result<f64> {
     let all = || weights.iter().map(&op).collect::<Vec<_>>();
-    // The first calls compile and tune.
-    for _ in 0..3 {
-        all();
-        device.sync()?;
-    }
+    // The first call compiles, checks and tunes.
+    all();
+    device.sync()?;
+    let mut graph = capture(device, all);
     let sample = |_| {
-        let (_, duration) = device.profile(all)?;
+        // SAFETY: the closure borrows the weights and the input, and only this thread uses them.
+        let (_, duration) = device.profile(|| unsafe { graph.replay() }.len())?;
         let ticks = block_on(duration.resolve())
             .ok_or_else(|| anyhow::anyhow!("the device measured no time"))?;
         Ok(ticks.duration().as_secs_f64() * 1e6 / weights.len() as f64)

@@ -21,7 +21,7 @@ use crate::device::DeviceName;
 const SAMPLES: usize = 7;
 const DISTINCT_ROWS: usize = 256;
 const MAX_COPIES: usize = 1000;
-/// Beyond this, a product does not wait for memory.
+/// Beyond this, a product on the CPU does not wait for memory.
 const MANY_ROWS: usize = 32;
 
 /// The weight bytes that a sample cycles through, so that few-row products read memory.
@@ -56,6 +56,9 @@ struct Args {
     /// On a GPU, takes f32 activations even if it has f16.
     #[arg(long)]
     f32: bool,
+    /// On a GPU, leaves out Burn's products.
+    #[arg(long)]
+    alone: bool,
     /// On the CPU, also gives the share of the read bandwidth that the product reaches.
     #[arg(long)]
     bandwidth: bool,
@@ -152,12 +155,12 @@ fn scheme_figures(args: &Args, scheme: QuantScheme, input: &Tensor<2>) -> Result
     let device = input.device();
     let values = Tensor::<2>::random([args.k, args.n], Distribution::Normal(0.0, 0.02), &device);
     let quantized = QTensor::quantize(values.clone(), scheme.into())?.to_data()?;
-    let count = copies(args.rows, quantized.as_bytes().len());
+    let count = copies(args, quantized.as_bytes().len());
 
     let micros = time_layers(&layers(args, scheme.into(), &device)?, input);
     let (input, values) = (input.to_data(), values.into_data());
     let packed = time_backend::<Packed<Flex>>(&input, &quantized, count);
-    let float = time_backend::<Flex>(&input, &values, copies(args.rows, values.as_bytes().len()));
+    let float = time_backend::<Flex>(&input, &values, copies(args, values.as_bytes().len()));
     // It decodes the whole weight on every call, so one copy is as cold as many.
     let stock = time_backend::<Flex>(&input, &quantized, 1);
     Ok(format!(
@@ -204,11 +207,11 @@ fn layers(args: &Args, format: Format, device: &Device) -> Result<Vec<QLinear>> 
         let weight = if is_scheme { weight.transpose()? } else { weight };
         Ok(QLinear::from_packed(weight, None)?.with_compute(args.compute()))
     };
-    (0..copies(args.rows, bytes.len())).map(copy).collect()
+    (0..copies(args, bytes.len())).map(copy).collect()
 }
 
-fn copies(rows: usize, bytes: usize) -> usize {
-    if rows > MANY_ROWS { 2 } else { MAX_COPIES.min(COLD_BYTES / bytes + 1) }
+fn copies(args: &Args, bytes: usize) -> usize {
+    if args.rows > MANY_ROWS && args.device == DeviceName::Cpu { 2 } else { MAX_COPIES.min(COLD_BYTES / bytes + 1) }
 }
 
 fn median_micros<W, O>(weights: &[W], product: impl Fn(&W) -> O) -> f64 {

@@ -28,6 +28,9 @@ impl DeviceName {
         let device = device.ok_or_else(|| {
             anyhow::anyhow!("--device {name} needs a build with --features {name}")
         })?;
+        // A kernel that fails its first check says so in the log.
+        let filter = env_logger::Env::new().default_filter_or("burn_quant=warn");
+        env_logger::try_init_from_env(filter).ok();
         // CubeCL panics, with the cause, where there is no adapter or driver.
         let works = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.sync()));
         anyhow::ensure!(matches!(works, Ok(Ok(()))), "no {name} device could be opened");

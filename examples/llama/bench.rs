@@ -4,7 +4,9 @@ use std::io::{Write, stdout};
 use std::time::Instant;
 
 use anyhow::Result;
+use burn::tensor::Tensor;
 
+use crate::device::DeviceName;
 use crate::memory::peak_mib;
 use crate::model::Cache;
 use crate::{Options, USUAL_FORMAT, progress};
@@ -29,17 +31,27 @@ impl Bench {
         let tokens = |count: usize| -> Vec<u32> {
             (1..=count).map(|i| (i * 7919 % model.config.vocab_size) as u32).collect()
         };
+        // A GPU records its graph during these.
+        let untimed = if options.device == DeviceName::Cpu { 0 } else { 3 };
         let bar = progress::bar("timing", 2 * (SAMPLES as u64 + 1));
 
-        // The median speed of reading `tokens`, `at_once` at a time, after a run that warms up.
-        let speed = |tokens: &[u32], at_once: usize, cache: &Cache| {
+        // The median speed of reading `tokens`, all at once or one by one, after a run that warms up.
+        let speed = |tokens: &[u32], at_once: bool, cache: &Cache| {
             let mut speeds = Vec::new();
             for _ in 0..=SAMPLES {
-                let (mut cache, start) = (cache.clone(), Instant::now());
-                for tokens in tokens.chunks(at_once) {
-                    model.next_logits(tokens, &mut cache)?.into_data();
-                }
-                speeds.push(tokens.len() as f64 / start.elapsed().as_secs_f64());
+                let mut cache = cache.clone();
+                let seconds = match at_once {
+                    true => timed(|| wait_for(model.next_logits(tokens, &mut cache)?))?,
+                    false => {
+                        let mut decode = model.decoder(&mut cache);
+                        let mut read = |tokens: &[u32]| {
+                            tokens.iter().try_for_each(|&token| wait_for(decode(token)?))
+                        };
+                        read(&tokens[..untimed])?;
+                        timed(|| read(tokens))?
+                    }
+                };
+                speeds.push(tokens.len() as f64 / seconds);
                 bar.inc(1);
             }
             speeds[1..].sort_by(f64::total_cmp);
@@ -49,15 +61,15 @@ impl Bench {
         let mut deep = model.empty_cache();
         let limit = model.config.max_position_embeddings;
         anyhow::ensure!(
-            depth <= limit.saturating_sub(DECODE_TOKENS),
+            depth <= limit.saturating_sub(untimed + DECODE_TOKENS),
             "a depth of {depth} leaves no room in the model's context of {limit}"
         );
         model.config.check_fits("the prefill", PREFILL_TOKENS)?;
-        let prefill = speed(&tokens(PREFILL_TOKENS), PREFILL_TOKENS, &deep)?;
+        let prefill = speed(&tokens(PREFILL_TOKENS), true, &deep)?;
         if depth > 0 {
             model.next_logits(&tokens(depth), &mut deep)?;
         }
-        let decode = speed(&tokens(DECODE_TOKENS), 1, &deep)?;
+        let decode = speed(&tokens(DECODE_TOKENS), false, &deep)?;
         bar.finish_and_clear();
         Ok(writeln!(
             stdout(),
@@ -65,4 +77,15 @@ impl Bench {
             peak_mib()
         )?)
     }
+}
+
+fn timed(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work().map(|()| start.elapsed().as_secs_f64())
+}
+
+/// Reads one number back, as choosing a token does.
+fn wait_for(logits: Tensor<2>) -> Result<()> {
+    logits.narrow(1, 0, 1).try_into_data()?;
+    Ok(())
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
+use burn::tensor::Tensor;
 
 use crate::answer::Answer;
 use crate::config::Config;
@@ -40,16 +41,14 @@ impl Generate {
         let model = self.options.load(&files, USUAL_FORMAT)?;
 
         let mut cache = model.empty_cache();
-        let mut next_after = |tokens: &[u32]| {
-            let logits: Vec<f32> =
-                model.next_logits(tokens, &mut cache)?.into_data().iter().collect();
-            let token = sampler.pick(&logits)?;
+        let mut choose = |logits: Tensor<2>| {
             if let Some(file) = &mut logits_file {
-                file.append(bytemuck::cast_slice(&logits))?;
+                file.append(bytemuck::cast_slice(&Vec::from_iter(logits.to_data().iter::<f32>())))?;
             }
-            anyhow::Ok(token)
+            sampler.choose(logits)
         };
-        let mut token = next_after(&prompt)?;
+        let mut token = choose(model.next_logits(&prompt, &mut cache)?)?;
+        let mut decode = model.decoder(&mut cache);
         let most = self.tokens.min(config.max_position_embeddings - prompt.len());
         let (mut answer, mut out, start) =
             (Answer::new(&tokenizer), io::stdout().lock(), Instant::now());
@@ -57,7 +56,7 @@ impl Generate {
         while count < most && !stops.end(&answer.text, token) {
             write!(out, "{}", answer.push(token)?)?;
             out.flush()?;
-            token = next_after(&[token])?;
+            token = choose(decode(token)?)?;
             count += 1;
         }
         writeln!(out, "{}", answer.finish()?)?;

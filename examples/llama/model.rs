@@ -2,11 +2,13 @@
 //!
 //! Fields have Hugging Face's names, which weights and PEFT's adapters go by. Only a mixture's differ.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use burn::nn::{RmsNorm, RmsNormConfig};
 use burn::prelude::*;
 use burn_quant::transformer::{
-    KvCache, KvFormat, Pairing, Rotation, project, project_gated, rms_norm,
+    KvCache, KvFormat, Pairing, Replay, Rotation, project, project_gated, rms_norm,
 };
 use burn_quant::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};
 
@@ -76,6 +78,9 @@ pub struct Parts {
 
 /// The keys and values of the tokens read so far, by block.
 pub type Cache = Vec<KvCache>;
+
+/// Reads a token, and scores what may follow it.
+pub type Decoder<'a> = Box<dyn FnMut(u32) -> Result<Tensor<2>> + 'a>;
 
 impl Llama {
     /// A model whose parameters take no memory until they are loaded.
@@ -151,21 +156,45 @@ impl Llama {
         texts: usize,
         cache: &mut Cache,
     ) -> Result<Tensor<2>> {
-        let (first, device) =
-            (cache.first().map_or(0, KvCache::len), self.model.norm.gamma.device());
-        let ids = Tensor::from_data(TensorData::new(tokens.to_vec(), [1, tokens.len()]), &device);
-        let mut x = self.model.embed_tokens.try_forward(ids)?.squeeze_dim(0);
-        let rotation = Rotation::new(
-            &self.frequencies,
-            first..first + tokens.len() / texts,
-            self.pairing,
-            &device,
-        );
+        let first = cache.first().map_or(0, KvCache::len);
+        let rotation = self.rotation(first..first + tokens.len() / texts);
+        self.blocks(self.model.embed_tokens.look_up(tokens)?, texts, &rotation, cache)
+    }
+
+    /// As [`Llama::next_logits`] for one token after another, which a GPU runs as a graph.
+    pub fn decoder<'a>(&'a self, cache: &'a mut Cache) -> Decoder<'a> {
+        // The host reads a mixture's choices, which no graph can do.
+        if self.config.mixture.is_some() {
+            return Box::new(move |token| self.next_logits(&[token], cache));
+        }
+        let step = |x, rotations: &[Rotation], cache: &mut [KvCache]| {
+            self.logits(self.blocks(x, 1, &rotations[0], cache)?)
+        };
+        // SAFETY: the step reads only the model, which it borrows.
+        let mut replay = unsafe { Replay::new(cache, step) };
+        Box::new(move |token| {
+            let position = replay.caches().first().map_or(0, KvCache::len);
+            let x = self.model.embed_tokens.look_up(&[token])?;
+            replay.run(x, &[self.rotation(position..position + 1)])
+        })
+    }
+
+    fn rotation(&self, positions: Range<usize>) -> Rotation {
+        Rotation::new(&self.frequencies, positions, self.pairing, &self.model.norm.gamma.device())
+    }
+
+    fn blocks(
+        &self,
+        mut x: Tensor<2>,
+        texts: usize,
+        rotation: &Rotation,
+        cache: &mut [KvCache],
+    ) -> Result<Tensor<2>> {
         for (block, cache) in self.model.layers.iter().zip(cache) {
             x = block.self_attn.forward(
                 rms_norm(&block.input_layernorm, x.clone())?,
                 [texts, self.config.head_size()],
-                &rotation,
+                rotation,
                 cache,
             )? + x;
             let normed = rms_norm(&block.post_attention_layernorm, x.clone())?;

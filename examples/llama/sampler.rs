@@ -3,7 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
+use burn::tensor::{DType, Device, Distribution, Int, Tensor};
 use fastrand::Rng;
+
+const NOT_FINITE: &str = "the logits hold a NaN or an infinity";
+const NONE_LEFT: &str = "every token is suppressed";
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Sampling {
@@ -13,7 +17,7 @@ pub struct Sampling {
     /// Draws only among the most likely tokens that have this much probability together.
     #[arg(long, default_value_t = 1.0)]
     pub top_p: f32,
-    /// The same seed gives the same answer.
+    /// The same seed gives the same answer on one device.
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
 }
@@ -38,14 +42,40 @@ impl Sampler {
         Ok(Self { settings, rng: Rng::with_seed(seed), suppressed })
     }
 
+    /// As [`Sampler::pick`] for `[1, vocab_size]` logits. From a GPU, only the token is read.
+    pub fn choose(&mut self, logits: Tensor<2>) -> Result<u32> {
+        let (device, [_, count]) = (logits.device(), logits.dims());
+        if device == Device::flex() {
+            return self.pick(&Vec::from_iter(logits.into_data().iter()));
+        }
+        let mut scores = logits.cast(DType::F32).squeeze_dim::<1>(0);
+        let is_finite = scores.clone().is_finite().all();
+        let suppressed = Vec::from_iter(self.suppressed.range(..count as u32));
+        ensure!(suppressed.len() < count, NONE_LEFT);
+        for &token in suppressed {
+            scores = scores.slice_fill(token as usize, f32::MIN);
+        }
+        let Sampling { temperature, top_p, .. } = self.settings;
+        if temperature > 0.0 {
+            scores = ((scores.clone() - scores.max()) / temperature).clamp_min(f32::MIN);
+            if top_p < 1.0 {
+                scores = nucleus(scores, top_p);
+            }
+            // With Gumbel noise added, the largest score is a draw by the odds.
+            device.seed(self.rng.u64(..));
+            let uniform =
+                scores.random_like(Distribution::Default).clamp(1e-10, 1.0 - f32::EPSILON);
+            scores = scores - (-uniform.log()).log();
+        }
+        let token: Tensor<1, Int> = scores.argmax(0).mask_fill(is_finite.bool_not(), -1);
+        u32::try_from(token.into_scalar::<i64>()).context(NOT_FINITE)
+    }
+
     pub fn pick(&mut self, logits: &[f32]) -> Result<u32> {
-        ensure!(
-            logits.iter().all(|logit| logit.is_finite()),
-            "the logits hold a NaN or an infinity"
-        );
+        ensure!(logits.iter().all(|logit| logit.is_finite()), NOT_FINITE);
         let allowed = (0..).zip(logits).filter(|(token, _)| !self.suppressed.contains(token));
         let best = allowed.clone().reduce(|best, next| if next.1 > best.1 { next } else { best });
-        let (best, most) = best.context("every token is suppressed")?;
+        let (best, most) = best.context(NONE_LEFT)?;
         let Sampling { temperature, top_p, .. } = self.settings;
         if temperature == 0.0 {
             return Ok(best);
@@ -60,6 +90,20 @@ impl Sampler {
         }
         Ok(odds[reaching(&odds, self.rng.f64() * total(&odds))].0)
     }
+}
+
+/// Keeps the best `scores` that have `top_p` of the odds. Their bound is found by halving, as Burn sorts on the host.
+fn nucleus(scores: Tensor<1>, top_p: f32) -> Tensor<1> {
+    let odds = scores.clone().exp();
+    let (needed, mut width) = (odds.clone().sum() * top_p, 32.0);
+    let mut bound = needed.full_like(-width);
+    while width > 1e-4 {
+        width /= 2.0;
+        let higher = bound.clone() + width;
+        let kept = odds.clone().mask_fill(scores.clone().lower(higher.clone()), 0.0).sum();
+        bound = bound.mask_where(kept.greater_equal(needed.clone()), higher);
+    }
+    scores.clone().mask_fill(scores.lower(bound), f32::MIN)
 }
 
 /// The first place at which the odds so far come to `sum`.

@@ -1,19 +1,23 @@
-//! The kernels as CUDA C++, made without a device so that any machine can compile them.
+//! The kernels as CUDA C++ or PTX, made without a device so that any machine can compile them.
 
 use std::sync::Arc;
 
-use cubecl::ir::{FloatKind, HardwareProperties, MemoryDeviceProperties};
+use cubecl::ir::{
+    ContiguousElements, FloatKind, HardwareProperties, MemoryDeviceProperties, MmaProperties,
+    TargetProperties,
+};
 use cubecl::prelude::*;
 use cubecl_core::Compiler;
+use cubecl_cpp::cuda::mma::manual::contiguous_elements_cuda;
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
 use cubecl_cpp::target::Cuda;
 
+use super::attention::append::Append;
 use super::decode::{Wanted, copy_word::CopyWord, decode_kernel::DecodeKernel};
 use super::encode::scales::{
     Rule, largest_scale::LargestScale, summarize::Summarize, write_scales::WriteScales,
 };
 use super::encode::write_codes::WriteCodes;
-use super::family::view_of;
 use super::launch::cube_dim;
 use super::matmul::any_layout::{
     MatrixCompilationArg, Quads, few_rows::FewRows, many_rows::ManyRows,
@@ -22,16 +26,30 @@ use super::matmul::band::{BandOptions, ExtentCompilationArg};
 use super::matmul::panels::decode_tiles::DecodeTiles;
 use super::matmul::rounding::round_steps::RoundSteps;
 use super::matmul::stream::stream_tiles::StreamTiles;
-use super::matmul::tallest_band;
+use super::matmul::tiled::abilities::{Abilities, Support};
+use super::matmul::tiled::activations::{arrange::Arrange, round_slots::RoundSlots};
+use super::matmul::tiled::dots::by_dots::ByDots;
+use super::matmul::tiled::matrix::on_matrix_units::OnMatrixUnits;
+use super::matmul::tiled::patch::Patch;
+use super::matmul::tiled::tiling::Tiling;
+use super::matmul::tiled::weight::WeightCompilationArg;
+use super::matmul::tiled::{Method, Tiled};
+use super::matmul::{oriented, tallest_band};
+use super::steps::{
+    copy_corner::CopyCorner, gate_values::GateValues, norm_rows::NormRows,
+    rotate_heads::RotateHeads,
+};
 use super::transfer::{
     Course, CourseCompilationArg, ScaleWordsCompilationArg, copy_codes::CopyCodes,
     copy_scales::CopyScales,
 };
 use super::view::{Decoder, RegionsCompilationArg, Strides, StridesCompilationArg};
-use crate::Format;
-use crate::format::Layout;
+use crate::format::{Layout, Product};
+use crate::{Compute, Format};
 
 const BUFFER: BufferCompilationArg = BufferCompilationArg { inplace: None };
+const TENSOR: TensorCompilationArg =
+    TensorCompilationArg { buffer: BUFFER, meta: TensorMetaCompilationArg { len: (), rank: () } };
 const AXIS: StridesCompilationArg =
     StridesCompilationArg { len: (), major_stride: (), block: (), minor_stride: () };
 const REGIONS: RegionsCompilationArg = RegionsCompilationArg {
@@ -100,36 +118,154 @@ fn properties() -> DeviceProperties {
     properties
 }
 
-/// The name and source of each kernel that a matrix in `format` can launch, at its largest band.
-pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
-    let decoder =
-        view_of(&Layout::new(format, &[32, 32]).expect("the format takes a matrix")).decoder;
-    let (properties, mut options, mut sources) =
-        (Arc::new(properties()), CompilationOptions::default(), Vec::new());
-    options.supports_features.dp4a = true;
+/// A kernel as a compiler gives it.
+pub struct CudaSource {
+    pub name: String,
+    /// CUDA C++, or from LLVM PTX.
+    pub text: String,
+    /// For a product of bytes: the instruction that it is built on, and a lane's weights for each of those.
+    pub product: Option<(&'static str, f32)>,
+}
+
+fn target() -> TargetProperties {
+    let mma = MmaProperties {
+        contiguous_elements: ContiguousElements::new(contiguous_elements_cuda),
+        ..Default::default()
+    };
+    TargetProperties { mma }
+}
+
+/// `llvm` is an architecture to compile for, such as 90.
+fn compile(kernel: KernelDefinition, llvm: Option<u32>) -> String {
+    let mut options = CompilationOptions::default();
+    (options.supports_features.dp4a, options.supports_features.grid_constants) = (true, true);
+    match llvm {
+        None => {
+            let source = CppCompiler::<Cuda>::default().compile(kernel, &options);
+            source.expect("the kernel is valid").to_string()
+        }
+        #[cfg(feature = "cuda")]
+        Some(arch) => {
+            use cubecl::cuda::compiler::CudaBackend;
+            use cubecl::cuda::{CudaCompilationOptions, CudaCompiler, CudaRepresentation};
+            let arch = Some(cubecl::ir::nvidia::SmArch::new(arch, true));
+            let options = CudaCompilationOptions { cpp: options, arch, ptx_version: None };
+            match CudaCompiler::new(CudaBackend::Llvm).compile(kernel, &options) {
+                Ok(CudaRepresentation::Llvm(module)) => module
+                    .ptx
+                    .iter()
+                    .take_while(|&&byte| byte != 0)
+                    .map(|&byte| byte as u8 as char)
+                    .collect(),
+                other => panic!("LLVM gave {other:?}"),
+            }
+        }
+        #[cfg(not(feature = "cuda"))]
+        Some(_) => panic!("LLVM needs the feature `cuda`"),
+    }
+}
+
+/// The kernels that an H100 multiplies an 8192 x 8192 weight by, for some numbers of rows.
+fn tiled_kernels(layout: &Layout, llvm: bool) -> Vec<Tiled> {
+    let tiling = |(compute, sums_rows)| {
+        let product = Product { sums_rows, compute };
+        Tiling::of(&oriented(layout, product), product)
+    };
+    let products = [(Compute::Int8, false), (Compute::Int8, true), (Compute::Fp8, false)];
+    let mut kernels = Vec::new();
+    for tiling in products.into_iter().filter_map(tiling).filter(|tiling| !(llvm && tiling.fp8)) {
+        let permute = if llvm { Support::Absent } else { Support::Native };
+        let abilities = Abilities { mma: true, permute, dp4a: !llvm, halves: true, planes: true };
+        let dots = (!llvm && !tiling.fp8).then(|| Method::dots(tiling, 1));
+        let patches = [8, 16, 32, 512].map(|rows| Patch::choose(tiling, rows, 8192, 132));
+        let methods = dots.into_iter().chain(patches.map(Method::Matrix));
+        kernels.extend(methods.map(|method| Tiled { tiling, abilities, method }));
+    }
+    kernels
+}
+
+/// Each kernel that a matrix in `format` can launch, at its largest band. F32 also has those that take no format.
+pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
+    let layout = Layout::new(format, &[256, 256]).expect("the format takes a matrix");
+    let decoder = oriented(&layout, Product::forward(Compute::Exact)).decoder;
+    let (properties, target, mut sources) =
+        (Arc::new(properties()), Arc::new(target()), Vec::new());
     macro_rules! add {
-        ($name:expr, $kernel:ty, $($argument:expr),*) => {{
+        ($name:expr, $units:expr, $product:expr => $kernel:ty, $($argument:expr),*) => {{
             // As each is launched.
-            let mode = match $name.starts_with("stream") {
+            let mode = match $name.starts_with("stream") || $product.is_some() {
                 true => ExecutionMode::Unchecked,
                 false => ExecutionMode::Checked,
             };
-            let settings = KernelSettings::new(*cube_dim(), mode, AddressType::U32);
-            let kernel =
-                <$kernel>::new(settings, properties.clone(), Default::default(), $($argument),*);
-            let source = CppCompiler::<Cuda>::default().compile(kernel.define(), &options);
-            sources.push(($name.to_string(), source.expect("the kernel is valid").to_string()));
+            let settings = KernelSettings::new(*$units, mode, AddressType::U32);
+            let kernel = <$kernel>::new(settings, properties.clone(), target.clone(), $($argument),*);
+            let text = compile(kernel.define(), llvm);
+            sources.push(CudaSource { name: $name.to_string(), text, product: $product });
         }};
+        ($name:expr, $kernel:ty, $($argument:expr),*) => {
+            add!($name, cube_dim(), None::<(&str, f32)> => $kernel, $($argument),*)
+        };
     }
     let axes = || SequenceCompilationArg::<Strides> { values: [AXIS, AXIS].into_iter().collect() };
     let [f32, f16, bf16] = [FloatKind::F32, FloatKind::F16, FloatKind::BF16].map(ElemType::Float);
-    let band = |int8| BandOptions {
-        rows: tallest_band(decoder, false, int8),
-        int8,
-        planes: true,
-        sliced: false,
-    };
-    let any_band = BandOptions { rows: tallest_band(decoder, true, false), ..band(false) };
+    let band = |rows| BandOptions { rows, planes: true, sliced: false };
+    let any_band = band(tallest_band(decoder, true));
+
+    for tiled @ Tiled { tiling, abilities, method } in tiled_kernels(&layout, llvm.is_some()) {
+        let name = format!("{method}{}", if tiling.turned { "_turned" } else { "" });
+        let (lines, words, halves, matrix) = (BUFFER, BUFFER, BUFFER, MATRIX);
+        let weight = || WeightCompilationArg {
+            lines: lines.clone(),
+            words: words.clone(),
+            halves: halves.clone(),
+            matrix: matrix.clone(),
+            tiling,
+            abilities,
+        };
+        match method {
+            Method::Dots(rows) => add!(
+                name, cube_dim(), Some(("IDP", 4.0 / rows as f32))
+                    => ByDots, weight(), BUFFER, BUFFER, BUFFER, EXTENT, band(rows), f16, f16
+            ),
+            Method::Matrix(patch) => {
+                let units = CubeDim::new_1d(patch.units() as u32);
+                let weights = 16.0 / (patch.bands * tiling.groups()) as f32;
+                let product = (if tiling.fp8 { "QMMA" } else { "IMMA" }, weights);
+                add!(
+                    name, units, Some(product)
+                        => OnMatrixUnits, weight(), BUFFER, BUFFER, BUFFER, EXTENT, patch, tiled.mma(), f16, f16
+                );
+            }
+        }
+    }
+    // LLVM takes `exp` from the CUDA toolkit.
+    if format == Format::F32 && llvm.is_none() {
+        add!("gate_values", GateValues, BUFFER, BUFFER, BUFFER, (), f16);
+    }
+    if format == Format::F32 {
+        add!("round_int8", RoundSlots, BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, false, f16);
+        add!("round_fp8", RoundSlots, BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, true, bf16);
+        add!("arrange", Arrange, BUFFER, BUFFER, BUFFER, (), EXTENT, f16);
+        add!("norm_rows", NormRows, BUFFER, BUFFER, BUFFER, (), (), (), bf16, f32);
+        add!("rotate_heads", RotateHeads, TENSOR, BUFFER, BUFFER, BUFFER, (), (), false, f16);
+        add!("copy_corner", CopyCorner, TENSOR, TENSOR, (), f16);
+        add!(
+            "append",
+            Append,
+            TENSOR,
+            TENSOR,
+            TENSOR,
+            BUFFER,
+            BUFFER,
+            TENSOR,
+            TENSOR,
+            BUFFER,
+            (),
+            (),
+            f32,
+            f16
+        );
+    }
 
     let rows = Wanted { decoder, indexed: true, scales: false };
     add!("decode", DecodeKernel, BUFFER, BUFFER, BUFFER, REGIONS, axes(), (), rows, bf16);
@@ -153,7 +289,7 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
             add!("decode_tiles", DecodeTiles, BUFFER, BUFFER, BUFFER, REGIONS, (), spec, f16);
             add!("round_steps", RoundSteps, BUFFER, BUFFER, (), f16);
             add!(
-                "stream_exact",
+                "stream",
                 StreamTiles,
                 BUFFER,
                 BUFFER,
@@ -162,21 +298,8 @@ pub fn cuda_sources(format: Format) -> Vec<(String, String)> {
                 REGIONS,
                 EXTENT,
                 spec,
-                band(false),
+                band(tallest_band(decoder, false)),
                 f32
-            );
-            add!(
-                "stream_int8",
-                StreamTiles,
-                BUFFER,
-                BUFFER,
-                BUFFER,
-                BUFFER,
-                REGIONS,
-                EXTENT,
-                spec,
-                band(true),
-                f16
             );
         }
         Decoder::Scheme(spec) => {

@@ -4,6 +4,7 @@
 mod numbers;
 
 mod launch;
+mod trust;
 
 mod view;
 
@@ -14,15 +15,19 @@ mod encode;
 mod transfer;
 
 mod matmul;
+pub mod steps;
+
+pub mod attention;
 
 #[cfg(feature = "testing")]
 mod cuda_source;
 
 #[cfg(feature = "testing")]
-pub use cuda_source::cuda_sources;
+pub use cuda_source::{CudaSource, cuda_sources};
 pub use decode::{decode, global_scale};
 pub use encode::{Scales, encode};
 pub use matmul::matmul;
 #[cfg(feature = "testing")]
-pub use matmul::{Kernel, multiply};
+pub use matmul::{Kernel, matches_portable, multiply, oriented, tiled};
 pub use transfer::transfer;
+pub use trust::is_trusted;

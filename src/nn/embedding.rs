@@ -85,6 +85,24 @@ impl QEmbedding {
         Ok(self.weight.watch_lookup(flat, output))
     }
 
+    /// Turns indices on the host into `[length, d_model]`. A GPU then need not read them back to check them.
+    ///
+    /// # Errors
+    ///
+    /// If an index is beyond the last row.
+    pub fn look_up(&self, indices: &[u32]) -> crate::Result<Tensor<2>> {
+        let rows = self.weight.dims()[0];
+        if let Some(&index) = indices.iter().find(|&&index| index as usize >= rows) {
+            return Err(crate::Error::IndexOutOfRange { index: index.into(), rows });
+        }
+        let flat = Tensor::<1, Int>::from_data(indices, &self.weight.device());
+        let output = match self.packed() {
+            Some(table) => table.checked_rows(flat.clone()).unsqueeze_dim(0),
+            None => embedding(self.weight.to_float(), flat.clone().unsqueeze_dim(0)),
+        };
+        Ok(self.weight.watch_lookup(flat, output).squeeze_dim(0))
+    }
+
     /// The tied output head: turns `[.., d_model]` into `[.., n_embedding]` scores.
     ///
     /// # Panics

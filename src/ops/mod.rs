@@ -9,6 +9,8 @@ mod fp8;
 mod host;
 mod range;
 mod scale;
+#[cfg(feature = "cubecl")]
+mod steps;
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
@@ -24,6 +26,8 @@ pub(crate) use fp8::rounded_to_fp8;
 pub(crate) use host::{HostWords, as_bytes, filled_words, packed_words};
 pub(crate) use range::largest_finite;
 pub(crate) use scale::{scaled, scaled_product};
+#[cfg(feature = "cubecl")]
+pub(crate) use steps::StepOps;
 
 /// What to decode for each value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

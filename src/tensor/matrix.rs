@@ -42,13 +42,18 @@ impl QTensor<2> {
     pub fn select_rows(&self, indices: Tensor<1, Int>) -> Result<Tensor<2>> {
         self.check_same_device("indices", indices.device())?;
         checked_indices(&indices, self.dims[0])?;
+        Ok(self.checked_rows(indices))
+    }
+
+    /// As [`QTensor::select_rows`], for indices that are known to be in range.
+    pub(crate) fn checked_rows(&self, indices: Tensor<1, Int>) -> Tensor<2> {
         let (words, layout) = self.buffer.clone().into_parts();
         let dtype = self.device().settings().float_dtype;
         let indices = indices.to_device(&self.words().device()).into_dispatch();
         let rows = scaled(self.scale, dtype, |dtype| {
             Dispatch::packed_rows(words, layout, indices, Part::Values(dtype))
         });
-        Ok(from_member(Tensor::from_dispatch(rows), &self.device()))
+        from_member(Tensor::from_dispatch(rows), &self.device())
     }
 
     pub(super) fn check_same_device(&self, operand: &str, device: Device) -> Result<()> {

@@ -3,6 +3,8 @@ use core::fmt;
 use burn::tensor::{Device, Tensor};
 use half::f16;
 
+#[cfg(feature = "cubecl")]
+use super::gpu::Slots;
 use super::window::{Past, Window, each_composed, each_on_cpu, separate};
 use crate::cpu::attention::History;
 use crate::device::{from_host, on_host};
@@ -11,7 +13,7 @@ use crate::{Error, Format, Result};
 
 /// How a [`KvCache`] stores keys and values on the CPU.
 ///
-/// A GPU stores f16 if it has that, and clamps them to its range. Under autodiff they keep their type.
+/// A GPU stores f16 if it has that, and clamps them and the queries to its range. Under autodiff they keep their type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(non_camel_case_types)]
 #[non_exhaustive]
@@ -36,7 +38,7 @@ impl KvFormat {
 
 /// The keys and values of one attention layer, and causal attention over them.
 ///
-/// Memory grows with the tokens up to the capacity. A clone goes on from the same tokens.
+/// Memory grows with the tokens up to the capacity, on a GPU by doubling. A clone goes on from the same tokens.
 #[derive(Clone)]
 pub struct KvCache {
     capacity: usize,
@@ -58,6 +60,8 @@ enum Contents {
     Q8_0(Vec<History<i8>>),
     /// One for the whole batch, until its sequences part ways. Then one for each.
     Tensors(Device, Vec<Past>),
+    #[cfg(feature = "cubecl")]
+    Slots(Slots),
 }
 
 impl KvCache {
@@ -100,6 +104,8 @@ impl KvCache {
             None => 0,
             Some(Contents::F16(heads)) => heads.iter().map(History::size_in_bytes).sum(),
             Some(Contents::Q8_0(heads)) => heads.iter().map(History::size_in_bytes).sum(),
+            #[cfg(feature = "cubecl")]
+            Some(Contents::Slots(slots)) => slots.size_in_bytes(),
             Some(Contents::Tensors(_, pasts)) => {
                 let all = pasts.iter().flatten().flatten();
                 all.map(|one| one.shape().num_elements() * one.dtype().size()).sum()
@@ -242,6 +248,8 @@ impl KvCache {
             }
         }
         let fresh = || match self.format {
+            #[cfg(feature = "cubecl")]
+            _ if let Some(slots) = Slots::new(&query, kv_heads, capacity) => Contents::Slots(slots),
             _ if on_cpu.is_none() => Contents::Tensors(query.device(), vec![None]),
             KvFormat::F16 => Contents::F16(vec![History::new(size); batch * kv_heads]),
             KvFormat::Q8_0 => Contents::Q8_0(vec![History::new(size); batch * kv_heads]),
@@ -254,6 +262,10 @@ impl KvCache {
             }
             (Contents::Q8_0(histories), Some([q, k, v])) => {
                 by_token(each_on_cpu(&runs, histories, dims, [q, k, v]))
+            }
+            #[cfg(feature = "cubecl")]
+            (Contents::Slots(slots), None) if slots.takes(&query) => {
+                slots.attend(&runs, [query, key, value])
             }
             (Contents::Tensors(device, pasts), None) if *device == query.device() => {
                 each_composed(&runs, pasts, [query, key, value])
@@ -295,6 +307,28 @@ impl KvCache {
             return Err(Error::InvalidShape { shape: dims.to_vec(), problem });
         }
         Ok(())
+    }
+}
+
+/// What a graph of a step needs, which writes its tokens past [`KvCache::attend`].
+#[cfg(feature = "cubecl")]
+impl KvCache {
+    pub(super) fn slots_mut(&mut self) -> Option<&mut Slots> {
+        match &mut self.stored {
+            Some((_, Contents::Slots(slots))) => Some(slots),
+            _ => None,
+        }
+    }
+
+    /// Whether every sequence's next token fits the buffers as they are.
+    pub(super) fn has_a_slot(&self) -> bool {
+        let Some((_, Contents::Slots(slots))) = &self.stored else { return false };
+        self.len() < slots.len() || self.sliding && slots.len() == self.capacity
+    }
+
+    pub(super) fn count_a_token(&mut self) {
+        self.lengths.iter_mut().for_each(|len| *len += 1);
+        self.written.clone_from(&self.lengths);
     }
 }
 

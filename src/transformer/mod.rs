@@ -1,7 +1,7 @@
 //! What a transformer does between its products, so that those do not wait on it.
 //!
-//! On the CPU each is one tuned kernel. On other devices and under autodiff it is made of Burn's own
-//! ops, with the same meaning.
+//! On the CPU and on a GPU each has a kernel of its own. Under autodiff it is made of Burn's own ops,
+//! with the same meaning.
 //!
 //! ```
 //! use burn::prelude::*;
@@ -23,12 +23,16 @@
 //! ```
 
 mod cache;
+#[cfg(feature = "cubecl")]
+mod gpu;
 mod norm;
 mod project;
+mod replay;
 mod rotation;
 mod window;
 
 pub use cache::{KvCache, KvFormat};
 pub use norm::rms_norm;
 pub use project::{project, project_gated, project_gated_experts};
+pub use replay::Replay;
 pub use rotation::{Pairing, Rotation};

@@ -16,6 +16,10 @@ pub fn rms_norm<const D: usize>(norm: &RmsNorm, input: Tensor<D>) -> Result<Tens
     let (dims, dtype, gamma) = (input.dims(), input.dtype(), norm.gamma.val());
     check_last_axis("input", &dims, gamma.dims()[0])?;
     let (Some(values), Some(host_gamma)) = (on_host(&input), on_host(&gamma)) else {
+        #[cfg(feature = "cubecl")]
+        if let Some(output) = super::gpu::rms_norm(norm, &input) {
+            return Ok(output);
+        }
         return Ok(norm.forward(input.cast(gamma.dtype())).cast(dtype));
     };
     let mut out = vec![0.0; dims.iter().product()];

@@ -7,7 +7,7 @@ use crate::ops::as_f32;
 use crate::tensor::check_last_axis;
 use crate::{Error, QExperts, QLinear, Result};
 
-/// Each layer's `forward` of one input, which is rounded once and handed to the threads once.
+/// Each layer's `forward` of one input. On the CPU that is rounded once and handed to the threads once.
 ///
 /// # Errors
 ///
@@ -46,6 +46,10 @@ pub fn project_gated<const D: usize>(
         return Ok(products.remove(0));
     }
     let [gate, up] = project([gate, up], input)?;
+    #[cfg(feature = "cubecl")]
+    if let Some(output) = super::gpu::gate(&gate, &up) {
+        return Ok(output);
+    }
     Ok(silu(gate) * up)
 }
 

@@ -21,11 +21,10 @@ pub enum Pairing {
 /// Rotary position encoding for a run of tokens. One serves the queries and keys of every layer.
 #[derive(Clone, Debug)]
 pub struct Rotation {
-    /// `[sequences, 1, tokens, head_size]`. One sequence stands for any batch.
-    cos: Tensor<4>,
-    /// As `cos`, negated for the first value of each pair.
-    sin: Tensor<4>,
-    pairing: Pairing,
+    /// The cosines, and the sines negated for the first value of each pair. Each is
+    /// `[sequences, 1, tokens, head_size]`, where one sequence stands for any batch.
+    pub(super) tables: [Tensor<4>; 2],
+    pub(super) pairing: Pairing,
 }
 
 impl Rotation {
@@ -62,13 +61,13 @@ impl Rotation {
                 (sin[first], cos[first]) = (-sin[second], cos[second]);
             }
         }
-        let [cos, sin] = [cos, sin].map(|values| {
+        let tables = [cos, sin].map(|values| {
             Tensor::from_data(
                 TensorData::new(values, [starts.len(), 1, tokens, 2 * pairs]),
                 (device, DType::F32),
             )
         });
-        Self { cos, sin, pairing }
+        Self { tables, pairing }
     }
 
     /// Turns `[batch, heads, tokens, head_size]` values.
@@ -77,9 +76,9 @@ impl Rotation {
     ///
     /// If the batch, the tokens or the head size are not the rotation's.
     pub fn apply(&self, input: Tensor<4>) -> Result<Tensor<4>> {
-        let (dims @ [batch, heads, tokens, size], dtype) = (input.dims(), input.dtype());
-        check_last_axis("input", &dims, self.cos.dims()[3])?;
-        let [sequences, _, own_tokens, _] = self.cos.dims();
+        let (dims @ [batch, heads, tokens, size], [cos, sin]) = (input.dims(), &self.tables);
+        check_last_axis("input", &dims, cos.dims()[3])?;
+        let [sequences, _, own_tokens, _] = cos.dims();
         if tokens != own_tokens || ![1, batch].contains(&sequences) {
             return Err(Error::InvalidShape {
                 shape: dims.to_vec(),
@@ -90,7 +89,7 @@ impl Rotation {
             return Ok(input);
         }
         let neighbours = self.pairing == Pairing::Neighbours;
-        if let [Some(values), Some(cos), Some(sin)] = [&input, &self.cos, &self.sin].map(on_host) {
+        if let [Some(values), Some(cos), Some(sin)] = [&input, cos, sin].map(on_host) {
             // Projections leave a token's heads side by side.
             let (values, mut out) = (values.transpose(1, 2), vec![0.0; dims.iter().product()]);
             elementwise::rotate(
@@ -103,12 +102,23 @@ impl Rotation {
             );
             return Ok(from_host(out, [batch, tokens, heads, size], &input).swap_dims(1, 2));
         }
-        let (pairs, axis) = if neighbours {
+        #[cfg(feature = "cubecl")]
+        if let Some(output) = super::gpu::rotate(self, &input) {
+            return Ok(output);
+        }
+        Ok(self.composed(input))
+    }
+
+    /// In Burn's own ops.
+    pub(super) fn composed(&self, input: Tensor<4>) -> Tensor<4> {
+        let dims @ [batch, heads, tokens, size] = input.dims();
+        let [cos, sin] = self.tables.clone().map(|table| table.cast(input.dtype()));
+        let (pairs, axis) = if self.pairing == Pairing::Neighbours {
             ([batch, heads, tokens, size / 2, 2], 4)
         } else {
             ([batch, heads, tokens, 2, size / 2], 3)
         };
         let partners = input.clone().reshape(pairs).flip([axis]).reshape(dims);
-        Ok(input * self.cos.clone().cast(dtype) + partners * self.sin.clone().cast(dtype))
+        input * cos + partners * sin
     }
 }

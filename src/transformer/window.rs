@@ -22,6 +22,12 @@ pub struct Window {
 }
 
 impl Window {
+    /// How many of `tokens` can be written before any attends. Once the slots are a ring, a token
+    /// replaces one that the token before it still sees.
+    pub fn at_once(self, tokens: usize) -> usize {
+        self.capacity.saturating_sub(self.before).clamp(1, tokens)
+    }
+
     /// For one sequence. The operands are `[tokens, heads, head_size]`, and so is `out`.
     pub fn on_cpu<N: Number>(
         self,
@@ -32,9 +38,8 @@ impl Window {
     ) {
         let (kv_heads, tokens, mut first) = (histories.len(), query.len() / (heads * size), 0);
         while first < tokens {
-            // Once the slots are a ring, a token replaces one that the token before it still sees.
             let position = self.before + first;
-            let count = self.capacity.saturating_sub(position).clamp(1, tokens - first);
+            let count = Self { before: position, ..self }.at_once(tokens - first);
             for (head, history) in histories.iter_mut().enumerate() {
                 for token in 0..count {
                     let at = ((first + token) * kv_heads + head) * size;
@@ -115,7 +120,7 @@ pub fn separate(pasts: &mut Vec<Past>, batch: usize) {
 }
 
 /// A sequence's window, and the tokens that it has before any padding.
-type Run = (Window, usize);
+pub type Run = (Window, usize);
 
 /// The operands are `[batch, tokens, heads, head_size]`, and so is the result.
 pub fn each_on_cpu<N: Number>(

@@ -19,10 +19,7 @@ use burn_quant::{
 use crate::kernels::{self, formats, packed, uneven};
 
 fn cube_device() -> CubeDevice {
-    #[cfg(feature = "cuda")]
-    let device = Device::cuda(0);
-    #[cfg(not(feature = "cuda"))]
-    let device = Device::wgpu(Default::default());
+    let device = crate::which_gpu::device();
     let burn::backend::DispatchDevice::Cube(device) = device.as_dispatch() else {
         unreachable!("both are CubeCL devices");
     };
@@ -271,7 +268,7 @@ fn ragged_batch(gpu: &Device) {
 fn kinds(gpu: &Device) {
     for kind in ["gptq-act-order", "mlx-affine-3bit", "fp8-blocks"] {
         let file =
-            Checkpoint::open(format!("{}/fixtures/kinds/{kind}", env!("CARGO_MANIFEST_DIR")))
+            Checkpoint::open(format!("fixtures/kinds/{kind}"))
                 .unwrap();
         let run = |device: &Device| {
             let mut layer = QLinearConfig::new(256, 128)
@@ -293,7 +290,7 @@ fn kinds(gpu: &Device) {
 
 fn loading_and_adapters(gpu: &Device) {
     let file =
-        Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/bitsandbytes.safetensors"))
+        Checkpoint::open("fixtures/bitsandbytes.safetensors")
             .unwrap();
     let mut layer = QLinearConfig::new(448, 40).with_bias(false).init(gpu);
     Loader::new()

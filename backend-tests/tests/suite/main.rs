@@ -8,6 +8,9 @@ mod kernels;
 mod moves;
 #[cfg(feature = "gpu")]
 mod stock;
+#[cfg(feature = "gpu")]
+#[path = "../common/which_gpu.rs"]
+mod which_gpu;
 
 use backend_tests::{Extension, Suite, Trial, run, trials};
 use burn::backend::{Autodiff, Dispatch, Flex};

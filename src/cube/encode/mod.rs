@@ -6,7 +6,7 @@
 //! each word of codes: round the values that it holds under their scales
 //! ```
 
-mod narrow;
+pub(super) mod narrow;
 pub(super) mod scales;
 
 use burn_cubecl::kernel::into_contiguous;

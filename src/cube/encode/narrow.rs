@@ -59,7 +59,7 @@ pub fn divide(dividend: u32, divisor: u32) -> u32 {
 
 /// The bits of a finite magnitude in a smaller type, at most its largest.
 #[cube]
-fn narrow(magnitude: u32, #[comptime] float: Minifloat, #[comptime] up: bool) -> u32 {
+pub fn narrow(magnitude: u32, #[comptime] float: Minifloat, #[comptime] up: bool) -> u32 {
     let lowest_normal = comptime!(128 - float.bias());
     let dropped = comptime!(23 - float.mantissa);
     let normal = round_shift(

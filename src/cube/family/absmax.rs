@@ -24,7 +24,7 @@ impl CubeFamily for AbsmaxLayout {
 
 /// The scale or zero point of a block, from those that start at word `first`.
 #[cube]
-fn number(
+pub fn number(
     words: &[u32],
     regions: &Regions,
     first: usize,

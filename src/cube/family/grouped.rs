@@ -26,12 +26,20 @@ impl CubeFamily for GroupedLayout {
     }
 }
 
-fn scale_dtype(format: Grouped) -> ScaleDtype {
+pub fn scale_dtype(format: Grouped) -> ScaleDtype {
     match format.scale {
         ScaleType::F16 => ScaleDtype::F16,
         ScaleType::BF16 => ScaleDtype::BF16,
         ScaleType::F32 => ScaleDtype::F32,
     }
+}
+
+/// The word that the header of a column's group starts at.
+#[cube]
+pub fn header_at(regions: &Regions, tile: usize, col: usize, #[comptime] format: Grouped) -> usize {
+    regions.headers_at
+        + (tile * regions.row_blocks + col / regions.block)
+            * comptime!(LANES * format.number_bytes().iter().sum::<usize>() / 4)
 }
 
 #[cube]
@@ -47,9 +55,7 @@ pub fn grouped_value(
         col = usize::cast_from(words[regions.tables_at + input]);
     }
     let (tile, lane) = (row / LANES, row % LANES);
-    let header = regions.headers_at
-        + (tile * regions.row_blocks + col / regions.block)
-            * comptime!(LANES * format.number_bytes().iter().sum::<usize>() / 4);
+    let header = header_at(regions, tile, col, format);
     let offsets = header + comptime!(LANES * format.scale.bytes() / 4);
     let mut level = if comptime!(format.codes == Codes::E4M3) {
         let column = (tile * regions.steps * STEP + col) * comptime!(LANES / 4);

@@ -1,9 +1,9 @@
 //! Reads one value of any layout. Each family has a file, and a line in [`value_at`].
 
-mod absmax;
+pub mod absmax;
 pub mod block;
 mod codebook;
-mod grouped;
+pub mod grouped;
 mod plain;
 pub mod scheme;
 

@@ -18,7 +18,7 @@ use super::band::{BandOptions, Extent, Four, SLICES, reduce, zeroed};
 use crate::cube::family::scheme::{scheme_codes, scheme_level, scheme_scale};
 use crate::cube::family::value_at;
 use crate::cube::launch::UNITS;
-use crate::cube::view::{Decoder, Regions, Strides};
+use crate::cube::view::{Decoder, KernelView, Regions, Strides};
 use crate::format::LANES;
 
 /// The rows and the outputs of a cube in [`many_rows`].
@@ -42,13 +42,18 @@ pub struct Matrix {
     pub inputs: Strides,
 }
 
+/// The view's axes are the outputs and the inputs.
+pub fn matrix_arg(view: &KernelView) -> MatrixLaunch {
+    MatrixLaunch::new(view.regions.arg(), view.axes[0].arg(), view.axes[1].arg())
+}
+
 #[cube]
 impl Matrix {
     fn major(&self, output: usize, input: usize) -> usize {
         self.outputs.major(output) + self.inputs.major(input)
     }
 
-    fn minor(&self, output: usize, input: usize, #[comptime] decoder: Decoder) -> usize {
+    pub fn minor(&self, output: usize, input: usize, #[comptime] decoder: Decoder) -> usize {
         self.outputs.minor(output, decoder) + self.inputs.minor(input, decoder)
     }
 

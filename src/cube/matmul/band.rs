@@ -8,6 +8,8 @@ use crate::format::LANES;
 /// Four outputs, or four activations.
 pub type Four<T> = Vector<T, Const<4>>;
 
+pub type Two<T> = Vector<T, Const<2>>;
+
 /// The units that share an output.
 pub const SLICES: usize = UNITS / 4;
 
@@ -15,7 +17,6 @@ pub const SLICES: usize = UNITS / 4;
 pub struct BandOptions {
     /// The input rows that a cube takes.
     pub rows: usize,
-    pub int8: bool,
     /// Whether planes may exchange values.
     pub planes: bool,
     /// Whether the rows start after the buffer's first. Finding them takes registers that some formats lack.

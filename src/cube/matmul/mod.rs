@@ -6,22 +6,25 @@ pub(super) mod panels;
 mod quarter;
 pub(super) mod rounding;
 pub(super) mod stream;
+pub mod tiled;
 
-use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::ops::FloatTensorOps;
+use burn::backend::{TensorMetadata, read_sync};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
-use cubecl::features::Plane;
 
-use self::any_layout::{MatrixLaunch, Quads, SIDE, few_rows, many_rows};
+use self::any_layout::{Quads, SIDE, few_rows, many_rows, matrix_arg};
 use self::band::{BandOptions, ExtentLaunch};
 use self::panels::by_panel;
 use self::stream::stream_tiles;
+use self::tiled::Tiled;
+use self::tiled::abilities::has_planes;
 use super::family::view_of;
 use super::launch::{UNITS, buffer, cube_dim, cubes_for, empty, padded};
+use super::trust::is_trusted;
 use super::view::{Decoder, KernelView, Strides};
-use crate::format::{Buffer, Compute, LANES, Product, STEP};
+use crate::format::{Buffer, Compute, LANES, Layout, Product, STEP};
 
 /// The most rows for which reading the weight again and again beats staging it.
 const FEW_ROWS: usize = 16;
@@ -29,11 +32,14 @@ const FEW_ROWS: usize = 16;
 /// The most bytes of a weight that are ever decoded at once.
 const PANEL_BYTES: usize = 64 << 20;
 
-/// A way to multiply. Each takes every layout and shape.
+/// The outputs of a weight that a tiled kernel is first checked on.
+const CHECKED_OUTPUTS: usize = 200;
+
+/// A way to multiply. All but the last are portable, and take every layout and shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[allow(clippy::large_enum_variant)] // It lives for one launch.
 pub enum Kernel {
-    /// Streams the weight past a few rows. Only tiles can round the activations.
+    /// Streams the weight past a few rows of floats.
     Stream {
         /// Whether the sums cross planes before they cross shared memory.
         planes: bool,
@@ -45,6 +51,18 @@ pub enum Kernel {
         /// The most bytes in a panel.
         bytes: usize,
     },
+    /// Rounds the activations to bytes.
+    Tiled(Tiled),
+}
+
+/// A weight as a product sees it: its axes are the outputs and the inputs.
+pub fn oriented(layout: &Layout, product: Product) -> KernelView {
+    let mut view = view_of(layout);
+    view.axes.drain(..view.axes.len() - 2);
+    if product.sums_rows {
+        view.axes.swap(0, 1);
+    }
+    view
 }
 
 pub fn matmul(input: CubeTensor, packed: &Buffer<CubeTensor>, product: Product) -> CubeTensor {
@@ -54,43 +72,73 @@ pub fn matmul(input: CubeTensor, packed: &Buffer<CubeTensor>, product: Product) 
     if inputs == 0 || shape.num_elements() == 0 {
         return CubeBackend::float_zeros(shape, &input.device, input.dtype.into());
     }
-    let properties = words.client.properties();
+    let (view, rows) = (oriented(layout, product), shape.num_elements() / outputs);
+    let tiled = Tiled::choose(&words.client, &view, product, rows);
     let kernel = match product.compute {
-        _ if shape.num_elements() / outputs <= FEW_ROWS => Kernel::Stream {
-            planes: properties.features.plane.contains(Plane::Ops)
-                && properties.hardware.plane_size_min >= 4,
-        },
+        _ if let Some(tiled) = tiled
+            && matches_portable(tiled, packed, product, input.dtype) =>
+        {
+            Kernel::Tiled(tiled)
+        }
+        _ if rows <= FEW_ROWS => Kernel::Stream { planes: has_planes(&words.client) },
         Compute::Exact | Compute::Fp8 => Kernel::Staged,
         Compute::Int8 | Compute::AdaptiveInt8 => Kernel::Panels { bytes: PANEL_BYTES },
     };
     let out = empty(words, shape, input.dtype);
-    multiply(kernel, input, packed, product, out)
+    multiply(kernel, input, words, &view, product.sums_rows, out)
 }
 
-/// Multiplies into a contiguous `out`. No dimension is zero.
+/// Tries a kernel on the first outputs of the first weight that it is wanted for.
+pub fn matches_portable(
+    tiled: Tiled,
+    packed: &Buffer<CubeTensor>,
+    product: Product,
+    dtype: burn_std::DType,
+) -> bool {
+    let (words, layout) = (packed.words(), packed.layout());
+    let run = |kernel| {
+        let view = oriented(layout, product);
+        let view = view.window(0, 0, view.axes[0].len.min(CHECKED_OUTPUTS));
+        let input = tiled.sample(view.axes[1].len).convert_dtype(dtype);
+        let out = empty(words, [input.shape()[0], view.axes[0].len], dtype);
+        let input = CubeBackend::float_from_data(input, &words.device);
+        let out = multiply(kernel, input, words, &view, product.sums_rows, out);
+        read_sync(CubeBackend::float_into_data(out))
+    };
+    // NF4's levels are rounded, and FP8 units keep fewer bits of a sum.
+    let tolerance = match tiled.tiling {
+        tiling if tiling.fp8 => 1e-3,
+        tiling if matches!(tiling.decoder, Decoder::Absmax(_)) => 2e-2,
+        _ => 1e-4,
+    };
+    is_trusted(
+        &words.client,
+        (tiled, dtype),
+        format_args!("{} by {} rows, {}", layout.format(), dtype.name(), tiled.method),
+        tolerance,
+        || run(Kernel::Staged),
+        || run(Kernel::Tiled(tiled)),
+    )
+}
+
+/// Multiplies by an [`oriented`] view, into a contiguous `out`. No dimension is zero.
 pub fn multiply(
     kernel: Kernel,
     input: CubeTensor,
-    packed: &Buffer<CubeTensor>,
-    product: Product,
+    words: &CubeTensor,
+    view: &KernelView,
+    sums_rows: bool,
     out: CubeTensor,
 ) -> CubeTensor {
-    let (words, mut view) = (packed.words(), view_of(packed.layout()));
-    view.axes.drain(..view.axes.len() - 2);
-    if product.sums_rows {
-        view.axes.swap(0, 1);
-    }
     let (outputs, inputs) = (view.axes[0], view.axes[1]);
     let rows = out.meta.num_elements() / outputs.len;
     assert_eq!(input.meta.num_elements(), rows * inputs.len, "the input does not fit the weight");
     let (client, dtype) = (&words.client, dtype_to_storage_type(out.dtype));
-    let matrix = || MatrixLaunch::new(view.regions.arg(), outputs.arg(), inputs.arg());
     let extent = |pitch| ExtentLaunch::new(rows, outputs.len, pitch);
 
     match kernel {
-        Kernel::Panels { bytes } => {
-            return by_panel(input, words, &view, product.sums_rows, bytes, out);
-        }
+        Kernel::Tiled(tiled) => return tiled.multiply(&input, words, view, out),
+        Kernel::Panels { bytes } => return by_panel(input, words, view, sums_rows, bytes, out),
         Kernel::Staged => {
             let cubes = cubes_for(client, UNITS * rows.div_ceil(SIDE) * outputs.len.div_ceil(SIDE));
             many_rows::launch(
@@ -100,18 +148,17 @@ pub fn multiply(
                 buffer(words),
                 buffer(&input),
                 buffer(&out),
-                matrix(),
+                matrix_arg(view),
                 extent(inputs.len),
                 view.decoder,
                 dtype,
             );
         }
         Kernel::Stream { planes } => {
-            let int8 = product.compute.allows_integers();
-            let tallest = tallest_band(view.decoder, product.sums_rows, int8);
+            let tallest = tallest_band(view.decoder, sums_rows);
             let (band, sliced) =
                 (rows.next_power_of_two().min(tallest), view.regions.first_major > 0);
-            let options = BandOptions { rows: band, int8, planes, sliced };
+            let options = BandOptions { rows: band, planes, sliced };
             let cubes = cubes_for(
                 client,
                 UNITS * rows.div_ceil(options.rows) * outputs.len.div_ceil(LANES),
@@ -122,7 +169,7 @@ pub fn multiply(
                 // SAFETY: a `Buffer` holds all of its layout's tiles, and the input's rows are padded
                 // to whole steps, so the kernel's reads lie within both. It clamps its rows, and
                 // checks each write.
-                Decoder::Block(spec) if !product.sums_rows => unsafe {
+                Decoder::Block(spec) if !sums_rows => unsafe {
                     let (lines, words) = (buffer(words), buffer(words));
                     stream_tiles::launch_unchecked(
                         client,
@@ -140,7 +187,7 @@ pub fn multiply(
                     );
                 },
                 decoder => {
-                    let options = BandOptions { int8: false, sliced: false, ..options };
+                    let options = BandOptions { sliced: false, ..options };
                     few_rows::launch(
                         client,
                         cubes,
@@ -148,10 +195,10 @@ pub fn multiply(
                         buffer(words),
                         input,
                         result,
-                        matrix(),
+                        matrix_arg(view),
                         extent(pitch),
                         decoder,
-                        quads(&view),
+                        quads(view),
                         options,
                         dtype,
                     );
@@ -163,10 +210,8 @@ pub fn multiply(
 }
 
 /// The most rows that one pass over the weight serves. More would spill registers.
-pub(super) fn tallest_band(decoder: Decoder, sums_rows: bool, int8: bool) -> usize {
+pub(super) fn tallest_band(decoder: Decoder, sums_rows: bool) -> usize {
     match decoder {
-        // Each group of a step has a minimum to take off.
-        Decoder::Block(spec) if int8 && spec.minimum && spec.group < STEP => 2,
         Decoder::Block(spec) if spec.bits <= 4 && !sums_rows => 4,
         _ => 2,
     }

@@ -72,7 +72,7 @@ pub fn codes_of(
 
 /// Four finite f16.
 #[cube]
-fn halves(words: &[u32], at: usize) -> Four<f32> {
+pub fn halves(words: &[u32], at: usize) -> Four<f32> {
     let mut bits = Four::<u32>::empty();
     #[unroll]
     for lane in 0..4usize {
@@ -89,22 +89,23 @@ fn halves(words: &[u32], at: usize) -> Four<f32> {
     Four::<f32>::reinterpret(Four::<u32>::reinterpret(magnitude) | (bits & Four::new(SIGN)))
 }
 
-/// The whole scale, or with `minimum` the whole minimum, of one of a step's groups.
+/// The word that the header of a step's block starts at.
 #[cube]
-#[allow(clippy::too_many_arguments)]
-pub fn group_floats(
+pub fn block_header(regions: &Regions, tile: usize, step: usize, #[comptime] spec: Spec) -> usize {
+    regions.headers_at
+        + (tile * regions.row_blocks + step / comptime!(spec.block / STEP))
+            * comptime!(spec.header_bytes() / 4)
+}
+
+/// A block's scale, or with `minimum` its minimum.
+#[cube]
+pub fn block_floats(
     words: &[u32],
-    regions: &Regions,
-    tile: usize,
-    step: usize,
+    header: usize,
     quarter: usize,
-    #[comptime] group: usize,
     #[comptime] spec: Spec,
     #[comptime] minimum: bool,
 ) -> Four<f32> {
-    let steps = comptime!(spec.block / STEP);
-    let header = regions.headers_at
-        + (tile * regions.row_blocks + step / steps) * comptime!(spec.header_bytes() / 4);
     let mut floats = Four::new(1f32);
     if comptime!(spec.scale == Scale::F16) {
         floats = halves(
@@ -119,15 +120,29 @@ pub fn group_floats(
             floats.insert(lane, power_of_two(bytes >> comptime!(8 * lane as u32)));
         }
     }
+    floats
+}
+
+/// The sub-scale, or with `minimum` the sub-minimum, of one of a step's groups.
+#[cube]
+pub fn sub_floats(
+    words: &[u32],
+    header: usize,
+    step: usize,
+    quarter: usize,
+    #[comptime] group: usize,
+    #[comptime] spec: Spec,
+    #[comptime] minimum: bool,
+) -> Four<f32> {
+    let mut subs = Four::new(1f32);
     if comptime!(spec.subs.exist()) {
         let first =
             comptime!(if minimum { spec.sub_minimums_at(0) } else { spec.sub_scales_at(0) });
-        let in_block = step % steps * comptime!(STEP / spec.group) + group;
+        let in_block = step % comptime!(spec.block / STEP) * comptime!(STEP / spec.group) + group;
         let bytes = words[header
             + comptime!(first / 4)
             + in_block * comptime!((spec.sub_scales_at(1) - spec.sub_scales_at(0)) / 4)
             + quarter];
-        let mut subs = Four::<f32>::empty();
         #[unroll]
         for lane in 0..4usize {
             let byte = bytes >> comptime!(8 * lane as u32);
@@ -136,13 +151,30 @@ pub fn group_floats(
                 if minimum { sub_minimum(byte, spec) } else { sub_scale(byte, spec) },
             );
         }
-        floats *= subs;
     }
-    floats
+    subs
+}
+
+/// The whole scale, or with `minimum` the whole minimum, of one of a step's groups.
+#[cube]
+#[allow(clippy::too_many_arguments)]
+pub fn group_floats(
+    words: &[u32],
+    regions: &Regions,
+    tile: usize,
+    step: usize,
+    quarter: usize,
+    #[comptime] group: usize,
+    #[comptime] spec: Spec,
+    #[comptime] minimum: bool,
+) -> Four<f32> {
+    let header = block_header(regions, tile, step, spec);
+    block_floats(words, header, quarter, spec, minimum)
+        * sub_floats(words, header, step, quarter, group, spec, minimum)
 }
 
 #[cube]
-fn look_up(table: &Shared<[u32]>, codes: Four<u32>) -> Four<u32> {
+pub fn look_up(table: &Shared<[u32]>, codes: Four<u32>) -> Four<u32> {
     let mut entries = Four::<u32>::empty();
     #[unroll]
     for lane in 0..4usize {
@@ -152,7 +184,7 @@ fn look_up(table: &Shared<[u32]>, codes: Four<u32>) -> Four<u32> {
 }
 
 #[cube]
-fn byte_of(codes: Four<u32>, #[comptime] byte: usize) -> Four<u32> {
+pub fn byte_of(codes: Four<u32>, #[comptime] byte: usize) -> Four<u32> {
     (codes >> Four::new(comptime!(8 * byte as u32))) & Four::new(0xffu32)
 }
 
@@ -171,24 +203,4 @@ pub fn float_levels(
     } else {
         Four::<f32>::reinterpret(look_up(table, byte_of(codes, byte)))
     }
-}
-
-/// A quad's levels plus [`byte_offset`], as signed bytes. `table` holds each level as a byte.
-#[cube]
-pub fn byte_levels(codes: Four<u32>, table: &Shared<[u32]>, #[comptime] spec: Spec) -> Four<i32> {
-    let mut levels = Four::new(0u32);
-    if comptime!(linear_offset(spec).is_some()) {
-        levels = codes ^ Four::new(comptime!(if spec.bits == 8 { 0x8080_8080u32 } else { 0u32 }));
-    } else {
-        #[unroll]
-        for byte in 0..4usize {
-            levels |= look_up(table, byte_of(codes, byte)) << Four::new(comptime!(8 * byte as u32));
-        }
-    }
-    Four::<i32>::reinterpret(levels)
-}
-
-/// Narrow codes are multiplied as they are, and their offset comes off afterwards.
-pub fn byte_offset(spec: Spec) -> u32 {
-    linear_offset(spec).unwrap_or(0) % 128
 }

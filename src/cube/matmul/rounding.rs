@@ -6,7 +6,7 @@ use super::band::Four;
 use crate::cube::numbers::MAGNITUDE;
 
 /// 1.5 * 2^23: a sum of this size has no fraction, and an integer in its low bits.
-const NO_FRACTION: f32 = 12_582_912.0;
+pub const NO_FRACTION: f32 = 12_582_912.0;
 
 /// Gives the scale of the step at `first`. The low byte of each of `levels` is a rounded value.
 #[cube]

@@ -10,7 +10,7 @@ use core::num::NonZero;
 
 pub use self::layout::{AbsmaxLayout, DYNAMIC_LEVELS, NESTED_BLOCK, Numbers, float_at};
 use super::scheme::{QuantValue, ScaleDtype, SchemeSpec};
-use super::{FamilyFormat, Format, Layout};
+use super::{FamilyFormat, Format, Layout, Levels, Scale, Spec, Table};
 use crate::{Error, Result};
 
 /// NF4 and its relatives, as bitsandbytes has them: a value is a float level times its block's scale.
@@ -233,3 +233,16 @@ impl Format {
     /// [`Absmax::FP8`].
     pub const FP8: Self = Self::Absmax(Absmax::FP8);
 }
+
+/// NF4 with its levels rounded to multiples of 1/127, as integer kernels take it.
+pub const INTEGER_NF4: Spec = {
+    const TABLE: Table = {
+        let (mut levels, mut code) = ([0; 16], 0);
+        while code < 16 {
+            levels[code] = (127.0 * NF4_LEVELS[code] + 0.5f32.copysign(NF4_LEVELS[code])) as i8;
+            code += 1;
+        }
+        Table::new(levels)
+    };
+    Spec { levels: Levels::Table(&TABLE), scale: Scale::F32, ..Spec::of_codes(4) }
+};

@@ -178,6 +178,18 @@ impl Spec {
         Self { scale: Scale::One, ..super::per_32(bits, Levels::Linear { offset: 0 }) }
     }
 
+    /// Integer codes with numbers in f32 for each step.
+    pub const fn widened(bits: usize, minimum: bool) -> Self {
+        // A level has to fit a signed byte.
+        let offset = if minimum && bits < 8 { 0 } else { 1 << (bits - 1) };
+        Self {
+            levels: Levels::Linear { offset },
+            scale: Scale::F32,
+            minimum,
+            ..Self::of_codes(bits)
+        }
+    }
+
     #[inline(always)]
     pub const fn groups(&self) -> usize {
         self.block / self.group
@@ -292,12 +304,7 @@ impl<const BITS: usize> Described for BareCodes<BITS> {
 pub struct Widened<const BITS: usize, const MINIMUM: bool>;
 
 impl<const BITS: usize, const MINIMUM: bool> Described for Widened<BITS, MINIMUM> {
-    const SPEC: Spec = {
-        // A level has to fit a signed byte.
-        let offset = if MINIMUM && BITS < 8 { 0 } else { 1 << (BITS - 1) };
-        let levels = Levels::Linear { offset };
-        Spec { levels, scale: Scale::F32, minimum: MINIMUM, ..Spec::of_codes(BITS) }
-    };
+    const SPEC: Spec = Spec::widened(BITS, MINIMUM);
 }
 
 /// A block as files store it. Implementors are `repr(C)` and have no alignment.

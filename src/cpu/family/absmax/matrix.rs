@@ -9,10 +9,9 @@ use crate::cpu::int8::Weights;
 use crate::cpu::isa::Isa;
 use crate::cpu::unpack::{Prefetcher, StepOf, e4m3_over_256, unroll};
 use crate::format::absmax::Numbers;
-use crate::format::absmax::{FloatLevels, NF4_LEVELS};
+use crate::format::absmax::{FloatLevels, INTEGER_NF4};
 use crate::format::{
-    AbsmaxLayout, BareCodes, Block, Described, LANES, Lanes, Levels, STEP, Scale, Spec, Table,
-    Tile, lanes,
+    AbsmaxLayout, BareCodes, Block, Described, LANES, Lanes, STEP, Spec, Tile, lanes,
 };
 
 pub struct AbsmaxMatrix<'a> {
@@ -189,17 +188,7 @@ pub struct IntegerNf4<'a, I>(I, AbsmaxMatrix<'a>);
 pub struct IntegerNf4Format;
 
 impl Described for IntegerNf4Format {
-    const SPEC: Spec = {
-        const TABLE: Table = {
-            let (mut levels, mut code) = ([0; 16], 0);
-            while code < 16 {
-                levels[code] = (127.0 * NF4_LEVELS[code] + 0.5f32.copysign(NF4_LEVELS[code])) as i8;
-                code += 1;
-            }
-            Table::new(levels)
-        };
-        Spec { levels: Levels::Table(&TABLE), scale: Scale::F32, ..Spec::of_codes(4) }
-    };
+    const SPEC: Spec = INTEGER_NF4;
 }
 
 impl<I: Isa> IntegerNf4<'_, I> {

@@ -1,0 +1,216 @@
+//! Rounds the activations to bytes, once for a product, in the order that matrix units take them.
+//!
+//! Eight rows make a band, and four steps a round. For each step of a band there is a *slot*:
+//!
+//! ```text
+//! bytes:   for each row, the quads 0 4 1 5 2 6 3 7
+//! numbers: the 8 scales, then the 8 sums of the rounded values, of their first halves and of their second
+//! ```
+//!
+//! A last round that would be short starts earlier instead, and its repeated steps are zeros. So are
+//! all slots after it. No kernel then has to check its steps.
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{FloatDType, TensorMetadata};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use burn_std::DType;
+use cubecl::prelude::*;
+
+use super::tiling::Tiling;
+use crate::cube::encode::narrow::narrow;
+use crate::cube::launch::{buffer, cube_dim, cubes_for, empty, padded};
+use crate::cube::matmul::band::{Extent, ExtentLaunch, Four};
+use crate::cube::matmul::rounding::{NO_FRACTION, round_step};
+use crate::cube::numbers::{INFINITY, MAGNITUDE, Minifloat, NAN};
+use crate::cube::view::KernelView;
+use crate::format::STEP;
+
+pub const BAND: usize = 8;
+pub const ROUND: usize = 4;
+
+/// The most planes that share out the rounds. A band's slots are whole rounds for each.
+pub const MOST_SPLITS: usize = 16;
+
+/// The numbers of one row in a slot.
+pub const NUMBERS: usize = 4;
+
+pub struct Activations {
+    pub bytes: CubeTensor,
+    pub numbers: CubeTensor,
+    pub rows: usize,
+    /// The slots of a band.
+    pub slots: usize,
+}
+
+/// The first step of the round that starts at `slot`.
+#[cube]
+pub fn first_step(slot: usize, steps: usize) -> usize {
+    min(slot, max(steps, ROUND) - ROUND)
+}
+
+#[cube]
+pub fn slot_of(step: usize, steps: usize) -> usize {
+    let start = step / ROUND * ROUND;
+    start + step - first_step(start, steps)
+}
+
+/// Which of a row's numbers is the sum over a group.
+pub fn sum_of(tiling: Tiling, group: usize) -> usize {
+    tiling.groups() + group
+}
+
+#[cube]
+fn word_of(bytes: Four<u32>) -> u32 {
+    let bytes = bytes & Four::new(0xffu32);
+    bytes.extract(0usize)
+        | bytes.extract(1usize) << 8
+        | bytes.extract(2usize) << 16
+        | bytes.extract(3usize) << 24
+}
+
+#[cube]
+fn nearest_fp8(values: Four<f32>) -> Four<u32> {
+    let mut codes = Four::<u32>::reinterpret(values);
+    #[unroll]
+    for lane in 0..4usize {
+        let bits = codes.extract(lane);
+        codes.insert(lane, narrow(bits & MAGNITUDE, Minifloat::E4M3, false) | bits >> 31 << 7);
+    }
+    codes
+}
+
+/// A unit fills one row of a slot. The extent's outputs are the slots, and only FP8 reads each row's `peaks`.
+#[cube(launch)]
+#[allow(clippy::too_many_arguments)]
+pub fn round_slots<F: Float>(
+    input: &[Four<F>],
+    peaks: &[f32],
+    bytes: &mut [Four<u32>],
+    numbers: &mut [f32],
+    extent: Extent,
+    #[comptime] fp8: bool,
+    #[define(F)] _dtype: ElemType,
+) {
+    let (place, steps) = (ABSOLUTE_POS / BAND, extent.pitch / STEP);
+    let (band, slot) = (place / extent.outputs, place % extent.outputs);
+    if band * BAND < extent.rows {
+        let (row, start) = (band * BAND + ABSOLUTE_POS % BAND, slot / ROUND * ROUND);
+        let step = first_step(start, steps) + slot % ROUND;
+        let (mut words, mut sums, mut scale) = (Array::<u32>::new(8usize), Four::new(0f32), 0f32);
+        #[unroll]
+        for quad in 0..8usize {
+            words[quad] = 0u32;
+        }
+        if row < extent.rows && step >= start && step < steps {
+            let (first, mut levels) = ((row * steps + step) * 8, Array::<Four<f32>>::new(8usize));
+            scale = round_step::<F>(input, first, &mut levels);
+            if fp8 {
+                let of_row = max(peaks[row] / 448f32, comptime!(f32::MIN_POSITIVE));
+                let is_finite = u32::reinterpret(scale) & MAGNITUDE < INFINITY;
+                scale =
+                    f32::reinterpret(select(is_finite, u32::reinterpret(of_row), NAN.runtime()));
+                #[unroll]
+                for quad in 0..8usize {
+                    let values = Four::<f32>::cast_from(input[first + quad]);
+                    words[quad] = word_of(nearest_fp8(values * Four::new(1f32 / of_row)));
+                }
+            } else {
+                // Its product with `NO_FRACTION` is then exact.
+                scale = f32::reinterpret(u32::reinterpret(scale) & 0xffff_fffc);
+                #[unroll]
+                for half in 0..2usize {
+                    let mut sum = Four::new(0i32);
+                    #[unroll]
+                    for quad in comptime!(4 * half)..comptime!(4 * half + 4) {
+                        words[quad] = word_of(Four::<u32>::reinterpret(levels[quad]));
+                        sum += Four::<i32>::reinterpret(levels[quad])
+                            - Four::new(comptime!(NO_FRACTION.to_bits() as i32));
+                    }
+                    sums.insert(comptime!(2 + half), f32::cast_from(sum.vector_sum()));
+                }
+                sums.insert(1usize, sums.extract(2usize) + sums.extract(3usize));
+            }
+        }
+        sums.insert(0usize, 1f32);
+        #[unroll]
+        for vector in 0..2usize {
+            let mut four = Four::<u32>::empty();
+            #[unroll]
+            for word in 0..4usize {
+                four.insert(word, words[comptime!(2 * vector + word / 2 + word % 2 * 4)]);
+            }
+            bytes[2 * ABSOLUTE_POS + vector] = four;
+        }
+        #[unroll]
+        for number in 0..NUMBERS {
+            numbers[(place * NUMBERS + number) * BAND + ABSOLUTE_POS % BAND] =
+                scale * sums.extract(number);
+        }
+    }
+}
+
+/// Moves each input to where the weight's order has it. A unit takes one value.
+#[cube(launch)]
+pub fn arrange<F: Float>(
+    input: &[F],
+    words: &[u32],
+    out: &mut [F],
+    order_at: usize,
+    extent: Extent,
+    #[define(F)] _dtype: ElemType,
+) {
+    let (row, col) = (ABSOLUTE_POS / extent.pitch, ABSOLUTE_POS % extent.pitch);
+    if row < extent.rows {
+        out[row * extent.pitch + usize::cast_from(words[order_at + col])] = input[ABSOLUTE_POS];
+    }
+}
+
+impl Activations {
+    pub fn new(input: &CubeTensor, words: &CubeTensor, view: &KernelView, tiling: Tiling) -> Self {
+        let (client, dtype, len) =
+            (&words.client, dtype_to_storage_type(input.dtype), view.axes[1].len);
+        let (rows, pitch) = (input.shape().num_elements() / len, len.next_multiple_of(STEP));
+        let mut input = CubeBackend::float_reshape(input.clone(), [rows, len].into());
+        if tiling.is_ordered() {
+            let arranged = empty(words, [rows, len], input.dtype);
+            arrange::launch(
+                client,
+                cubes_for(client, rows * len),
+                cube_dim(),
+                buffer(&input),
+                buffer(words),
+                buffer(&arranged),
+                view.regions.tables_at,
+                ExtentLaunch::new(rows, len, len),
+                dtype,
+            );
+            input = arranged;
+        }
+        let peaks = match tiling.fp8 {
+            true => {
+                let peaks = CubeBackend::float_max_abs_dim(input.clone(), 1);
+                CubeBackend::float_cast(peaks, FloatDType::F32)
+            }
+            false => words.clone(),
+        };
+        let slots = (pitch / STEP).next_multiple_of(ROUND * MOST_SPLITS);
+        let units = rows.next_multiple_of(BAND) * slots;
+        let bytes = empty(words, [units * STEP / 4], DType::U32);
+        let numbers = empty(words, [units * NUMBERS], DType::F32);
+        round_slots::launch(
+            client,
+            cubes_for(client, units),
+            cube_dim(),
+            buffer(&padded(input, pitch)),
+            buffer(&peaks),
+            buffer(&bytes),
+            buffer(&numbers),
+            ExtentLaunch::new(rows, slots, pitch),
+            tiling.fp8,
+            dtype,
+        );
+        Self { bytes, numbers, rows, slots }
+    }
+}

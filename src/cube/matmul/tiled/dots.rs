@@ -1,0 +1,102 @@
+//! The product of a few rows by `dp4a`, which is bound by memory.
+//!
+//! ```text
+//! a cube takes one tile and up to four rows
+//!     each unit: for every 64th step, and its quarter of the tile
+//!         ask for all of the step's codes and numbers
+//!         totals[row] += scale * activation scale * (bytes · bytes) - minimum * sum
+//!     add up the units' totals
+//! ```
+//!
+//! The loop has no barrier, so one plane's loads are in flight while another multiplies.
+
+use cubecl::prelude::*;
+
+use super::activations::{BAND, NUMBERS, slot_of, sum_of};
+use super::bytes::{byte_table, unpack};
+use super::weight::Weight;
+use crate::cube::matmul::band::{BandOptions, Extent, Four, SLICES, reduce, zeroed};
+use crate::format::{LANES, STEP};
+
+#[cube]
+fn dot_each(quads: Four<u32>, activations: u32, sums: Four<i32>) -> Four<i32> {
+    let (quads, mut result) = (Four::<i32>::reinterpret(quads), Four::<i32>::empty());
+    #[unroll]
+    for lane in 0..4usize {
+        let sum = dp4a(quads.extract(lane), i32::reinterpret(activations), sums.extract(lane));
+        result.insert(lane, sum);
+    }
+    result
+}
+
+/// The extent's pitch is the slots of a band.
+#[cube(launch_unchecked)]
+#[allow(clippy::too_many_arguments)]
+pub fn by_dots<F: Float, S: Float>(
+    weight: Weight<S>,
+    bytes: &[Four<u32>],
+    numbers: &[f32],
+    out: &mut [F],
+    extent: Extent,
+    #[comptime] options: BandOptions,
+    #[define(F)] _dtype: ElemType,
+    #[define(S)] _half: ElemType,
+) {
+    let (tiling, abilities) = (comptime!(weight.tiling), comptime!(weight.abilities));
+    let (rows, groups, vectors) =
+        (comptime!(options.rows), comptime!(tiling.groups()), comptime!(tiling.vectors()));
+    let (unit, steps) = (usize::cast_from(UNIT_POS), weight.matrix.inputs.len.div_ceil(STEP));
+    let output = extent.tile() * LANES + unit % 4 * 4;
+    let first_row = min(extent.first_row(rows), (extent.rows - 1) / rows * rows);
+    let table = byte_table(tiling, abilities);
+
+    let (mut totals, mut step) = (zeroed::<f32>(rows), unit / 4);
+    while step < steps {
+        let mut codes = Array::<Four<u32>>::new(comptime!(4 * vectors));
+        #[unroll]
+        for at in 0..comptime!(4 * vectors) {
+            codes[at] = weight.codes(output, step, at / vectors, comptime!(at % vectors));
+        }
+        let place = first_row / BAND * extent.pitch + slot_of(step, steps);
+        let mut sums = zeroed::<i32>(comptime!(rows * groups));
+        #[unroll]
+        for quad in 0..4usize {
+            let (low, high) = (codes[quad * vectors], codes[(quad + 1) * vectors - 1]);
+            let quads = unpack(low, high, &table, tiling, abilities);
+            #[unroll]
+            for row in 0..rows {
+                let four = bytes[(place * BAND + first_row % BAND + row) * 2 + quad / 2];
+                #[unroll]
+                for half in 0..2usize {
+                    let at = comptime!(row * groups + half % groups);
+                    let activations = four.extract(comptime!(quad % 2 * 2 + half));
+                    sums[at] = dot_each(quads[half], activations, sums[at]);
+                }
+            }
+        }
+        #[unroll]
+        for group in 0..groups {
+            let scale = weight.number(output, step, group);
+            let mut minimum = Four::new(0f32);
+            if comptime!(tiling.spec.minimum) {
+                minimum = weight.number(output, step, comptime!(groups + group));
+            }
+            #[unroll]
+            for row in 0..rows {
+                let own = place * comptime!(NUMBERS * BAND) + first_row % BAND + row;
+                let sum = Four::<f32>::cast_from(sums[comptime!(row * groups + group)]);
+                totals[row] += sum * Four::new(numbers[own]) * scale;
+                if comptime!(tiling.spec.minimum) {
+                    let sum = numbers[own + comptime!(sum_of(tiling, group) * BAND)];
+                    totals[row] -= minimum * Four::new(sum);
+                }
+            }
+        }
+        step += SLICES;
+    }
+    #[unroll]
+    for row in 0..rows {
+        totals[row] *= Four::new(comptime!(tiling.unit()));
+    }
+    reduce::<F>(&totals, out, &extent, options);
+}

@@ -1,0 +1,195 @@
+//! The product on matrix units, for any number of rows. Up to 32, it reads the weight once.
+//!
+//! ```text
+//! a cube takes a patch, and each of its planes some pairs of tiles by some bands
+//!     for each of the plane's rounds:
+//!         ask for the codes of all four steps
+//!         each lane: decode the numbers of one step, for the four lanes that have its outputs
+//!         for each step, pair and band:
+//!             totals += scale * activation scale * mma(bytes, bytes) - minimum * sum
+//!     add up the totals of the planes that split the inputs
+//! ```
+//!
+//! Both operands already lie as the instruction takes them, so neither passes through shared memory.
+//! Lane `4g + t` loads quads `t` and `t + 4` of outputs `4g` to `4g + 3`, which feed two instructions,
+//! and gets rows `2t` and `2t + 1` of those outputs. A group of 16 takes an instruction of its own,
+//! with the other group's activations at zero.
+
+use cubecl::prelude::*;
+
+use super::activations::{BAND, NUMBERS, ROUND, first_step, sum_of};
+use super::bytes::{byte_table, unpack};
+use super::mma::{Mma, PLANE, exchange, products, sync_lanes};
+use super::patch::{PAIR, Patch};
+use super::weight::Weight;
+use crate::cube::matmul::band::{Extent, Four, Two, zeroed};
+use crate::format::STEP;
+
+/// The scaled products of four outputs with each of a lane's two rows.
+#[cube]
+fn pair_by_band(
+    quads: &Array<Four<u32>>,
+    activations: Two<u32>,
+    scales: Two<f32>,
+    exchange: &mut Shared<[Four<u32>]>,
+    #[comptime] mma: Mma,
+) -> Array<Four<f32>> {
+    let (mut even, mut odd) = (Four::<f32>::empty(), Four::<f32>::empty());
+    #[unroll]
+    for which in 0..2usize {
+        let mut a = Four::<u32>::empty();
+        #[unroll]
+        for register in 0..4usize {
+            let output = comptime!(2 * which + register % 2);
+            a.insert(register, quads[comptime!(register / 2)].extract(output));
+        }
+        let cells = products(a, activations, scales, exchange, mma);
+        #[unroll]
+        for output in 0..2usize {
+            even.insert(comptime!(2 * which + output), cells.extract(comptime!(2 * output)));
+            odd.insert(comptime!(2 * which + output), cells.extract(comptime!(2 * output + 1)));
+        }
+    }
+    let mut rows = Array::<Four<f32>>::new(2usize);
+    rows[0] = even;
+    rows[1] = odd;
+    rows
+}
+
+/// The extent's pitch is the slots of a band. There are four steps or more, and the rows of `out` are whole vectors.
+#[cube(launch_unchecked)]
+#[allow(clippy::too_many_arguments)]
+pub fn on_matrix_units<F: Float, S: Float>(
+    weight: Weight<S>,
+    bytes: &[Two<u32>],
+    numbers: &[Two<f32>],
+    out: &mut [Four<F>],
+    extent: Extent,
+    #[comptime] patch: Patch,
+    #[comptime] mma: Mma,
+    #[define(F)] _dtype: ElemType,
+    #[define(S)] _half: ElemType,
+) {
+    let (tiling, abilities) = (comptime!(weight.tiling), comptime!(weight.abilities));
+    let (groups, vectors, fields) =
+        (comptime!(tiling.groups()), comptime!(tiling.vectors()), comptime!(tiling.numbers()));
+    let (pairs, bands, units) =
+        (comptime!(patch.pairs), comptime!(patch.bands), comptime!(patch.units()));
+    let (splits, down, unrolled) =
+        (comptime!(patch.splits), comptime!(patch.down), comptime!(mma.native));
+
+    let (unit, steps) = (usize::cast_from(UNIT_POS), weight.matrix.inputs.len.div_ceil(STEP));
+    let (plane, lane, t) = (unit / PLANE, unit % PLANE, unit % 4);
+    let cubes_down = extent.rows.div_ceil(comptime!(patch.rows()));
+    let first_band = (CUBE_POS % cubes_down * down + plane / splits % down) * bands;
+    let first_output = CUBE_POS / cubes_down * comptime!(patch.outputs())
+        + plane / comptime!(splits * down) * comptime!(pairs * PAIR)
+        + lane / 4 * 4;
+
+    let table = byte_table(tiling, abilities);
+    let mut exchange = exchange(units, mma);
+    let mut shared = Shared::<[Four<f32>]>::new_slice(comptime!((pairs * fields).max(2) * units));
+    let mut totals = zeroed::<f32>(comptime!(pairs * bands * 2));
+
+    for pass in 0..steps.div_ceil(comptime!(ROUND * splits)) {
+        let slot = (pass * splits + plane % splits) * ROUND;
+        let first = first_step(slot, steps);
+        let mut codes = Array::<Four<u32>>::new(comptime!(ROUND * pairs * vectors));
+        #[unroll]
+        for at in 0..comptime!(ROUND * pairs * vectors) {
+            let output = weight.within(first_output + comptime!(at / vectors % pairs * PAIR));
+            let step = first + comptime!(at / vectors / pairs);
+            codes[at] = weight.codes(output, step, t, comptime!(at % vectors));
+        }
+        let mut own = Array::<Four<f32>>::new(comptime!(pairs * fields));
+        #[unroll]
+        for at in 0..comptime!(pairs * fields) {
+            let output = weight.within(first_output + comptime!(at / fields * PAIR));
+            own[at] = weight.number(output, first + t, comptime!(at % fields));
+        }
+        sync_lanes(mma);
+        #[unroll]
+        for at in 0..comptime!(pairs * fields) {
+            shared[at * units + unit] = own[at];
+        }
+        sync_lanes(mma);
+
+        #[unroll(unrolled)]
+        for step in 0..ROUND {
+            #[unroll]
+            for pair in 0..pairs {
+                let at = (step * pairs + pair) * vectors;
+                let quads = unpack(codes[at], codes[at + vectors - 1], &table, tiling, abilities);
+                let decoded = pair * fields * units + unit - t + step;
+                #[unroll(unrolled)]
+                for band in 0..bands {
+                    let place =
+                        min(first_band + band, (extent.rows - 1) / BAND) * extent.pitch + slot;
+                    let of_rows = place * comptime!(NUMBERS * BAND / 2) + t;
+                    let of_rows = of_rows + step * comptime!(NUMBERS * BAND / 2);
+                    #[unroll]
+                    for group in 0..groups {
+                        let mut activations = bytes[place * PLANE + lane + step * PLANE];
+                        if comptime!(groups > 1) {
+                            activations.insert(comptime!(1 - group), 0u32);
+                        }
+                        let rows =
+                            pair_by_band(&quads, activations, numbers[of_rows], &mut exchange, mma);
+                        #[unroll]
+                        for row in 0..2usize {
+                            let total = (pair * bands + band) * 2 + row;
+                            let scale = shared[decoded + group * units];
+                            totals[total] = fma(rows[row], scale, totals[total]);
+                            if comptime!(tiling.spec.minimum) {
+                                let minimum = shared[decoded + (groups + group) * units];
+                                let sums =
+                                    numbers[of_rows + comptime!(sum_of(tiling, group) * BAND / 2)];
+                                let sum = Four::new(-sums.extract(row));
+                                totals[total] = fma(minimum, sum, totals[total]);
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    #[unroll(unrolled)]
+    for part in 0..comptime!(pairs * bands) {
+        let output = first_output + part / bands * PAIR;
+        let first_row = (first_band + part % bands) * BAND + 2 * t;
+        let worth = Four::new(comptime!(tiling.unit()));
+        if comptime!(splits == 1) {
+            #[unroll]
+            for row in 0..2usize {
+                write::<F>(out, &extent, first_row + row, output, totals[2 * part + row] * worth);
+            }
+        } else {
+            sync_cube();
+            shared[unit] = totals[2 * part];
+            shared[units + unit] = totals[2 * part + 1];
+            sync_cube();
+            if plane < 2 {
+                let mut total = Four::new(0f32);
+                #[unroll]
+                for split in 0..splits {
+                    total += shared[plane * units + split * PLANE + lane];
+                }
+                write::<F>(out, &extent, first_row + plane, output, total * worth);
+            }
+        }
+    }
+}
+
+#[cube]
+fn write<F: Float>(
+    out: &mut [Four<F>],
+    extent: &Extent,
+    row: usize,
+    output: usize,
+    values: Four<f32>,
+) {
+    if row < extent.rows && output < extent.outputs {
+        out[row * extent.outputs.div_ceil(4usize) + output / 4] = Four::<F>::cast_from(values);
+    }
+}

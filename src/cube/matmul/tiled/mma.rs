@@ -1,0 +1,134 @@
+//! NVIDIA's `mma.m16n8k32`: a plane of 32 lanes multiplies 16 outputs by 8 rows over one step.
+//!
+//! With `g = lane / 4` and `t = lane % 4`, as the PTX manual has it:
+//!
+//! ```text
+//! a: quad t of outputs g and g + 8, then quad t + 4 of both
+//! b: quads t and t + 4 of row g
+//! the result: rows 2t and 2t + 1 of output g, then of output g + 8
+//! ```
+
+use cubecl::cmma::MmaDefinition;
+use cubecl::e4m3;
+use cubecl::prelude::*;
+
+use crate::cube::matmul::band::{Four, Two};
+use crate::cube::matmul::rounding::NO_FRACTION;
+use crate::cube::numbers::{Minifloat, signed_field, widen};
+
+pub const PLANE: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Mma {
+    pub fp8: bool,
+    /// If not, operands pass through shared memory, and the whole cube must make each call together.
+    pub native: bool,
+}
+
+/// The shared memory that [`products`] needs.
+#[cube]
+pub fn exchange(#[comptime] units: usize, #[comptime] mma: Mma) -> Shared<[Four<u32>]> {
+    Shared::<[Four<u32>]>::new_slice(comptime!(if mma.native { 1 } else { 2 * units }))
+}
+
+/// Lets the lanes of a plane see each other's writes.
+#[cube]
+pub fn sync_lanes(#[comptime] mma: Mma) {
+    if comptime!(mma.native) {
+        sync_plane();
+    } else {
+        sync_cube();
+    }
+}
+
+/// The four dot products, each times its row's scale. Integer scales have their two lowest bits clear.
+#[cube]
+pub fn products(
+    a: Four<u32>,
+    b: Two<u32>,
+    scales: Two<f32>,
+    exchange: &mut Shared<[Four<u32>]>,
+    #[comptime] mma: Mma,
+) -> Four<f32> {
+    let mut scale = Four::<f32>::empty();
+    #[unroll]
+    for cell in 0..4usize {
+        scale.insert(cell, scales.extract(comptime!(cell % 2)));
+    }
+    if comptime!(!mma.native) {
+        emulated(a, b, exchange, comptime!(mma.fp8)) * scale
+    } else if comptime!(mma.fp8) {
+        instruction::<e4m3, f32>(a, b, 0f32) * scale
+    } else {
+        // A sum that starts at these bits reads as a float, so one `fma` converts and scales it.
+        let raised =
+            instruction::<i8, i32>(a, b, comptime!(NO_FRACTION.to_bits() as i32).runtime());
+        fma(Four::<f32>::reinterpret(raised), scale, scale * Four::new(comptime!(-NO_FRACTION)))
+    }
+}
+
+#[cube]
+fn instruction<B: Scalar, S: Numeric>(a: Four<u32>, b: Two<u32>, start: S) -> Four<S> {
+    let (mut left, mut right) = (Array::<Four<B>>::new(4usize), Array::<Four<B>>::new(2usize));
+    let mut starts = Array::<Two<S>>::new(2usize);
+    #[unroll]
+    for register in 0..4usize {
+        left[register] = Four::<B>::reinterpret(a.extract(register));
+    }
+    #[unroll]
+    for register in 0..2usize {
+        right[register] = Four::<B>::reinterpret(b.extract(register));
+        starts[register] = Two::new(start);
+    }
+    let sums =
+        MmaDefinition::<B, B, S>::new(16usize, 8usize, 32usize).execute(&left, &right, &starts);
+    let mut result = Four::<S>::empty();
+    #[unroll]
+    for cell in 0..4usize {
+        result.insert(cell, sums[comptime!(cell / 2)].extract(comptime!(cell % 2)));
+    }
+    result
+}
+
+#[cube]
+fn value_of(word: u32, byte: u32, #[comptime] fp8: bool) -> f32 {
+    if fp8 {
+        widen(word >> (8 * byte), Minifloat::E4M3)
+    } else {
+        signed_field(word, 8 * byte, 8u32)
+    }
+}
+
+#[cube]
+fn emulated(
+    a: Four<u32>,
+    b: Two<u32>,
+    exchange: &mut Shared<[Four<u32>]>,
+    #[comptime] fp8: bool,
+) -> Four<f32> {
+    let (unit, mut own) = (usize::cast_from(UNIT_POS), Four::new(b.extract(0usize)));
+    own.insert(1usize, b.extract(1usize));
+    sync_cube();
+    exchange[2 * unit] = a;
+    exchange[2 * unit + 1] = own;
+    sync_cube();
+
+    let (plane, mut sums) = (unit / PLANE * PLANE, Four::new(0f32));
+    for at in 0..16usize {
+        let (t, byte) = (at / 4, u32::cast_from(at % 4));
+        let a = exchange[2 * (unit / 4 * 4 + t)];
+        #[unroll]
+        for cell in 0..4usize {
+            let row = 2 * (unit % 4) + comptime!(cell % 2);
+            let b = exchange[2 * (plane + 4 * row + t) + 1];
+            let mut sum = sums.extract(cell);
+            #[unroll]
+            for half in 0..2usize {
+                sum += value_of(a.extract(comptime!(2 * half + cell / 2)), byte, fp8)
+                    * value_of(b.extract(half), byte, fp8);
+            }
+            sums.insert(cell, sum);
+        }
+    }
+    sums
+}

@@ -1,0 +1,193 @@
+//! Products of bytes with bytes: the activations are rounded once, and the weight is read as tiles.
+
+// Each uses only those above it.
+pub mod abilities;
+pub mod tiling;
+
+pub mod activations;
+mod bytes;
+pub mod mma;
+pub mod weight;
+
+pub mod patch;
+
+pub mod dots;
+pub mod matrix;
+
+use core::fmt;
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{Slice, TensorData, TensorMetadata};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::prelude::*;
+
+use self::abilities::Abilities;
+use self::activations::{Activations, ROUND};
+use self::mma::Mma;
+use self::patch::Patch;
+use self::tiling::Tiling;
+use self::weight::WeightLaunch;
+use super::FEW_ROWS;
+use super::any_layout::matrix_arg;
+use super::band::{BandOptions, ExtentLaunch};
+use crate::cube::launch::{UNITS, buffer, cube_dim, cubes_for, empty};
+use crate::cube::view::KernelView;
+use crate::format::{LANES, Product, STEP};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Method {
+    /// By `dp4a`, for so many rows at a time.
+    Dots(usize),
+    Matrix(Patch),
+}
+
+/// All that a tiled kernel is compiled for, apart from the float type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tiled {
+    pub tiling: Tiling,
+    pub abilities: Abilities,
+    pub method: Method,
+}
+
+impl Method {
+    /// More rows would spill registers.
+    pub fn dots(tiling: Tiling, rows: usize) -> Self {
+        let most = if tiling.vectors() == 1 && tiling.numbers() <= 2 { 4 } else { 2 };
+        Self::Dots(rows.next_power_of_two().min(most))
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dots(rows) => write!(f, "dp4a_{rows}"),
+            Self::Matrix(patch) => write!(f, "mma_{}x{}", patch.rows(), patch.outputs()),
+        }
+    }
+}
+
+impl Tiled {
+    /// The kernel for a product, if the device has one. The view's axes are the outputs and the inputs.
+    pub fn choose(
+        client: &Client,
+        view: &KernelView,
+        product: Product,
+        rows: usize,
+    ) -> Option<Self> {
+        let tiling = Tiling::of(view, product)?;
+        let abilities = Abilities::of(client, tiling.fp8);
+        let has_dots = abilities.dp4a && !tiling.fp8 && rows <= FEW_ROWS;
+        let has_matrix = abilities.mma && has_a_round(view);
+        let method = match client.properties().hardware.num_streaming_multiprocessors {
+            // For one row, `dp4a` takes fewer instructions.
+            Some(processors) if has_matrix && !(has_dots && rows == 1) => {
+                Method::Matrix(Patch::choose(tiling, rows, view.axes[0].len, processors as usize))
+            }
+            _ => has_dots.then(|| Method::dots(tiling, rows))?,
+        };
+        Some(Self { tiling, abilities, method })
+    }
+
+    pub fn mma(self) -> Mma {
+        Mma { fp8: self.tiling.fp8, native: self.abilities.mma }
+    }
+
+    /// Rows of `len` values that rounding leaves as they are, and more of them than a cube takes.
+    pub fn sample(self, len: usize) -> TensorData {
+        let rows = 3 + match self.method {
+            Method::Dots(rows) => rows,
+            Method::Matrix(patch) => patch.rows(),
+        };
+        let (mut rng, mut values) = (fastrand::Rng::with_seed(1), vec![0.0; rows * len]);
+        let peak: i8 = if self.tiling.fp8 { 14 } else { 127 };
+        // An order would mix the scales of steps. Half of the values are a peak, so each step has one.
+        let run = if self.tiling.is_ordered() { len } else { STEP };
+        for values in values.chunks_mut(len).flat_map(|row| row.chunks_mut(run)) {
+            let scale = 2f32.powi(rng.i32(-10..-7));
+            for (at, value) in values.iter_mut().enumerate() {
+                let level = if at % 2 == 0 { peak } else { rng.i8(0..peak) };
+                *value = scale * f32::from(if rng.bool() { level } else { -level });
+            }
+        }
+        TensorData::new(values, [rows, len])
+    }
+
+    /// Multiplies into a contiguous `out`. No dimension is zero.
+    pub fn multiply(
+        self,
+        input: &CubeTensor,
+        words: &CubeTensor,
+        view: &KernelView,
+        out: CubeTensor,
+    ) -> CubeTensor {
+        let (client, outputs) = (&words.client, view.axes[0].len);
+        let Activations { bytes, numbers, rows, slots } =
+            Activations::new(input, words, view, self.tiling);
+        let [lines, halves] = [buffer(words), buffer(words)];
+        let Self { tiling, abilities, .. } = self;
+        let weight =
+            WeightLaunch::new(lines, buffer(words), halves, matrix_arg(view), tiling, abilities);
+        let (dtype, extent) =
+            (dtype_to_storage_type(out.dtype), ExtentLaunch::new(rows, outputs, slots));
+        match self.method {
+            Method::Dots(band) => {
+                let cubes = rows.div_ceil(band) * outputs.div_ceil(LANES);
+                // SAFETY: a `Buffer` holds all of its layout, and a `Tiling` admits only layouts whose
+                // whole tiles can be read. The activations have every slot of every band. The kernel
+                // clamps its rows, and checks each write.
+                unsafe {
+                    dots::by_dots::launch_unchecked(
+                        client,
+                        cubes_for(client, UNITS * cubes),
+                        cube_dim(),
+                        weight,
+                        buffer(&bytes),
+                        buffer(&numbers),
+                        buffer(&out),
+                        extent,
+                        BandOptions { rows: band, planes: abilities.planes, sliced: false },
+                        dtype,
+                        abilities.half_type(),
+                    );
+                }
+                out
+            }
+            Method::Matrix(patch) => {
+                assert!(has_a_round(view), "matrix units take {ROUND} steps at a time");
+                let (shape, pitch) = (out.shape(), outputs.next_multiple_of(4));
+                let out =
+                    if pitch == outputs { out } else { empty(words, [rows, pitch], out.dtype) };
+                let units = CubeDim::new_1d(patch.units() as u32);
+                let all = patch.units() * patch.cubes(rows, outputs);
+                // SAFETY: as above. It also clamps its outputs and steps, of which there is a round.
+                unsafe {
+                    matrix::on_matrix_units::launch_unchecked(
+                        client,
+                        cubecl::calculate_cube_count_elemwise(client, all, units),
+                        units,
+                        weight,
+                        buffer(&bytes),
+                        buffer(&numbers),
+                        buffer(&out),
+                        extent,
+                        patch,
+                        self.mma(),
+                        dtype,
+                        abilities.half_type(),
+                    );
+                }
+                if pitch == outputs {
+                    return out;
+                }
+                let out = CubeBackend::float_slice(out, &[Slice::full(), (0..outputs).into()]);
+                CubeBackend::float_reshape(out, shape)
+            }
+        }
+    }
+}
+
+pub fn has_a_round(view: &KernelView) -> bool {
+    view.axes[1].len.div_ceil(STEP) >= ROUND
+}

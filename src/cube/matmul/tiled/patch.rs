@@ -1,0 +1,55 @@
+//! How the planes of a cube share out its part of a product on matrix units.
+
+use super::activations::{BAND, MOST_SPLITS};
+use super::mma::PLANE;
+use super::tiling::Tiling;
+use crate::format::LANES;
+
+/// The outputs of two tiles, which one 16-byte load of each lane covers.
+pub const PAIR: usize = 2 * LANES;
+
+/// Planes either split the inputs, or lie side by side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Patch {
+    /// The pairs of tiles and the bands of rows that a plane takes.
+    pub pairs: usize,
+    pub bands: usize,
+    /// The planes along the inputs, the rows and the outputs.
+    pub splits: usize,
+    pub down: usize,
+    pub across: usize,
+}
+
+impl Patch {
+    /// The largest patch that leaves work for most of a device's `processors`.
+    pub fn choose(tiling: Tiling, rows: usize, outputs: usize, processors: usize) -> Self {
+        let fills = |patch: &Self| 4 * patch.cubes(rows, outputs) >= 3 * processors;
+        let bands = rows.div_ceil(BAND).next_power_of_two().min(4);
+        let narrow = Self { pairs: 1, bands, splits: MOST_SPLITS, down: 1, across: 1 };
+        // A second pair halves the loads of activations, if its numbers and codes find room.
+        let pairs = if tiling.numbers() <= 2 { 2 } else { 1 };
+        let square = Self { pairs, bands, splits: 1, down: 4, across: 2 };
+        let wide = Self { pairs, splits: MOST_SPLITS / 2, ..narrow };
+        match rows {
+            _ if 2 * rows > square.rows() && fills(&square) => square,
+            _ if bands > 1 && pairs > 1 && tiling.vectors() == 1 && fills(&wide) => wide,
+            _ => narrow,
+        }
+    }
+
+    pub fn units(self) -> usize {
+        PLANE * self.splits * self.down * self.across
+    }
+
+    pub fn rows(self) -> usize {
+        BAND * self.bands * self.down
+    }
+
+    pub fn outputs(self) -> usize {
+        PAIR * self.pairs * self.across
+    }
+
+    pub fn cubes(self, rows: usize, outputs: usize) -> usize {
+        rows.div_ceil(self.rows()) * outputs.div_ceil(self.outputs())
+    }
+}

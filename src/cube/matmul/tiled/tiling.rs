@@ -1,0 +1,114 @@
+//! Which weights can be read as tiles of bytes, and what a byte then stands for.
+
+use crate::cube::view::{Decoder, KernelView, Strides};
+use crate::format::absmax::{FloatLevels, INTEGER_NF4};
+use crate::format::grouped::{Codes, Offset};
+use crate::format::scheme::QuantValue;
+use crate::format::{BlockFormat, Compute, LANES, Levels, Product, STEP, Spec};
+
+/// How a kernel reads a weight. A value is `unit * scale * byte - minimum`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    pub decoder: Decoder,
+    /// The codes of a step, and their groups. Only a block format's headers follow it too.
+    pub spec: Spec,
+    /// Whether bytes are E4M3 floats, and not signed integers.
+    pub fp8: bool,
+    /// Whether neighbours in memory are outputs, so that four words make a quad of each.
+    pub turned: bool,
+}
+
+impl Tiling {
+    /// The view's axes are the outputs and the inputs. It takes what the CPU's integer kernel does, and FP8.
+    pub fn of(view: &KernelView, Product { sums_rows, compute }: Product) -> Option<Self> {
+        let (decoder, outputs, inputs) = (view.decoder, view.axes[0], view.axes[1]);
+        let (block, is_in_steps) = (view.regions.block, |len: usize| len.is_multiple_of(STEP));
+        let integers = |spec| Self { decoder, spec, fp8: false, turned: false };
+        let floats = Self { fp8: true, ..integers(Spec::of_codes(8)) };
+        let tiling = match decoder {
+            Decoder::Scheme(scheme) if is_in_steps(inputs.block) || inputs.block >= inputs.len => {
+                let runs = |along: Strides, across: Strides| {
+                    let starts = [view.regions.first_major, across.major_stride];
+                    along.major_stride == 1 && starts.iter().all(|at| at.is_multiple_of(LANES))
+                };
+                let spec = match scheme.value {
+                    QuantValue::E4M3 | QuantValue::E5M2 => return None,
+                    QuantValue::E2M1 => Spec { levels: e2m1_levels(), ..Spec::of_codes(4) },
+                    _ => Spec::widened(scheme.bits().max(4), false),
+                };
+                let turned = !runs(inputs, outputs);
+                (!turned || runs(outputs, inputs)).then_some(Self { turned, ..integers(spec) })?
+            }
+            _ if sums_rows => return None,
+            Decoder::Block(spec) => integers(spec),
+            Decoder::Grouped(format) if is_in_steps(block) || block >= inputs.len => {
+                match format.codes {
+                    Codes::E4M3 => Self { turned: true, ..floats },
+                    Codes::Integers(bits, offset) => {
+                        integers(Spec::widened(bits.into(), offset != Offset::Middle))
+                    }
+                }
+            }
+            Decoder::Absmax(format)
+                if !format.zero_point
+                    && (is_in_steps(block) && is_in_steps(inputs.len)
+                        || block.is_multiple_of(inputs.len)) =>
+            {
+                match format.levels {
+                    FloatLevels::NF4 => integers(INTEGER_NF4),
+                    levels if levels.bits() == 8 => floats,
+                    _ => return None,
+                }
+            }
+            _ => return None,
+        };
+        let allowed = if tiling.fp8 { compute == Compute::Fp8 } else { compute.allows_integers() };
+        allowed.then_some(tiling)
+    }
+
+    /// Whether the inputs are stored in another order.
+    pub fn is_ordered(self) -> bool {
+        matches!(self.decoder, Decoder::Grouped(format) if format.ordered)
+    }
+
+    /// The groups in a step.
+    pub fn groups(self) -> usize {
+        STEP / self.spec.group
+    }
+
+    /// The scales and minimums in a step.
+    pub fn numbers(self) -> usize {
+        self.groups() * (1 + usize::from(self.spec.minimum))
+    }
+
+    /// The vectors that hold two quads of four outputs.
+    pub fn vectors(self) -> usize {
+        if matches!(self.spec.bits, 1 | 2 | 4) { 1 } else { 2 }
+    }
+
+    /// How far a code moves up in its byte. Levels around zero reach the top, where the byte's sign is theirs.
+    pub fn raise(self) -> usize {
+        match self.spec.levels {
+            Levels::Linear { offset: 0 } | Levels::Table(_) => 0,
+            Levels::Linear { offset } => {
+                assert_eq!(usize::from(offset), 1 << (self.spec.bits - 1), "levels are centred");
+                8 - self.spec.bits
+            }
+        }
+    }
+
+    /// What a byte of one is worth under a scale of one. With a minimum it is one.
+    pub fn unit(self) -> f32 {
+        let level = match self.decoder {
+            Decoder::Absmax(_) if !self.fp8 => 1.0 / 127.0,
+            Decoder::Scheme(scheme) if scheme.value == QuantValue::E2M1 => 0.5,
+            Decoder::Scheme(scheme) if scheme.bits() == 2 => 0.25,
+            _ => 1.0,
+        };
+        level / (1 << self.raise()) as f32
+    }
+}
+
+fn e2m1_levels() -> Levels {
+    BlockFormat::MXFP4.spec().levels
+}

@@ -168,7 +168,7 @@ fn launches_and_read_backs_do_not_grow_with_the_context(gpu: &Device) {
     let [plain, replayed] = counts[0];
     assert!(plain[0] <= 60 && replayed[0] <= 8);
     // Only wgpu tells of its read-backs.
-    let one = count(|| drop(Tensor::<1>::ones([1], gpu).into_data()))[1];
+    let one = count(|| assert_eq!(Tensor::<1>::ones([1], gpu).into_scalar::<f32>(), 1.0))[1];
     assert!(one == 1 || cfg!(feature = "cuda"));
     assert_eq!([plain[1], replayed[1]], [one; 2]);
 }

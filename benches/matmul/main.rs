@@ -211,7 +211,11 @@ fn layers(args: &Args, format: Format, device: &Device) -> Result<Vec<QLinear>> 
 }
 
 fn copies(args: &Args, bytes: usize) -> usize {
-    if args.rows > MANY_ROWS && args.device == DeviceName::Cpu { 2 } else { MAX_COPIES.min(COLD_BYTES / bytes + 1) }
+    if args.rows > MANY_ROWS && args.device == DeviceName::Cpu {
+        2
+    } else {
+        MAX_COPIES.min(COLD_BYTES / bytes + 1)
+    }
 }
 
 fn median_micros<W, O>(weights: &[W], product: impl Fn(&W) -> O) -> f64 {

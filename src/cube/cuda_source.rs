@@ -120,6 +120,7 @@ fn properties() -> DeviceProperties {
 
 /// A kernel as a compiler gives it.
 pub struct CudaSource {
+    /// The kernel's, with what it is compiled for.
     pub name: String,
     /// CUDA C++, or from LLVM PTX.
     pub text: String,

@@ -68,7 +68,9 @@ fn a_mixture_converts_to_gguf_and_calibrates() {
             let report = scratch.run(&format!(
                 "llama quantize --model model --calibrate --calibration-tokens 256 {options}"
             ));
-            assert!(!report.unwrap().contains("without statistics"), "{kind}");
+            // A random router may never choose some expert, but each layer must have been seen.
+            let report = report.unwrap();
+            assert!(!report.contains("no product of it was seen"), "{kind}: {report}");
             scratch.generate(options.rsplit(' ').next().unwrap(), "a").unwrap();
         }
         scratch
@@ -81,7 +83,7 @@ fn a_mixture_converts_to_gguf_and_calibrates() {
 fn settings_that_do_not_fit_the_experts_are_refused() {
     for (changes, word) in [
         (json!({ "num_experts_per_tok": 5 }), "5 of 4"),
-        (json!({ "num_local_experts": 3 }), "no use"),
+        (json!({ "num_local_experts": 3 }), "takes [3, 32]"),
         (json!({ "num_local_experts": 1u64 << 40 }), "experts"),
         (json!({ "mlp_only_layers": [0] }), "mlp.gate_proj"),
     ] {

@@ -267,9 +267,7 @@ fn ragged_batch(gpu: &Device) {
 
 fn kinds(gpu: &Device) {
     for kind in ["gptq-act-order", "mlx-affine-3bit", "fp8-blocks"] {
-        let file =
-            Checkpoint::open(format!("fixtures/kinds/{kind}"))
-                .unwrap();
+        let file = Checkpoint::open(format!("fixtures/kinds/{kind}")).unwrap();
         let run = |device: &Device| {
             let mut layer = QLinearConfig::new(256, 128)
                 .with_bias(false)
@@ -289,9 +287,7 @@ fn kinds(gpu: &Device) {
 }
 
 fn loading_and_adapters(gpu: &Device) {
-    let file =
-        Checkpoint::open("fixtures/bitsandbytes.safetensors")
-            .unwrap();
+    let file = Checkpoint::open("fixtures/bitsandbytes.safetensors").unwrap();
     let mut layer = QLinearConfig::new(448, 40).with_bias(false).init(gpu);
     Loader::new()
         .rename(r"^nf4_double\.", "")

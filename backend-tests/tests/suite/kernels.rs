@@ -117,8 +117,7 @@ pub fn packed(source: &Tensor<2>, format: Format) -> QTensor {
     if format.can_encode() {
         return QTensor::quantize(source.clone(), format).unwrap();
     }
-    let fixture =
-        Checkpoint::open("fixtures/every-type.gguf");
+    let fixture = Checkpoint::open("fixtures/every-type.gguf");
     let bytes = fixture.unwrap().read_bytes(&format.to_string().to_lowercase()).unwrap();
     // Its first three rows have three runs of 256 values each, none of them zero.
     let (blocks, [rows, cols]) =

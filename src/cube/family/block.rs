@@ -68,6 +68,9 @@ pub fn sub_scale(byte: u32, #[comptime] spec: Spec) -> f32 {
         widen(byte & 0x7f, comptime!(Minifloat { largest: 0x7f, ..Minifloat::E4M3 })) * 0.5f32
     } else if comptime!(spec.subs == Subs::Nibbles) {
         unsigned_level(byte & 0xf, 0u32)
+    } else if comptime!(matches!(spec.subs, Subs::Bytes(0, _))) {
+        // One instruction picks the byte and converts it.
+        f32::cast_from(byte & 0xff)
     } else {
         signed_field(byte, 0u32, 8u32)
     }

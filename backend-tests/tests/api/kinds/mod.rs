@@ -292,7 +292,10 @@ fn gpt_oss_s_experts_are_listed_as_transformers_has_them_and_load_packed() {
     let expected = open("kinds/gpt-oss.expected.safetensors");
     file.dequantize_to(scratch.path("f32.safetensors"), |_| {}).unwrap();
     for ours in [&file, &Checkpoint::open(scratch.path("f32.safetensors")).unwrap()] {
-        assert_eq!(ours.read_floats(NAME).unwrap(), expected.read_floats(NAME).unwrap());
+        // As values, since ggml's MXFP4 has no negative zero.
+        let [ours, theirs] = [ours, &expected]
+            .map(|one| Tensor::<3>::from_data(one.read_floats(NAME).unwrap(), &device()));
+        assert_eq!((ours.dims(), values(ours)), (theirs.dims(), values(theirs)));
     }
     let turned = Tensor::<3>::from_data(expected.read_floats(NAME).unwrap(), &device()).transpose();
     file.quantize_to(scratch.path("out.gguf"), &Policy::default(), |_| {}).unwrap();

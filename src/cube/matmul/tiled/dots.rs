@@ -55,7 +55,7 @@ pub fn by_dots<F: Float, S: Float>(
         let mut codes = Array::<Four<u32>>::new(comptime!(4 * vectors));
         #[unroll]
         for at in 0..comptime!(4 * vectors) {
-            codes[at] = weight.codes(output, step, at / vectors, comptime!(at % vectors));
+            codes[at] = weight.codes(output, step, 0usize, at / vectors, comptime!(at % vectors));
         }
         let place = first_row / BAND * extent.pitch + slot_of(step, steps);
         let mut sums = zeroed::<i32>(comptime!(rows * groups));

@@ -21,7 +21,7 @@ use super::activations::{BAND, NUMBERS, ROUND, first_step, sum_of};
 use super::bytes::{byte_table, unpack};
 use super::mma::{Mma, PLANE, exchange, products, sync_lanes};
 use super::patch::{PAIR, Patch};
-use super::weight::Weight;
+use super::weight::{Weight, base};
 use crate::cube::matmul::band::{Extent, Four, Two, zeroed};
 use crate::format::STEP;
 
@@ -98,8 +98,8 @@ pub fn on_matrix_units<F: Float, S: Float>(
         #[unroll]
         for at in 0..comptime!(ROUND * pairs * vectors) {
             let output = weight.within(first_output + comptime!(at / vectors % pairs * PAIR));
-            let step = first + comptime!(at / vectors / pairs);
-            codes[at] = weight.codes(output, step, t, comptime!(at % vectors));
+            let later = comptime!(at / vectors / pairs);
+            codes[at] = weight.codes(output, first, later, t, comptime!(at % vectors));
         }
         let mut own = Array::<Four<f32>>::new(comptime!(pairs * fields));
         #[unroll]
@@ -125,11 +125,11 @@ pub fn on_matrix_units<F: Float, S: Float>(
                 for band in 0..bands {
                     let place =
                         min(first_band + band, (extent.rows - 1) / BAND) * extent.pitch + slot;
-                    let of_rows = place * comptime!(NUMBERS * BAND / 2) + t;
+                    let of_rows = base(place * comptime!(NUMBERS * BAND / 2) + t);
                     let of_rows = of_rows + step * comptime!(NUMBERS * BAND / 2);
                     #[unroll]
                     for group in 0..groups {
-                        let mut activations = bytes[place * PLANE + lane + step * PLANE];
+                        let mut activations = bytes[base(place * PLANE + lane) + step * PLANE];
                         if comptime!(groups > 1) {
                             activations.insert(comptime!(1 - group), 0u32);
                         }

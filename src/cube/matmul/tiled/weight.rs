@@ -15,6 +15,12 @@ use crate::cube::view::Decoder;
 use crate::format::grouped::{Offset, ScaleType};
 use crate::format::{Grouped, LANES, Levels, STEP, Scale, Spec};
 
+/// An index to which small constants are added. As those cannot then wrap, a compiler moves them into the loads.
+#[cube]
+pub fn base(index: usize) -> usize {
+    index & 0x7fff_ffff
+}
+
 /// The three buffers are one.
 #[derive(CubeType, CubeLaunch)]
 pub struct Weight<S: Float> {
@@ -39,17 +45,19 @@ impl<S: Float> Weight<S> {
         (self.matrix.regions.first_major + output) / LANES
     }
 
-    /// One of the [`Tiling::vectors`] that hold quads `quad` and `quad + 4` of a step.
+    /// One of the [`Tiling::vectors`] that hold quads `quad` and `quad + 4` of step `first + later`.
     ///
     /// In each byte of a plane below eight bits, the first has the lowest bits and the second those from bit four.
     pub fn codes(
         &self,
         output: usize,
-        step: usize,
+        first: usize,
+        #[comptime] later: usize,
         quad: usize,
         #[comptime] vector: usize,
     ) -> Four<u32> {
-        let (tiling, spec) = (comptime!(self.tiling), comptime!(self.tiling.spec));
+        let (tiling, spec, step) =
+            (comptime!(self.tiling), comptime!(self.tiling.spec), first + later);
         if comptime!(matches!(tiling.decoder, Decoder::Scheme(_))) {
             self.scheme_codes(output, step, quad, vector)
         } else if comptime!(tiling.turned) {
@@ -69,10 +77,10 @@ impl<S: Float> Weight<S> {
                 spec.planes().1
             });
             let below = comptime!(vector * if spec.bits == 8 { 4 } else { spec.planes().0 });
-            let first = self.tile(output) * self.matrix.regions.steps * comptime!(4 * spec.bits)
-                + 4 * (quad % bits)
-                + output / 4 % 4;
-            self.lines[first + step * comptime!(4 * spec.bits) + comptime!(4 * below)]
+            let line = (self.tile(output) * self.matrix.regions.steps + first)
+                * comptime!(spec.bits)
+                + quad % bits;
+            self.lines[base(4 * line + output / 4 % 4) + comptime!(4 * (later * spec.bits + below))]
                 >> Four::new(u32::cast_from(quad / bits * bits))
         }
     }

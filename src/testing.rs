@@ -50,7 +50,9 @@ impl OnGpu {
         } else if abilities.permute == Support::Absent {
             abilities.permute = Support::Emulated;
         }
-        let patch = |processors| Patch::choose(tiling, rows, view.axes[0].len, processors);
+        let patch = |processors| {
+            Patch::choose(tiling, rows, [0, 1].map(|axis| view.axes[axis].len), processors)
+        };
         let method = match forced {
             Forced::Dots { .. } => (!tiling.fp8).then(|| Method::dots(tiling, rows))?,
             _ if !has_a_round(&view) => return None,

@@ -27,7 +27,9 @@ use super::matmul::panels::decode_tiles::DecodeTiles;
 use super::matmul::rounding::round_steps::RoundSteps;
 use super::matmul::stream::stream_tiles::StreamTiles;
 use super::matmul::tiled::abilities::{Abilities, Support};
-use super::matmul::tiled::activations::{arrange::Arrange, round_slots::RoundSlots};
+use super::matmul::tiled::activations::{
+    ROUND, SlotOptions, arrange::Arrange, round_slots::RoundSlots,
+};
 use super::matmul::tiled::dots::by_dots::ByDots;
 use super::matmul::tiled::matrix::on_matrix_units::OnMatrixUnits;
 use super::matmul::tiled::patch::Patch;
@@ -178,7 +180,7 @@ fn tiled_kernels(layout: &Layout, llvm: bool) -> Vec<Tiled> {
         let permute = if llvm { Support::Absent } else { Support::Native };
         let abilities = Abilities { mma: true, permute, dp4a: !llvm, halves: true, planes: true };
         let dots = (!llvm && !tiling.fp8).then(|| Method::dots(tiling, 1));
-        let patches = [8, 16, 32, 512].map(|rows| Patch::choose(tiling, rows, 8192, 132));
+        let patches = [8, 16, 32, 512].map(|rows| Patch::choose(tiling, rows, [8192; 2], 132));
         let methods = dots.into_iter().chain(patches.map(Method::Matrix));
         kernels.extend(methods.map(|method| Tiled { tiling, abilities, method }));
     }
@@ -244,8 +246,9 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
         add!("gate_values", GateValues, BUFFER, BUFFER, BUFFER, (), f16);
     }
     if format == Format::F32 {
-        add!("round_int8", RoundSlots, BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, false, f16);
-        add!("round_fp8", RoundSlots, BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, true, bf16);
+        let slots = |fp8| SlotOptions { fp8, groups: 1, round: ROUND };
+        add!("round_int8", RoundSlots, BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, slots(false), f16);
+        add!("round_fp8", RoundSlots, BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, slots(true), bf16);
         add!("arrange", Arrange, BUFFER, BUFFER, BUFFER, (), EXTENT, f16);
         add!("norm_rows", NormRows, BUFFER, BUFFER, BUFFER, (), (), (), bf16, f32);
         add!("rotate_heads", RotateHeads, TENSOR, BUFFER, BUFFER, BUFFER, (), (), false, f16);

@@ -68,9 +68,12 @@ fn a_mixture_converts_to_gguf_and_calibrates() {
             let report = scratch.run(&format!(
                 "llama quantize --model model --calibrate --calibration-tokens 256 {options}"
             ));
-            // A random router may never choose some expert, but each layer must have been seen.
+            // A random router may never choose some expert, which a folder has as layers of its own.
             let report = report.unwrap();
-            assert!(!report.contains("no product of it was seen"), "{kind}: {report}");
+            let (unseen, seen): (Vec<_>, Vec<_>) =
+                report.lines().partition(|line| line.contains("no product of it was seen"));
+            let is_expert = |line: &&str| line.contains("exp");
+            assert!(unseen.iter().all(is_expert) && seen.iter().any(is_expert), "{kind}: {report}");
             scratch.generate(options.rsplit(' ').next().unwrap(), "a").unwrap();
         }
         scratch

@@ -1,10 +1,10 @@
 //! Rounds the activations to bytes, once for a product, in the order that matrix units take them.
 //!
-//! Eight rows make a band, and four steps a round. For each step of a band there is a *slot*:
+//! Eight rows make a band, and four or eight steps a round. For each step of a band there is a *slot*:
 //!
 //! ```text
 //! bytes:   for each row, the quads 0 4 1 5 2 6 3 7
-//! numbers: the 8 scales, then the 8 sums of the rounded values, of their first halves and of their second
+//! numbers: for each two rows, their scales, those times -NO_FRACTION, and the sums over each group
 //! ```
 //!
 //! A last round that would be short starts earlier instead, and its repeated steps are zeros. So are
@@ -28,13 +28,22 @@ use crate::cube::view::KernelView;
 use crate::format::STEP;
 
 pub const BAND: usize = 8;
+/// The steps of a short round.
 pub const ROUND: usize = 4;
 
-/// The most planes that share out the rounds. A band's slots are whole rounds for each.
+/// The most planes that share out short rounds. A band's slots are whole rounds for each.
 pub const MOST_SPLITS: usize = 16;
 
 /// The numbers of one row in a slot.
 pub const NUMBERS: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SlotOptions {
+    pub fp8: bool,
+    /// The groups of a step, and the steps of a round.
+    pub groups: usize,
+    pub round: usize,
+}
 
 pub struct Activations {
     pub bytes: CubeTensor,
@@ -46,19 +55,21 @@ pub struct Activations {
 
 /// The first step of the round that starts at `slot`.
 #[cube]
-pub fn first_step(slot: usize, steps: usize) -> usize {
-    min(slot, max(steps, ROUND) - ROUND)
+pub fn first_step(slot: usize, steps: usize, #[comptime] round: usize) -> usize {
+    min(slot, max(steps, round) - round)
 }
 
+/// With short rounds.
 #[cube]
 pub fn slot_of(step: usize, steps: usize) -> usize {
     let start = step / ROUND * ROUND;
-    start + step - first_step(start, steps)
+    start + step - first_step(start, steps, ROUND)
 }
 
-/// Which of a row's numbers is the sum over a group.
-pub fn sum_of(tiling: Tiling, group: usize) -> usize {
-    tiling.groups() + group
+/// Where a row of a slot has its scale. Its other numbers follow two apart.
+#[cube]
+pub fn scale_at(place: usize, row: usize) -> usize {
+    (place * BAND + row / 2 * 2) * NUMBERS + row % 2
 }
 
 #[cube]
@@ -90,14 +101,15 @@ pub fn round_slots<F: Float>(
     bytes: &mut [Four<u32>],
     numbers: &mut [f32],
     extent: Extent,
-    #[comptime] fp8: bool,
+    #[comptime] options: SlotOptions,
     #[define(F)] _dtype: ElemType,
 ) {
+    let (fp8, round) = (comptime!(options.fp8), comptime!(options.round));
     let (place, steps) = (ABSOLUTE_POS / BAND, extent.pitch / STEP);
     let (band, slot) = (place / extent.outputs, place % extent.outputs);
     if band * BAND < extent.rows {
-        let (row, start) = (band * BAND + ABSOLUTE_POS % BAND, slot / ROUND * ROUND);
-        let step = first_step(start, steps) + slot % ROUND;
+        let (row, start) = (band * BAND + ABSOLUTE_POS % BAND, slot / round * round);
+        let step = first_step(start, steps, round) + slot % round;
         let (mut words, mut sums, mut scale) = (Array::<u32>::new(8usize), Four::new(0f32), 0f32);
         #[unroll]
         for quad in 0..8usize {
@@ -130,10 +142,13 @@ pub fn round_slots<F: Float>(
                     }
                     sums.insert(comptime!(2 + half), f32::cast_from(sum.vector_sum()));
                 }
-                sums.insert(1usize, sums.extract(2usize) + sums.extract(3usize));
+                if comptime!(options.groups == 1) {
+                    sums.insert(2usize, sums.extract(2usize) + sums.extract(3usize));
+                }
             }
         }
         sums.insert(0usize, 1f32);
+        sums.insert(1usize, comptime!(-NO_FRACTION).runtime());
         #[unroll]
         for vector in 0..2usize {
             let mut four = Four::<u32>::empty();
@@ -145,7 +160,7 @@ pub fn round_slots<F: Float>(
         }
         #[unroll]
         for number in 0..NUMBERS {
-            numbers[(place * NUMBERS + number) * BAND + ABSOLUTE_POS % BAND] =
+            numbers[scale_at(place, ABSOLUTE_POS % BAND) + 2 * number] =
                 scale * sums.extract(number);
         }
     }
@@ -168,7 +183,13 @@ pub fn arrange<F: Float>(
 }
 
 impl Activations {
-    pub fn new(input: &CubeTensor, words: &CubeTensor, view: &KernelView, tiling: Tiling) -> Self {
+    pub fn new(
+        input: &CubeTensor,
+        words: &CubeTensor,
+        view: &KernelView,
+        tiling: Tiling,
+        round: usize,
+    ) -> Self {
         let (client, dtype, len) =
             (&words.client, dtype_to_storage_type(input.dtype), view.axes[1].len);
         let (rows, pitch) = (input.shape().num_elements() / len, len.next_multiple_of(STEP));
@@ -208,7 +229,7 @@ impl Activations {
             buffer(&bytes),
             buffer(&numbers),
             ExtentLaunch::new(rows, slots, pitch),
-            tiling.fp8,
+            SlotOptions { fp8: tiling.fp8, groups: tiling.groups(), round },
             dtype,
         );
         Self { bytes, numbers, rows, slots }

@@ -12,7 +12,7 @@
 
 use cubecl::prelude::*;
 
-use super::activations::{BAND, NUMBERS, slot_of, sum_of};
+use super::activations::{BAND, scale_at, slot_of};
 use super::bytes::{byte_table, unpack};
 use super::weight::Weight;
 use crate::cube::matmul::band::{BandOptions, Extent, Four, SLICES, reduce, zeroed};
@@ -83,11 +83,11 @@ pub fn by_dots<F: Float, S: Float>(
             }
             #[unroll]
             for row in 0..rows {
-                let own = place * comptime!(NUMBERS * BAND) + first_row % BAND + row;
+                let own = scale_at(place, first_row % BAND + row);
                 let sum = Four::<f32>::cast_from(sums[comptime!(row * groups + group)]);
                 totals[row] += sum * Four::new(numbers[own]) * scale;
                 if comptime!(tiling.spec.minimum) {
-                    let sum = numbers[own + comptime!(sum_of(tiling, group) * BAND)];
+                    let sum = numbers[own + comptime!(4 + 2 * group)];
                     totals[row] -= minimum * Four::new(sum);
                 }
             }

@@ -3,8 +3,8 @@
 //! ```text
 //! a cube takes a patch, and each of its planes some pairs of tiles by some bands
 //!     for each of the plane's rounds:
-//!         ask for the codes of all four steps
-//!         each lane: decode the numbers of one step, for the four lanes that have its outputs
+//!         ask for the codes of all its steps
+//!         each lane: decode the numbers of one step in four, for the four lanes that have its outputs
 //!         for each step, pair and band:
 //!             totals += scale * activation scale * mma(bytes, bytes) - minimum * sum
 //!     add up the totals of the planes that split the inputs
@@ -17,7 +17,7 @@
 
 use cubecl::prelude::*;
 
-use super::activations::{BAND, NUMBERS, ROUND, first_step, sum_of};
+use super::activations::{BAND, NUMBERS, first_step};
 use super::bytes::{byte_table, unpack};
 use super::mma::{Mma, PLANE, exchange, products, sync_lanes};
 use super::patch::{PAIR, Patch};
@@ -30,7 +30,7 @@ use crate::format::STEP;
 fn pair_by_band(
     quads: &Array<Four<u32>>,
     activations: Two<u32>,
-    scales: Two<f32>,
+    scales: Four<f32>,
     exchange: &mut Shared<[Four<u32>]>,
     #[comptime] mma: Mma,
 ) -> Array<Four<f32>> {
@@ -56,13 +56,13 @@ fn pair_by_band(
     rows
 }
 
-/// The extent's pitch is the slots of a band. There are four steps or more, and the rows of `out` are whole vectors.
+/// The extent's pitch is the slots of a band. There is a whole round, and the rows of `out` are whole vectors.
 #[cube(launch_unchecked)]
 #[allow(clippy::too_many_arguments)]
 pub fn on_matrix_units<F: Float, S: Float>(
     weight: Weight<S>,
     bytes: &[Two<u32>],
-    numbers: &[Two<f32>],
+    numbers: &[Four<f32>],
     out: &mut [Four<F>],
     extent: Extent,
     #[comptime] patch: Patch,
@@ -77,6 +77,8 @@ pub fn on_matrix_units<F: Float, S: Float>(
         (comptime!(patch.pairs), comptime!(patch.bands), comptime!(patch.units()));
     let (splits, down, unrolled) =
         (comptime!(patch.splits), comptime!(patch.down), comptime!(mma.native));
+    let (round, decoded_by_lane) =
+        (comptime!(patch.round), comptime!(patch.round / 4 * pairs * fields));
 
     let (unit, steps) = (usize::cast_from(UNIT_POS), weight.matrix.inputs.len.div_ceil(STEP));
     let (plane, lane, t) = (unit / PLANE, unit % PLANE, unit % 4);
@@ -88,45 +90,49 @@ pub fn on_matrix_units<F: Float, S: Float>(
 
     let table = byte_table(tiling, abilities);
     let mut exchange = exchange(units, mma);
-    let mut shared = Shared::<[Four<f32>]>::new_slice(comptime!((pairs * fields).max(2) * units));
+    let mut shared = Shared::<[Four<f32>]>::new_slice(comptime!(decoded_by_lane.max(2) * units));
     let mut totals = zeroed::<f32>(comptime!(pairs * bands * 2));
 
-    for pass in 0..steps.div_ceil(comptime!(ROUND * splits)) {
-        let slot = (pass * splits + plane % splits) * ROUND;
-        let first = first_step(slot, steps);
-        let mut codes = Array::<Four<u32>>::new(comptime!(ROUND * pairs * vectors));
+    for pass in 0..steps.div_ceil(comptime!(round * splits)) {
+        let slot = (pass * splits + plane % splits) * round;
+        let first = first_step(slot, steps, round);
+        let mut codes = Array::<Four<u32>>::new(comptime!(round * pairs * vectors));
         #[unroll]
-        for at in 0..comptime!(ROUND * pairs * vectors) {
+        for at in 0..comptime!(round * pairs * vectors) {
             let output = weight.within(first_output + comptime!(at / vectors % pairs * PAIR));
             let later = comptime!(at / vectors / pairs);
             codes[at] = weight.codes(output, first, later, t, comptime!(at % vectors));
         }
-        let mut own = Array::<Four<f32>>::new(comptime!(pairs * fields));
+        let mut own = Array::<Four<f32>>::new(decoded_by_lane);
         #[unroll]
-        for at in 0..comptime!(pairs * fields) {
-            let output = weight.within(first_output + comptime!(at / fields * PAIR));
-            own[at] = weight.number(output, first + t, comptime!(at % fields));
+        for at in 0..decoded_by_lane {
+            let output = weight.within(first_output + comptime!(at / fields % pairs * PAIR));
+            own[at] = weight.number(
+                output,
+                first + t + comptime!(at / fields / pairs * 4),
+                comptime!(at % fields),
+            );
         }
         sync_lanes(mma);
         #[unroll]
-        for at in 0..comptime!(pairs * fields) {
+        for at in 0..decoded_by_lane {
             shared[at * units + unit] = own[at];
         }
         sync_lanes(mma);
 
         #[unroll(unrolled)]
-        for step in 0..ROUND {
+        for step in 0..round {
             #[unroll]
             for pair in 0..pairs {
                 let at = (step * pairs + pair) * vectors;
                 let quads = unpack(codes[at], codes[at + vectors - 1], &table, tiling, abilities);
-                let decoded = pair * fields * units + unit - t + step;
+                let decoded = (step / 4 * pairs + pair) * fields * units + unit - t + step % 4;
                 #[unroll(unrolled)]
                 for band in 0..bands {
                     let place =
                         min(first_band + band, (extent.rows - 1) / BAND) * extent.pitch + slot;
-                    let of_rows = base(place * comptime!(NUMBERS * BAND / 2) + t);
-                    let of_rows = of_rows + step * comptime!(NUMBERS * BAND / 2);
+                    let of_rows = base(place * comptime!(NUMBERS * BAND / 4) + 2 * t)
+                        + step * comptime!(NUMBERS * BAND / 4);
                     #[unroll]
                     for group in 0..groups {
                         let mut activations = bytes[base(place * PLANE + lane) + step * PLANE];
@@ -142,9 +148,9 @@ pub fn on_matrix_units<F: Float, S: Float>(
                             totals[total] = fma(rows[row], scale, totals[total]);
                             if comptime!(tiling.spec.minimum) {
                                 let minimum = shared[decoded + (groups + group) * units];
-                                let sums =
-                                    numbers[of_rows + comptime!(sum_of(tiling, group) * BAND / 2)];
-                                let sum = Four::new(-sums.extract(row));
+                                let sum = Four::new(
+                                    -numbers[of_rows + 1].extract(comptime!(2 * group + row)),
+                                );
                                 totals[total] = fma(minimum, sum, totals[total]);
                             }
                         }

@@ -41,29 +41,35 @@ pub fn sync_lanes(#[comptime] mma: Mma) {
     }
 }
 
-/// The four dot products, each times its row's scale. Integer scales have their two lowest bits clear.
+/// The four dot products, each times its row's scale. `scales` are the first four numbers of the two rows.
 #[cube]
 pub fn products(
     a: Four<u32>,
     b: Two<u32>,
-    scales: Two<f32>,
+    scales: Four<f32>,
     exchange: &mut Shared<[Four<u32>]>,
     #[comptime] mma: Mma,
 ) -> Four<f32> {
-    let mut scale = Four::<f32>::empty();
+    let (mut scale, mut offset) = (Four::<f32>::empty(), Four::<f32>::empty());
     #[unroll]
     for cell in 0..4usize {
         scale.insert(cell, scales.extract(comptime!(cell % 2)));
+        offset.insert(cell, scales.extract(comptime!(2 + cell % 2)));
     }
-    if comptime!(!mma.native) {
-        emulated(a, b, exchange, comptime!(mma.fp8)) * scale
+    if comptime!(!mma.native && mma.fp8) {
+        emulated(a, b, exchange, true) * scale
+    } else if comptime!(!mma.native) {
+        // Without a fused product, the way below would lose the sum. This still reads both numbers.
+        emulated(a, b, exchange, false)
+            * (scale + offset / Four::new(comptime!(-NO_FRACTION)))
+            * Four::new(0.5f32)
     } else if comptime!(mma.fp8) {
         instruction::<e4m3, f32>(a, b, 0f32) * scale
     } else {
         // A sum that starts at these bits reads as a float, so one `fma` converts and scales it.
         let raised =
             instruction::<i8, i32>(a, b, comptime!(NO_FRACTION.to_bits() as i32).runtime());
-        fma(Four::<f32>::reinterpret(raised), scale, scale * Four::new(comptime!(-NO_FRACTION)))
+        fma(Four::<f32>::reinterpret(raised), scale, offset)
     }
 }
 

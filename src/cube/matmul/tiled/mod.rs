@@ -57,6 +57,14 @@ impl Method {
         let most = if tiling.vectors() == 1 && tiling.numbers() <= 2 { 4 } else { 2 };
         Self::Dots(rows.next_power_of_two().min(most))
     }
+
+    /// The steps of a round.
+    fn round(self) -> usize {
+        match self {
+            Self::Dots(_) => ROUND,
+            Self::Matrix(patch) => patch.round,
+        }
+    }
 }
 
 impl fmt::Display for Method {
@@ -83,7 +91,12 @@ impl Tiled {
         let method = match client.properties().hardware.num_streaming_multiprocessors {
             // For one row, `dp4a` takes fewer instructions.
             Some(processors) if has_matrix && !(has_dots && rows == 1) => {
-                Method::Matrix(Patch::choose(tiling, rows, view.axes[0].len, processors as usize))
+                Method::Matrix(Patch::choose(
+                    tiling,
+                    rows,
+                    [0, 1].map(|axis| view.axes[axis].len),
+                    processors as usize,
+                ))
             }
             _ => has_dots.then(|| Method::dots(tiling, rows))?,
         };
@@ -124,7 +137,7 @@ impl Tiled {
     ) -> CubeTensor {
         let (client, outputs) = (&words.client, view.axes[0].len);
         let Activations { bytes, numbers, rows, slots } =
-            Activations::new(input, words, view, self.tiling);
+            Activations::new(input, words, view, self.tiling, self.method.round());
         let [lines, halves] = [buffer(words), buffer(words)];
         let Self { tiling, abilities, .. } = self;
         let weight =
@@ -155,7 +168,10 @@ impl Tiled {
                 out
             }
             Method::Matrix(patch) => {
-                assert!(has_a_round(view), "matrix units take {ROUND} steps at a time");
+                assert!(
+                    view.axes[1].len.div_ceil(STEP) >= patch.round,
+                    "{patch:?} needs a whole round"
+                );
                 let (shape, pitch) = (out.shape(), outputs.next_multiple_of(4));
                 let out =
                     if pitch == outputs { out } else { empty(words, [rows, pitch], out.dtype) };

@@ -18,7 +18,7 @@ use crate::format::{Grouped, LANES, Levels, STEP, Scale, Spec};
 /// An index to which small constants are added. As those cannot then wrap, a compiler moves them into the loads.
 #[cube]
 pub fn base(index: usize) -> usize {
-    index & 0x7fff_ffff
+    min(index, 0x7fff_ffff)
 }
 
 /// The three buffers are one.
@@ -152,11 +152,12 @@ impl<S: Float> Weight<S> {
         }
     }
 
-    fn four_halves(&self, word: usize) -> Four<f32> {
+    /// Those of a quarter of the tile, from a field that starts so many words after an even `header`.
+    fn four_halves(&self, header: usize, #[comptime] field: usize, quarter: usize) -> Four<f32> {
         if comptime!(self.abilities.halves) {
-            Four::<f32>::cast_from(self.halves[word / 2])
+            Four::<f32>::cast_from(self.halves[base(header / 2 + quarter) + comptime!(field / 2)])
         } else {
-            halves(&self.words, word)
+            halves(&self.words, header + field + 2 * quarter)
         }
     }
 
@@ -172,7 +173,7 @@ impl<S: Float> Weight<S> {
             (block_header(&self.matrix.regions, self.tile(output), step, spec), output / 4 % 4);
         let floats = if comptime!(spec.scale == Scale::F16) {
             let field = comptime!(usize::from(minimum) * spec.minimums_at() / 4);
-            self.four_halves(header + field + 2 * quarter)
+            self.four_halves(header, field, quarter)
         } else {
             block_floats(&self.words, header, quarter, spec, minimum)
         };
@@ -182,7 +183,7 @@ impl<S: Float> Weight<S> {
     fn group_floats(&self, first: usize, output: usize, #[comptime] format: Grouped) -> Four<f32> {
         let mut floats = Four::<f32>::empty();
         if comptime!(format.scale == ScaleType::F16) {
-            floats = self.four_halves(first + output % LANES / 2);
+            floats = self.four_halves(first, 0usize, output / 4 % 4);
         } else {
             #[unroll]
             for lane in 0..4usize {

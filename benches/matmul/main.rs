@@ -1,5 +1,6 @@
 //! Times a product through `QLinear`, by the method of `peers/ggml_matmul.c`.
 
+mod bandwidth;
 #[path = "../../examples/common/cli.rs"]
 mod cli;
 #[path = "../../examples/common/device.rs"]
@@ -108,41 +109,20 @@ fn run(args: Args) -> Result<()> {
         }
         Format::Scheme(scheme) => scheme_figures(&args, scheme, &input)?,
         format => {
-            let micros = time_layers(&layers(&args, format, &device)?, &input);
-            let rate = format.bits_per_weight() / 8.0 * (k * n) as f64 / micros / 1e3;
+            let layers = layers(&args, format, &device)?;
+            let micros = time_layers(&layers, &input);
             match args.bandwidth {
-                true => format!("micros={micros:.1} bandwidth_share={:.2}", rate / read_gb_s()?),
+                true => {
+                    let bytes = format.bits_per_weight() / 8.0 * (k * n) as f64;
+                    let share = bandwidth::share(|| bytes / time_layers(&layers, &input))?;
+                    format!("micros={micros:.1} bandwidth_share={share:.2}")
+                }
                 false => format!("micros={micros:.1}"),
             }
         }
     };
     println!("format={} k={k} n={n} rows={rows} {figures}", args.format);
     Ok(())
-}
-
-/// How fast the threads can read memory, each through several runs of it at once.
-fn read_gb_s() -> Result<f64> {
-    // On pages as large as the weights get.
-    #[cfg(target_os = "linux")]
-    let mut bytes = memmap2::MmapMut::map_anon(COLD_BYTES)?;
-    #[cfg(target_os = "linux")]
-    bytes.advise(memmap2::Advice::HugePage).ok();
-    #[cfg(not(target_os = "linux"))]
-    let mut bytes = vec![0; COLD_BYTES];
-    bytes.fill(1);
-    let lines = bytes.as_chunks::<64>().0;
-    let rate = |runs: usize| {
-        let read = |thread: rayon::BroadcastContext<'_>| {
-            let len = lines.len() / thread.num_threads() / runs;
-            let (share, mut sum) = (&lines[thread.index() * runs * len..], 0u8);
-            for line in 0..len {
-                (0..runs).for_each(|run| sum ^= share[run * len + line][0]);
-            }
-            sum
-        };
-        COLD_BYTES as f64 / median_micros(&[()], |()| rayon::broadcast(read)) / 1e3
-    };
-    Ok([1, 2, 4, 8].map(rate).into_iter().fold(0.0, f64::max))
 }
 
 fn time_layers(layers: &[QLinear], input: &Tensor<2>) -> f64 {
@@ -187,6 +167,11 @@ fn weight_bytes(format: Format, [rows, cols]: [usize; 2], device: &Device) -> Re
     };
     if matches!(format, Format::Scheme(_) | Format::Absmax(_)) {
         return Ok(encoded(rows)?);
+    }
+    if !format.can_encode() {
+        // Without this bit, the high byte of any f16 scale makes it finite.
+        let (mut rng, len) = (fastrand::Rng::with_seed(1), format.bits_per_weight() * cols as f64);
+        return Ok((0..rows * (len / 8.0).round() as usize).map(|_| rng.u8(..) & 0xbf).collect());
     }
     let distinct = rows.min(DISTINCT_ROWS);
     let mut bytes = encoded(distinct)?;

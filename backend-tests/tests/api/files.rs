@@ -30,6 +30,27 @@ fn every_type_decodes_as_ggml_does() {
 }
 
 #[test]
+fn a_file_opens_from_memory_or_a_reader_unless_it_needs_others() {
+    let from_bytes =
+        |name| Checkpoint::from_bytes("fetched", std::fs::read(fixture(name)).unwrap());
+    let expected = fixture("every-type.expected.safetensors");
+    assert_decodes_as(&from_bytes("every-type.gguf").unwrap(), expected.as_ref());
+    let reader = std::io::BufReader::new(std::fs::File::open(&expected).unwrap());
+    assert_decodes_as(&Checkpoint::from_reader("fetched", reader).unwrap(), expected.as_ref());
+
+    assert_refused(from_bytes("bad-cut-short.gguf"), &["fetched"]);
+    for name in
+        ["small-split-00001-of-00002.gguf", "bitsandbytes-sharded/model.safetensors.index.json"]
+    {
+        assert_refused(from_bytes(name), &["fetched", "needs other files"]);
+    }
+    // Its name is no path, even if a config lies there.
+    let path = fixture("kinds/awq/model.safetensors");
+    let alone = Checkpoint::from_bytes(&path, std::fs::read(&path).unwrap()).unwrap();
+    assert_refused(alone.read_floats("model.layers.0.mlp.up_proj.qweight"), &["config"]);
+}
+
+#[test]
 fn eight_bit_floats_decode_as_pytorch_does_and_stay_packed() {
     let checkpoint = open("float8.safetensors");
     assert_decodes_as(&checkpoint, fixture("float8.expected.safetensors").as_ref());

@@ -1,7 +1,8 @@
 //! Opens a checkpoint: finds its files, reads their headers and checks them against each other.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::io::{Cursor, Read, Seek};
+use std::path::{Path, PathBuf};
 
 use super::handle::Handle;
 use super::header::Header;
@@ -24,8 +25,37 @@ impl Checkpoint {
     /// If a file is missing, cut short, of another kind, or inconsistent. `docs/files.md` has the limits.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = if path.as_ref().is_dir() { &model_in(path.as_ref())? } else { path.as_ref() };
-        let mut this = Self::empty();
-        let file = Handle::open(path)?;
+        Self::from_handle(Handle::open(path)?)
+    }
+
+    /// As [`Checkpoint::open`], for one whole file that is in memory, such as a GGUF that a browser
+    /// has fetched. Errors and receipts call it `name`.
+    ///
+    /// ```
+    /// # use burn_quant::checkpoint::Checkpoint;
+    /// let error = Checkpoint::from_bytes("model.gguf", b"<html>Not found</html>").unwrap_err();
+    /// assert!(error.to_string().contains("model.gguf"));
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`Checkpoint::open`], and if it needs other files: further parts or shards, or a config.
+    pub fn from_bytes(name: &str, bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Self> {
+        Self::from_reader(name, Cursor::new(bytes))
+    }
+
+    /// As [`Checkpoint::from_bytes`], for a file that starts at position zero of a reader. Tensors are
+    /// read from it when they are wanted.
+    ///
+    /// # Errors
+    ///
+    /// As [`Checkpoint::from_bytes`].
+    pub fn from_reader(name: &str, reader: impl Read + Seek + Send + 'static) -> Result<Self> {
+        Self::from_handle(Handle::from_reader(name, Box::new(reader))?)
+    }
+
+    fn from_handle(file: Handle) -> Result<Self> {
+        let (mut this, folder) = (Self::empty(), file.folder());
         match container_of(&file)? {
             Container::Gguf => this.open_gguf(file)?,
             Container::Safetensors => this.add(safetensors::read_header(&file)?, file)?,
@@ -40,7 +70,7 @@ impl Checkpoint {
         } else {
             bitsandbytes::join_companions(&mut this)?;
             this.join_saved_layers()?;
-            this.join_kinds(&path.with_file_name(""))?;
+            this.join_kinds(folder.as_deref())?;
         }
         for (name, kind) in this.find_foreign() {
             this.foreign.entry(name).or_insert(kind);
@@ -56,6 +86,7 @@ impl Checkpoint {
         let parts @ 2.. = number(&header, "split.count").unwrap_or(1) else {
             return self.add(header, file);
         };
+        let folder = folder_of(&file)?;
         let suffix = |part: usize| format!("-{:05}-of-{parts:05}.gguf", part.saturating_add(1));
         let (own, total) =
             (number(&header, "split.no").unwrap_or(0), number(&header, "split.tensors.count"));
@@ -71,7 +102,7 @@ impl Checkpoint {
             )));
         };
         for part in 0..parts {
-            let file = Handle::open(&file.path.with_file_name(format!("{stem}{}", suffix(part))))?;
+            let file = Handle::open(&folder.join(format!("{stem}{}", suffix(part))))?;
             let header = match container_of(&file)? {
                 Container::Gguf => gguf::read_header(&file)?,
                 _ => return Err(file.refuse("it is not GGUF")),
@@ -98,7 +129,7 @@ impl Checkpoint {
             return Err(index.refuse("it names no tensors"));
         }
         for shard in shards.values().collect::<BTreeSet<_>>() {
-            let file = Handle::open(&index.path.with_file_name("").join(shard))?;
+            let file = Handle::open(&folder_of(index)?.join(shard))?;
             let header = match container_of(&file)? {
                 Container::Safetensors => safetensors::read_header(&file)?,
                 _ => return Err(file.refuse("it is not safetensors")),
@@ -111,4 +142,8 @@ impl Checkpoint {
             None => Ok(()),
         }
     }
+}
+
+fn folder_of(file: &Handle) -> Result<PathBuf> {
+    file.folder().ok_or_else(|| file.refuse("it needs other files, so open it by its path"))
 }

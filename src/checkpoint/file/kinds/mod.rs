@@ -78,7 +78,7 @@ impl Kind {
 
 impl Checkpoint {
     /// Lists each layer that the config of `folder` describes as one entry, under its float name.
-    pub(super) fn join_kinds(&mut self, folder: &std::path::Path) -> Result<()> {
+    pub(super) fn join_kinds(&mut self, folder: Option<&std::path::Path>) -> Result<()> {
         if !self.entries.iter().any(may_be_codes) {
             return Ok(());
         }

@@ -44,16 +44,18 @@ fn read(path: &Path, files: &mut Vec<Handle>) -> Result<Option<Settings>> {
 
 impl Settings {
     /// Those of a folder or else of a file's metadata, with the files that were read.
-    pub fn find(folder: &Path, metadata: &Metadata) -> Result<(Self, Vec<Handle>)> {
+    pub fn find(folder: Option<&Path>, metadata: &Metadata) -> Result<(Self, Vec<Handle>)> {
         let mut files = Vec::new();
-        let model = read(&folder.join("config.json"), &mut files)?.unwrap_or_default();
+        let mut read =
+            |name| folder.map_or(Ok(None), |folder| read(&folder.join(name), &mut files));
+        let model = read("config.json")?.unwrap_or_default();
         // MLX leaves its source's config beside its own, and a model of two parts may nest one.
         let keys = ["quantization", "quantization_config", "compression_config"];
         let own = |model: &Self| keys.into_iter().find_map(|key| model.object(key));
         let mut settings = own(&model).or_else(|| own(&model.object("text_config")?));
         for (name, method) in SIDE_FILES {
             if settings.as_ref().is_none_or(|settings| settings.method() == method)
-                && let Some(side) = read(&folder.join(name), &mut files)?
+                && let Some(side) = read(name)?
             {
                 let side = side.object("quantization").unwrap_or(side);
                 let mut all = side.overridden_by(settings.unwrap_or_default());

@@ -4,8 +4,8 @@
 //! left out, since a caller never waits for one that has not started.
 #![allow(dead_code, missing_docs)]
 
-#[path = "../src/cpu/threads/board.rs"]
-mod board;
+#[path = "../src/cpu/threads/desk.rs"]
+mod desk;
 #[path = "../src/cpu/threads/patches.rs"]
 mod patches;
 
@@ -15,10 +15,12 @@ mod sync {
     pub use loom::thread::yield_now;
 }
 
-/// Helpers that each look for a seat once.
+/// Helpers that each look for a ticket once.
 mod pool {
-    pub fn share(threads: usize, work: &(dyn Fn(usize) + Sync)) {
-        super::with_helpers(threads - 1, 1, |board| board.share(threads - 1, || {}, work));
+    pub fn share(threads: usize, work: super::desk::Work<'_>) {
+        super::with_helpers(threads - 1, 1, |desks| {
+            super::desk::share(desks, threads - 1, drop, work)
+        });
     }
 }
 
@@ -26,17 +28,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use board::Board;
+use desk::Desk;
 use loom::cell::UnsafeCell;
 
-fn with_helpers(helpers: usize, looks: usize, body: impl FnOnce(&Arc<Board>)) {
-    let board = Arc::new(Board::new());
-    let start = |_| {
-        let board = board.clone();
-        loom::thread::spawn(move || (0..looks).for_each(|_| board.help()))
+fn with_helpers(helpers: usize, looks: usize, body: impl FnOnce(&Arc<[Desk]>)) {
+    let desks: Arc<[Desk]> = (0..helpers).map(|_| Desk::new()).collect();
+    let start = |index: usize| {
+        let desks = desks.clone();
+        loom::thread::spawn(move || (0..looks).for_each(|_| desks[index].help()))
     };
     let helpers = Vec::from_iter((0..helpers).map(start));
-    body(&board);
+    body(&desks);
     helpers.into_iter().for_each(|helper| helper.join().unwrap());
 }
 
@@ -70,10 +72,11 @@ impl Count {
 }
 
 /// Shares a job in which each seat counts itself, and reads the counts as soon as that ends.
-fn count_seats(board: &Board, seats: usize, panics: bool, helped: &AtomicBool) {
+fn count_seats(desks: &[Desk], seats: usize, panics: bool, helped: &AtomicBool) {
     let (counts, running) =
         (Vec::from_iter((0..=seats).map(|_| Count::new())), AtomicUsize::new(0));
-    let work = |seat: usize| {
+    let work = |seat: usize, offer_seats: &mut dyn FnMut()| {
+        offer_seats();
         running.fetch_add(1, Relaxed);
         helped.fetch_or(seat > 0, Relaxed);
         loom::thread::yield_now();
@@ -83,7 +86,7 @@ fn count_seats(board: &Board, seats: usize, panics: bool, helped: &AtomicBool) {
             resume_unwind(Box::new(seat));
         }
     };
-    let ended = catch_unwind(AssertUnwindSafe(|| board.share(seats, || {}, &work)));
+    let ended = catch_unwind(AssertUnwindSafe(|| desk::share(desks, seats, drop, &work)));
     assert_eq!((ended.is_err(), running.load(Relaxed), counts[0].add(0)), (panics, 0, 1));
     assert!(counts.iter().all(|count| count.add(0) <= 1));
 }
@@ -91,26 +94,26 @@ fn count_seats(board: &Board, seats: usize, panics: bool, helped: &AtomicBool) {
 #[test]
 fn helpers_have_left_a_job_when_it_returns_or_panics() {
     for panics in [false, true] {
-        explore(move |helped| with_helpers(2, 1, |board| count_seats(board, 2, panics, helped)));
+        explore(move |helped| with_helpers(2, 1, |desks| count_seats(desks, 2, panics, helped)));
     }
 }
 
 #[test]
 fn a_late_helper_joins_the_next_job_and_never_the_last() {
     explore(|helped| {
-        with_helpers(1, 2, |board| (0..2).for_each(|_| count_seats(board, 1, false, helped)))
+        with_helpers(1, 2, |desks| (0..2).for_each(|_| count_seats(desks, 1, false, helped)))
     });
 }
 
 #[test]
-fn a_second_caller_takes_turns_or_works_alone() {
+fn two_callers_share_a_helper() {
     explore(|helped| {
-        with_helpers(1, 1, |board| {
-            let shared = board.clone();
+        with_helpers(1, 1, |desks| {
+            let shared = desks.clone();
             let other = loom::thread::spawn(move || {
                 count_seats(&shared, 1, false, &AtomicBool::new(false))
             });
-            count_seats(board, 1, false, helped);
+            count_seats(desks, 1, false, helped);
             other.join().unwrap();
         });
     });

@@ -1,6 +1,6 @@
 //! Shares work among threads.
 
-mod board;
+mod desk;
 pub mod fresh;
 mod patches;
 mod pool;
@@ -19,7 +19,7 @@ pub fn for_each_item<T: Send, S>(
     });
 }
 
-/// What `board` and `patches` build on. `tests/loom.rs` gives them loom's types in its place.
+/// What `desk` and `patches` build on. `tests/loom.rs` gives them loom's types in its place.
 mod sync {
     pub use std::hint::spin_loop;
     pub use std::sync::{Mutex, atomic};

@@ -115,13 +115,17 @@ pub fn for_each_patch_of<T: Send, S>(
     let first_of = |share: usize| share * count / threads;
     let cursors: Vec<_> =
         (0..threads).map(|share| Cursor(AtomicUsize::new(first_of(share)))).collect();
-    pool::share(threads, &|seat| {
+    pool::share(threads, &|seat, offer_seats| {
         let mut scratch = scratch();
         for share in (seat..threads).chain(0..seat) {
-            let take = || Some(cursors[share].0.fetch_add(1, Relaxed));
-            for index in core::iter::from_fn(take).take_while(|&index| index < first_of(share + 1))
+            let (Cursor(next), end) = (&cursors[share], first_of(share + 1));
+            // Reading first leaves a finished share's line in every thread's cache.
+            while next.load(Relaxed) < end
+                && let index = next.fetch_add(1, Relaxed)
+                && index < end
             {
                 fill(&mut scratch, index);
+                offer_seats();
             }
         }
     });

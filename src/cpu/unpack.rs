@@ -87,8 +87,10 @@ impl<'a, C: Described> StepOf<'a, C> {
             }
             Levels::Linear { offset } if offset == bias => codes,
             Levels::Linear { offset } => {
-                debug_assert!(offset == 128 && bias == 0);
-                isa.xor(codes, isa.splat_int(0x8080_8080))
+                debug_assert!(bias == 0);
+                let raised =
+                    isa.add_int(codes, isa.splat_int(u32::from(128 - offset) * 0x0101_0101));
+                isa.xor(raised, isa.splat_int(0x8080_8080))
             }
         }
     }
@@ -104,7 +106,9 @@ impl<'a, C: Described> StepOf<'a, C> {
                 isa.mul(isa.reinterpret(isa.shift_left(exponent, 23)), isa.splat(0.5))
             }
             Scale::F16 => isa.load_f16(field(self.header, 0)),
-            Scale::F32 => isa.load(&bytemuck::cast::<Line, _>(*field(self.header, 0))),
+            Scale::F32 => {
+                isa.load(&bytemuck::cast::<Line, _>(*field(self.header, group * size_of::<Line>())))
+            }
         };
         let at = C::SPEC.sub_scales_at(self.first_group + group);
         let sub_scale = match C::SPEC.subs {

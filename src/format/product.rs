@@ -20,7 +20,7 @@ pub enum Compute {
     /// under [`Compute::Exact`]. Gradients pass the rounding unchanged.
     Fp8,
     /// As [`Compute::Int8`], but for weights with 8-bit levels on the CPU. There an activation that
-    /// stands far out of its row stays float, which halves a transformer's error. With AVX2 and no
+    /// stands far out of its row stays float, which halves a transformer's error. On x86 with no
     /// VNNI the others take a larger scale, which is faster, so processors differ in their results.
     /// For Gaussian inputs the normalised mean squared error is below 1e-3.
     AdaptiveInt8,

@@ -2,14 +2,14 @@
 
 use core::ops::Range;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 
 use super::{CpuFamily, Floats, Row, SourceUser, Typed, copy_rows, for_each_row, refuse_row};
 use crate::Result;
-use crate::cpu::float::{Source, Vector};
+use crate::cpu::float::{InPlace, Source, Vector};
 use crate::cpu::isa::{AnyIsa, Isa};
-use crate::format::{FamilyLayout, LANES, PlainCodec, PlainLayout, with_plain_codec};
+use crate::format::{FamilyLayout, LANES, PlainCodec, PlainFormat, PlainLayout, with_plain_codec};
 
 impl CpuFamily for PlainLayout {
     fn encode(&self, _: AnyIsa, values: Floats<'_>, buffer: &mut [u8]) -> Result<()> {
@@ -57,6 +57,16 @@ impl<I: Isa, C: PlainCodec> Source<I> for Typed<'_, PlainLayout, C> {
         false
     }
 
+    fn in_place(&self) -> Option<InPlace<'_>> {
+        let layout = self.layout;
+        let bytes = &self.bytes[layout.first_row * layout.row_bytes()..][..layout.file_bytes()];
+        layout.cols.is_multiple_of(LANES).then(|| match layout.format {
+            PlainFormat::F32 => InPlace::F32(cast_slice(bytes)),
+            PlainFormat::F16 => InPlace::F16(cast_slice(bytes)),
+            PlainFormat::BF16 => InPlace::BF16(cast_slice(bytes)),
+        })
+    }
+
     fn decode(
         &self,
         isa: I,
@@ -72,11 +82,10 @@ impl<I: Isa, C: PlainCodec> Source<I> for Typed<'_, PlainLayout, C> {
             || {
                 for (line, out) in lines.zip(out.chunks_mut(stride)) {
                     let stored = &self.layout.row::<C>(self.bytes, line)[cols.clone()];
-                    isa.prefetch_all(bytemuck::cast_slice(stored), ahead);
+                    isa.prefetch_all(cast_slice(stored), ahead);
                     let out = bytemuck::cast_slice_mut(&mut out[..vectors.len()]);
                     let (values, padding) = out.split_at_mut(cols.len());
-                    let halves =
-                        if C::IS_F16 { bytemuck::cast_slice(stored).as_chunks().0 } else { &[] };
+                    let halves = if C::IS_F16 { cast_slice(stored).as_chunks().0 } else { &[] };
                     for (out, halves) in values.as_chunks_mut().0.iter_mut().zip(halves) {
                         *out = isa.store(isa.load_f16(halves));
                     }

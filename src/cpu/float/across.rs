@@ -12,7 +12,7 @@ use core::ops::Range;
 
 use bytemuck::{cast_slice, zeroed_vec};
 
-use super::{Source, Vector, cut, vectors_over};
+use super::{Source, Vector, WIDEST, cut, vectors_over};
 use crate::cpu::bands::{self, Band};
 use crate::cpu::isa::Isa;
 use crate::cpu::threads::{for_each_patch, threads_for};
@@ -23,9 +23,6 @@ const SPAN: usize = 128;
 
 /// The vectors in a piece: 16 KiB, half of the smallest level 1 cache.
 const PIECE: usize = 256;
-
-/// Every kernel's width divides this.
-const WIDEST: usize = 4;
 
 const PATCH_ROWS: usize = 144;
 
@@ -69,7 +66,12 @@ pub fn product<I: Isa>(isa: I, source: &dyn Source<I>, input: &[f32], out: &mut 
         patch.rows().for_each(|row| patch.row_mut(row).fill(0.0));
         for span in cut(0..lines, SPAN) {
             sums.fill(Vector([0.0; LANES]));
-            for part in cut(span, piece_lines) {
+            let is_done = rows == 1
+                && stride == WIDEST
+                && sums.first_chunk_mut().is_some_and(|sums| {
+                    source.add_lines(isa, span.clone(), &input[span.clone()], all.start, sums)
+                });
+            for part in cut(span, piece_lines).filter(|_| !is_done) {
                 for vectors in cut(all.clone(), piece_vectors) {
                     source.decode(isa, part.clone(), vectors.clone(), piece, piece_vectors);
                     for band in Band::over(patch.rows(), tallest) {

@@ -3,7 +3,7 @@
 //! ```text
 //! for each patch of the output, on any thread:
 //!     for each piece of the source that it needs:
-//!         decode the piece into the level 1 cache
+//!         decode the piece into the level 1 cache, unless it is floats already
 //!         for each band, and each few lines:
 //!             totals[row][line] += input[row] * line, vector by vector
 //!             out[row][line] += the sum of that total's lanes
@@ -11,27 +11,33 @@
 
 use core::ops::Range;
 
-use bytemuck::zeroed_vec;
+use bytemuck::{cast_slice, zeroed_vec};
 
-use super::{Source, Vector, cut};
+use super::stored::Stored;
+use super::{InPlace, Source, Vector, cut};
 use crate::cpu::bands::{self, Band};
-use crate::cpu::elementwise::sum;
 use crate::cpu::isa::Isa;
 use crate::cpu::threads::{Patch, for_each_patch, threads_for};
-use crate::format::LANES;
+use crate::format::{LANES, Lanes};
 
 /// The vectors in a piece. Long lines pay for the sums across lanes that end them.
 const PIECE: usize = 512;
 
 const PATCH_ROWS: usize = 128;
 
-const fn tallest<I: Isa>() -> usize {
-    if I::VECTORS >= 32 { 4 } else { 2 }
-}
+/// How many lines ahead floats are prefetched where they lie. Every kernel's lines divide it.
+const LINES_AHEAD: usize = 12;
 
 /// Writes `input · sourceᵀ` to `out`. No dimension is zero.
 pub fn product<I: Isa>(isa: I, source: &dyn Source<I>, input: &[f32], out: &mut [f32]) {
-    let ([lines, width], tallest) = (source.extent(), tallest::<I>());
+    let ([lines, width], roomy) = (source.extent(), I::VECTORS >= 32);
+    // Each band widens such floats again, which short bands do too often.
+    let in_place = source.in_place().filter(|_| roomy || input.len() <= 4 * width);
+    let tallest = match (roomy, in_place) {
+        (true, Some(_)) => 8,
+        (true, None) => 4,
+        (false, _) => 2,
+    };
     let (rows, vectors) = (input.len() / width, width.div_ceil(LANES));
     let banded = bands::build(
         rows,
@@ -50,74 +56,117 @@ pub fn product<I: Isa>(isa: I, source: &dyn Source<I>, input: &[f32], out: &mut 
         },
     );
 
-    let piece_lines = if source.runs_down() { 32 } else { 8 };
+    let piece_lines = if source.runs_down() { 32 } else { 16 };
     let stride = PIECE / piece_lines;
     // Many rows leave the cache, so each part of them should meet more lines.
-    let patch_lines = if rows <= tallest { piece_lines } else { 64 };
+    let patch_lines = match (rows <= tallest, in_place) {
+        (true, None) => piece_lines,
+        (false, None) => 64,
+        (_, Some(_)) => LINES_AHEAD * rows.min(4),
+    };
     let threads = threads_for(out.len().saturating_mul(width));
-    let scratch = || zeroed_vec(PIECE);
+    let scratch = || zeroed_vec(if in_place.is_some() { 0 } else { PIECE });
     for_each_patch(out, lines, [PATCH_ROWS, patch_lines], threads, scratch, |piece, mut patch| {
         patch.rows().for_each(|row| patch.row_mut(row).fill(0.0));
         for part in cut(0..vectors, stride) {
-            for lines in cut(patch.cols(), piece_lines) {
-                source.decode(isa, lines.clone(), part.clone(), piece, stride);
-                let operands =
-                    Operands { banded: &banded, vectors, part: part.clone(), piece, stride, lines };
-                for band in Band::over(patch.rows(), tallest) {
-                    match band.height {
-                        1 => operands.add_to::<I, 1, 4>(isa, band, &mut patch),
-                        2 => operands.add_to::<I, 2, 2>(isa, band, &mut patch),
-                        _ => operands.add_to::<I, 4, 4>(isa, band, &mut patch),
-                    }
-                }
+            let input = Input { banded: &banded, vectors, tallest, part: part.clone() };
+            match in_place {
+                Some(InPlace::F32(all)) => input.add_in_place(isa, all, &mut patch),
+                Some(InPlace::F16(all)) => input.add_in_place(isa, all, &mut patch),
+                Some(InPlace::BF16(all)) => input.add_in_place(isa, all, &mut patch),
+                None => cut(patch.cols(), piece_lines).for_each(|lines| {
+                    source.decode(isa, lines.clone(), part.clone(), piece, stride);
+                    let values = cast_slice::<_, Lanes>(piece);
+                    input.add(isa, &Piece { values, stride, lines, is_cold: false }, &mut patch);
+                }),
             }
         }
     });
 }
 
-/// A decoded piece, and the part of the input that it multiplies.
-struct Operands<'a> {
-    banded: &'a [Vector],
-    vectors: usize,
-    part: Range<usize>,
-    piece: &'a [Vector],
+/// Some lines, from the vector on at which a part of the input starts.
+struct Piece<'a, T> {
+    values: &'a [T],
     stride: usize,
     lines: Range<usize>,
+    /// Whether the first band should prefetch the lines that follow.
+    is_cold: bool,
 }
 
-impl Operands<'_> {
+/// A part of each row of the input.
+struct Input<'a> {
+    banded: &'a [Vector],
+    vectors: usize,
+    tallest: usize,
+    part: Range<usize>,
+}
+
+impl Input<'_> {
+    fn add_in_place<I: Isa, T: Stored>(&self, isa: I, all: &[T], out: &mut Patch<'_, f32>) {
+        let (stride, lines) = (self.vectors, out.cols());
+        let values = &all[lines.start * stride + self.part.start..];
+        self.add(isa, &Piece { values, stride, lines, is_cold: true }, out);
+    }
+
+    fn add<I: Isa, T: Stored>(&self, isa: I, piece: &Piece<'_, T>, out: &mut Patch<'_, f32>) {
+        for band in Band::over(out.rows(), self.tallest) {
+            match band.height {
+                1 => self.multiply::<I, T, 1, 4>(isa, band, piece, out),
+                2 => self.multiply::<I, T, 2, 2>(isa, band, piece, out),
+                4 if const { I::VECTORS >= 32 } => {
+                    self.multiply::<I, T, 4, 4>(isa, band, piece, out)
+                }
+                8 if const { I::VECTORS >= 32 } => {
+                    self.multiply::<I, T, 8, 3>(isa, band, piece, out)
+                }
+                height => unreachable!("no band has {height} rows"),
+            }
+        }
+    }
+
     #[allow(clippy::needless_range_loop)]
-    fn add_to<I: Isa, const ROWS: usize, const LINES: usize>(
+    fn multiply<I: Isa, T: Stored, const ROWS: usize, const LINES: usize>(
         &self,
         isa: I,
         band: Band,
+        piece: &Piece<'_, T>,
         out: &mut Patch<'_, f32>,
     ) {
         let input = &band.of::<_, ROWS>(self.banded, self.vectors)[self.part.clone()];
+        let is_cold = piece.is_cold && band.first == out.rows().start;
+        let ahead = LINES_AHEAD * piece.stride;
         isa.run(
             #[inline(always)]
             || {
-                for lines in cut(self.lines.clone(), LINES) {
-                    let mut weights = [self.piece; LINES];
+                for lines in cut(piece.lines.clone(), LINES) {
+                    let mut weights = [piece.values; LINES];
                     for l in 0..LINES {
-                        let line = lines.start - self.lines.start + l;
-                        weights[l] = &self.piece[line * self.stride..][..input.len()];
+                        let line = (lines.start + l).min(lines.end - 1) - piece.lines.start;
+                        weights[l] = &piece.values[line * piece.stride..][..input.len()];
                     }
                     let mut totals = [[isa.splat(0.0); LINES]; ROWS];
                     for (index, input) in input.iter().enumerate() {
+                        let mut weight = [isa.splat(0.0); LINES];
                         for l in 0..LINES {
-                            let weight = isa.load(&weights[l][index].0);
-                            for r in 0..ROWS {
-                                totals[r][l] =
-                                    isa.mul_add(isa.load(&input[r].0), weight, totals[r][l]);
+                            weight[l] = weights[l][index].load(isa);
+                            if is_cold {
+                                isa.prefetch(
+                                    weights[l].as_ptr().wrapping_add(index + ahead).cast(),
+                                );
+                            }
+                        }
+                        for r in 0..ROWS {
+                            let value = isa.load(&input[r].0);
+                            for l in 0..LINES {
+                                totals[r][l] = isa.mul_add(value, weight[l], totals[r][l]);
                             }
                         }
                     }
-                    let mut sums = [[0.0; LINES]; ROWS];
+                    let mut sums = [[0.0; 4]; ROWS];
                     for r in 0..ROWS {
-                        for l in 0..LINES {
-                            sums[r][l] = sum(isa.store(totals[r][l]));
-                        }
+                        let mut four = [isa.splat(0.0); 4];
+                        four[..LINES].copy_from_slice(&totals[r]);
+                        sums[r] = isa.sums(four);
                     }
                     let offset = lines.start - out.cols().start;
                     for (row, sums) in (band.first..).zip(&sums[..band.rows]) {

@@ -2,6 +2,7 @@
 
 mod across;
 mod along;
+mod stored;
 mod turned;
 
 use core::ops::Range;
@@ -12,7 +13,11 @@ use crate::format::{LANES, Lanes};
 
 pub use across::product as sum_lines;
 pub use along::product as sum_lanes;
+pub use stored::InPlace;
 pub use turned::{MANY_ROWS, Turned};
+
+/// The most vectors that [`sum_lines`] takes at once. Every kernel's width divides it.
+pub const WIDEST: usize = 4;
 
 /// Sixteen floats on a cache line.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -38,6 +43,24 @@ pub trait Source<I>: Sync {
         out: &mut [Vector],
         stride: usize,
     );
+
+    /// Its lines, if they are floats that fill whole vectors.
+    fn in_place(&self) -> Option<InPlace<'_>> {
+        None
+    }
+
+    /// Adds some lines, each times its `input`, to `sums` for the vectors from `first` on, if that is
+    /// faster than decoding them first. The result is that of fused products in the lines' order.
+    fn add_lines(
+        &self,
+        _isa: I,
+        _lines: Range<usize>,
+        _input: &[f32],
+        _first: usize,
+        _sums: &mut [Vector; WIDEST],
+    ) -> bool {
+        false
+    }
 }
 
 /// Cuts a range into parts of `len`, the last one shorter.

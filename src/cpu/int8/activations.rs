@@ -12,6 +12,7 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 
 use super::outliers::Outlier;
+use super::stacks::{self, Stack};
 use crate::cpu::{bands, isa::Isa, order::arrange, threads::threads_for, unpack::QUADS};
 use crate::format::{LANES, STEP};
 
@@ -47,6 +48,8 @@ pub struct Rounding {
     pub coarse: bool,
     /// Whether a row may keep an [`Outlier`].
     pub outliers: bool,
+    /// Whether a matrix unit wants [`Stack`]s too.
+    pub stacked: bool,
 }
 
 impl Rounding {
@@ -63,9 +66,29 @@ pub struct Rounded {
     pub steps: Vec<Step>,
     /// One for each row, if the rounding has them.
     pub outliers: Arc<[Outlier]>,
+    /// The same steps for a matrix unit, once [`Rounded::stack`] has made them.
+    pub stacks: Vec<Stack>,
+}
+
+impl Rounded {
+    pub fn new(rounding: Rounding, steps: Vec<Step>, outliers: Arc<[Outlier]>) -> Self {
+        Self { rounding, steps, outliers, stacks: Vec::new() }
+    }
+
+    /// Makes any stacks that the rounding wants, given the rows and the steps in each.
+    pub fn stack(&mut self, shape: [usize; 2], tallest: usize, threads: usize) {
+        if self.rounding.stacked && stacks::count(shape[0]) > 0 {
+            self.stacks = stacks::of(&self.steps, shape, tallest, threads);
+        }
+    }
 }
 
 impl Step {
+    #[inline(always)]
+    pub fn two_quads(&self, index: usize) -> [u32; 2] {
+        self.quads.as_chunks().0[index]
+    }
+
     /// The magnitude that sets the scale of `values`.
     #[inline(always)]
     fn peak<I: Isa>(isa: I, values: &[f32; STEP], rounding: Rounding) -> f32 {
@@ -148,7 +171,7 @@ pub fn quantize<I: Isa>(
             },
         );
     });
-    Rounded { rounding, steps, outliers }
+    Rounded::new(rounding, steps, outliers)
 }
 
 /// The row's steps lie `stride` apart.
@@ -200,5 +223,5 @@ pub fn with_other_terms<I: Isa>(isa: I, rounded: &Rounded, rounding: Rounding) -
             }
         },
     );
-    Rounded { rounding, steps, outliers: rounded.outliers.clone() }
+    Rounded::new(rounding, steps, rounded.outliers.clone())
 }

@@ -101,5 +101,7 @@ fn in_bands(all: &Rounded, rows: &[usize], steps: usize, tallest: usize) -> Roun
         }
     }
     let outliers = rows.iter().filter_map(|&row| all.outliers.get(row).cloned()).collect();
-    Rounded { rounding: all.rounding, steps: out, outliers }
+    let mut rounded = Rounded::new(all.rounding, out, outliers);
+    rounded.stack([rows.len(), steps], tallest, 1);
+    rounded
 }

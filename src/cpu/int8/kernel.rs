@@ -78,7 +78,8 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
 
     fn rounding(&self) -> Rounding {
         let term = const { term::<D>(&W::Format::SPEC) };
-        Rounding { group: W::Format::SPEC.group, term, coarse: D::COARSE, outliers: self.outliers }
+        let (group, stacked) = (W::Format::SPEC.group, self.dots.has_matrix_unit());
+        Rounding { group, term, coarse: D::COARSE, outliers: self.outliers, stacked }
     }
 
     fn order(&self) -> Option<&[u32]> {
@@ -108,14 +109,27 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
             finish(sums);
         };
         let (tallest, mut first) = (tallest::<D::Isa>(), rows.start);
+        #[cfg(target_arch = "x86_64")]
+        if let count @ 1.. = super::stacks::count(rows.len())
+            && let Some(amx) = self.dots.amx()
+        {
+            use crate::cpu::isa::STACK;
+            first = rows.end.min(first + count * STACK);
+            let sums = pairs(&mut scratch.sums, count * STACK);
+            let stacks = &input.stacks[rows.start / STACK * steps_per_row..];
+            job.by_amx::<W::Format>(amx, stacks, &mut scratch.panel, sums.as_chunks_mut().0);
+            finish(rows.start, &mut sums[..first - rows.start]);
+            if first == rows.end {
+                return;
+            }
+        }
         // Tall bands unpack seldom enough as it is, and bytes need no unpacking.
         if const { D::Isa::VECTORS < 32 && W::Format::SPEC.bits < 8 }
             && rows.len() / tallest >= PANEL_BANDS
         {
             first = rows.end - rows.len() % tallest;
             let (whole, panel) = (rows.start..first, &mut scratch.panel);
-            scratch.sums.resize(scratch.sums.len().max(whole.len()), Pair::zeroed());
-            let sums = &mut scratch.sums[..whole.len()];
+            let sums = pairs(&mut scratch.sums, whole.len());
             if const { D::Isa::VECTORS >= 8 } {
                 job.by_panel::<D, W::Format, 4>(self.dots, whole, panel, sums);
             } else {
@@ -136,4 +150,9 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
             }
         }
     }
+}
+
+fn pairs(scratch: &mut Vec<Pair>, len: usize) -> &mut [Pair] {
+    scratch.resize(scratch.len().max(len), Pair::zeroed());
+    &mut scratch[..len]
 }

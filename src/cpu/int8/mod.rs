@@ -4,17 +4,21 @@
 //! round each step of each input row to 32 bytes and a scale       (activations.rs)
 //! for each patch of the output, on any thread:
 //!     for each pair of tiles:                                     (kernel.rs)
-//!         for each band of rows:                                  (stream.rs or panel.rs)
+//!         for each band of rows:                                  (stream.rs, panel.rs or amx.rs)
 //!             add up the products of all steps                    (sums.rs)
 //!             write the band's 32 outputs a row
 //! ```
 
 mod activations;
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod experts;
 mod kernel;
 mod outliers;
 mod panel;
 mod projection;
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+mod stacks;
 mod stream;
 mod sums;
 
@@ -23,10 +27,10 @@ use bytemuck::cast_ref;
 use self::projection::Inputs;
 use super::AnyIsa;
 use super::float::Vector;
-use super::isa::{Isa, with_isa};
+use super::isa::{Isa, STACK, with_isa};
 use super::threads::fresh::{self, Blank};
 use super::threads::threads_for;
-use crate::format::LANES;
+use crate::format::{LANES, STEP};
 
 pub use experts::{Expert, expert_products};
 pub use kernel::{Weights, kernel};
@@ -34,6 +38,8 @@ pub use projection::{Multiplier, Outputs, Projection, Scaled};
 
 /// The activations that one pass over the weights serves, sized to stay in the level 2 cache.
 const PASS_BYTES: usize = 400 * 1024;
+/// The same on a processor with a matrix unit, which has 2 MiB of it.
+const STACKED_PASS_BYTES: usize = 1024 * 1024;
 /// The multiplications in a patch: enough to hide the cost of taking one.
 const PATCH_WORK: usize = 64 * 1024;
 /// How far ahead of the stores the output is prefetched: a band or two.
@@ -61,8 +67,11 @@ pub fn products(isa: AnyIsa, projections: &[Projection<'_>], input: &[f32]) -> V
 
 fn products_with<I: Isa>(isa: I, projections: &[Projection<'_>], input: &[f32]) -> Vec<Vec<f32>> {
     let (inputs, tallest) = (projections[0].weight.extent()[1], kernel::tallest::<I>());
-    let (rows, rounded) =
+    let (rows, mut rounded) =
         (input.len() / inputs, Inputs::new(isa, projections.iter(), input, tallest));
+    for one in &mut rounded.rounded {
+        one.stack([rows, inputs.div_ceil(STEP)], tallest, threads_for(input.len()));
+    }
     let work = projections.iter().map(Projection::work).sum::<usize>().saturating_mul(rows);
     let fill = |scratch: &mut _, index: usize, out: &mut Blank<'_>| {
         for first in out.cols().step_by(2 * LANES) {
@@ -76,8 +85,12 @@ fn products_with<I: Isa>(isa: I, projections: &[Projection<'_>], input: &[f32]) 
         }
     };
 
-    let passes = size_of_val(&rounded.rounded[0].steps[..]).div_ceil(PASS_BYTES);
-    let patch_rows = rows.div_ceil(passes).next_multiple_of(tallest);
+    let (pass, unit) = match rounded.rounded.iter().any(|one| one.rounding.stacked) {
+        true => (STACKED_PASS_BYTES, STACK),
+        false => (PASS_BYTES, tallest),
+    };
+    let passes = size_of_val(&rounded.rounded[0].steps[..]).div_ceil(pass);
+    let patch_rows = rows.div_ceil(passes).next_multiple_of(unit);
     let patch_cols = (PATCH_WORK / input.len()).max(1).next_multiple_of(2 * LANES);
     let widths: Vec<_> = projections.iter().map(|one| one.weight.extent()[0]).collect();
     let (size, threads) = ([patch_rows, patch_cols], threads_for(work));

@@ -22,17 +22,23 @@ use crate::format::{Described, STEP};
 /// A step of a tile, with a byte for each level and a float for each scale.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Unpacked {
-    levels: [Vector; QUADS],
-    scales: [Vector; 2],
-    minimums: [Vector; 2],
+pub struct Unpacked {
+    pub levels: [Vector; QUADS],
+    pub scales: [Vector; 2],
+    pub minimums: [Vector; 2],
 }
 
 impl Unpacked {
+    /// Room for a span.
+    pub fn panel(scratch: &mut Vec<Vector>) -> &mut [Self] {
+        scratch.resize(SPAN * size_of::<Self>() / size_of::<Vector>(), Vector::zeroed());
+        cast_slice_mut(scratch)
+    }
+
     #[inline(always)]
-    fn fill<D: Dots, C: Described>(&mut self, isa: D::Isa, step: StepOf<'_, C>) {
+    pub fn fill<I: Isa, C: Described>(&mut self, isa: I, step: StepOf<'_, C>, bias: u8) {
         unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
-            self.levels[quad] = cast(isa.store_int(step.levels(isa, quad, bias::<D>(&C::SPEC))));
+            self.levels[quad] = cast(isa.store_int(step.levels(isa, quad, bias)));
         });
         for group in 0..STEP / C::SPEC.group {
             self.scales[group].0 = isa.store(step.scale(isa, group));
@@ -69,9 +75,7 @@ impl Job<'_> {
         scratch: &mut Vec<Vector>,
         out: &mut [Pair],
     ) {
-        scratch.resize(SPAN * size_of::<Unpacked>() / size_of::<Vector>(), Vector::zeroed());
-        let (isa, len, panel) =
-            (dots.isa(), self.steps_per_row, cast_slice_mut::<_, Unpacked>(scratch));
+        let (isa, len, panel) = (dots.isa(), self.steps_per_row, Unpacked::panel(scratch));
         let inputs = self.steps[rows.start * len..rows.end * len].as_chunks::<ROWS>().0;
         let outs = out[..rows.len()].as_chunks_mut::<ROWS>().0;
         let bands = outs.len();
@@ -83,7 +87,11 @@ impl Job<'_> {
                     #[inline(always)]
                     || {
                         for (unpacked, step) in panel.iter_mut().zip(steps.clone()) {
-                            unpacked.fill::<D, C>(isa, StepOf::new(tile, step));
+                            unpacked.fill::<_, C>(
+                                isa,
+                                StepOf::new(tile, step),
+                                bias::<D>(&C::SPEC),
+                            );
                         }
                         let mut prefetcher =
                             Prefetcher::<C>::new(tile, self.ahead, bands).skip(first * bands);

@@ -10,11 +10,11 @@ use bytemuck::Zeroable;
 
 use super::Pair;
 use super::activations::Step;
-use super::sums::{SPAN, add_to, multiply};
+use super::sums::{SPAN, add_to, multiply, sum_registers};
 use crate::cpu::bands::Band;
 use crate::cpu::isa::{Dots, Isa};
 use crate::cpu::unpack::{Prefetcher, StepOf};
-use crate::format::{Described, STEP, Tile};
+use crate::format::{Described, STEP, Spec, Tile};
 
 /// A pair of tiles, and the activations that they meet.
 pub struct Job<'a> {
@@ -39,6 +39,12 @@ pub struct Run {
 /// Takes the index of a band's first row, and its outputs.
 pub type FinishBand<'a> = &'a mut dyn FnMut(usize, &mut [Pair]);
 
+/// For eight rows, two tiles halve the loads of activations. Their totals leave the registers, which
+/// only pays if they are touched once a step.
+const fn takes_two_tiles<D: Dots>(spec: &Spec) -> bool {
+    spec.group == STEP && sum_registers::<D>(spec) == 1
+}
+
 impl Job<'_> {
     pub fn stream<D: Dots, C: Described>(&self, dots: D, run: Run, finish: FinishBand<'_>) {
         // The guards are constants, so that only the shapes of this set and format are compiled.
@@ -46,12 +52,10 @@ impl Job<'_> {
             1 if const { D::Isa::VECTORS >= 8 } => self.pair::<D, C, 1, 2>(dots, run, finish),
             2 if const { D::Isa::VECTORS >= 32 } => self.pair::<D, C, 2, 2>(dots, run, finish),
             4 if const { D::Isa::VECTORS >= 32 } => self.pair::<D, C, 4, 2>(dots, run, finish),
-            // Two tiles halve the loads of activations. Their totals leave the registers, which
-            // only pays if they are touched once a step.
-            8 if const { D::Isa::VECTORS >= 32 && C::SPEC.group == STEP } => {
+            8 if const { D::Isa::VECTORS >= 32 && takes_two_tiles::<D>(&C::SPEC) } => {
                 self.pair::<D, C, 8, 2>(dots, run, finish)
             }
-            8 if const { D::Isa::VECTORS >= 32 && C::SPEC.group < STEP } => {
+            8 if const { D::Isa::VECTORS >= 32 && !takes_two_tiles::<D>(&C::SPEC) } => {
                 self.pair::<D, C, 8, 1>(dots, run, finish)
             }
             1 if const { D::Isa::VECTORS < 8 } => self.pair::<D, C, 1, 1>(dots, run, finish),

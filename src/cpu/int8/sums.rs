@@ -58,24 +58,37 @@ pub const fn bias<D: Dots>(spec: &Spec) -> u8 {
 pub const fn term<D: Dots>(spec: &Spec) -> Term {
     match (narrow_offset(spec), spec.minimum) {
         (Some(0) | None, true) => Term::Minimum,
-        (Some(offset), false) if D::NARROW_SUMS => Term::PairOffsets(offset),
+        (Some(offset), false) if D::NARROW_SUMS && group_fits(spec) => Term::PairOffsets(offset),
         (_, false) => Term::Offset(bias::<D>(spec)),
         (_, true) => panic!("a format with a minimum must have plain unsigned codes"),
     }
 }
 
-/// The quads whose products fit a 16-bit sum, a power of two. Such a sum may wrap on its way: it
-/// starts from the offset's term, so only the products with the signed levels have to fit.
+/// The quads whose products with levels up to `largest` fit a 16-bit sum.
+const fn fitting_quads(largest: i32) -> usize {
+    i16::MAX as usize / (2 * largest as usize * 127)
+}
+
+/// Whether a group fits a 16-bit sum. Such a sum may wrap on its way: it starts from the offset's
+/// term, so only the products with the signed levels have to fit.
+const fn group_fits(spec: &Spec) -> bool {
+    let (low, high) = spec.level_range();
+    fitting_quads(if -low > high { -low } else { high }) >= QUADS * spec.group / STEP
+}
+
+/// A power of two.
 const fn quads_per_carry(spec: &Spec) -> usize {
     let (low, high) = spec.level_range();
-    let largest = if -low > high { -low } else { high };
-    let (fitting, group) =
-        (i16::MAX as usize / (2 * largest as usize * 127), QUADS * spec.group / STEP);
-    if narrow_offset(spec).is_none() || fitting >= group {
-        return group;
+    match narrow_offset(spec).is_none() || group_fits(spec) {
+        true => QUADS * spec.group / STEP,
+        false => 1 << fitting_quads(high - low).ilog2(),
     }
-    assert!(low == 0, "the products of a group with an offset must fit 16 bits");
-    1 << fitting.ilog2()
+}
+
+/// The registers that a sum takes while it runs.
+pub const fn sum_registers<D: Dots>(spec: &Spec) -> usize {
+    let carries = quads_per_carry(spec);
+    1 + (D::NARROW_SUMS && carries > 1 && carries < QUADS * spec.group / STEP) as usize
 }
 
 /// The product of `ROWS` rows with `WIDTH` tiles. Each output sees the same operations in the same
@@ -118,6 +131,24 @@ pub fn multiply<
                         Term::PairOffsets(_) => dots.start_pairs(initial),
                         _ => dots.start_sum(zero),
                     }; WIDTH];
+                }
+                if D::TWO_ROWS && ROWS > 1 {
+                    if r % 2 == 1 && quad % 2 == 1 {
+                        let inputs = [input[r - 1].two_quads(quad / 2), input[r].two_quads(quad / 2)];
+                        for t in 0..WIDTH {
+                            let mut both = [sums[r - 1][t], sums[r][t]];
+                            if quad % group_quads == 1 {
+                                both = dots.mix(both);
+                            }
+                            let levels = [steps[t].levels(isa, quad & !1, bias), weights[t]];
+                            both = dots.dot_two_rows(both, levels, inputs);
+                            if (quad + 1).is_multiple_of(group_quads) {
+                                both = dots.mix(both);
+                            }
+                            [sums[r - 1][t], sums[r][t]] = both;
+                        }
+                    }
+                    continue;
                 }
                 // Both quads of a 16-bit sum go in at once, so that it holds no register between.
                 if D::COARSE && quad.is_multiple_of(2) {

@@ -91,6 +91,23 @@ impl Isa for Avx2 {
             let halves: [i64; 2] = cast(*bytes);
             both!(i => _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[i])))
         }
+        fn load_columns(rows: [&[u8; 16]; LANES]) -> [Int; 4] {
+            let mut fours = [[_mm256_setzero_si256(); 2]; 4];
+            for (row, four) in fours.iter_mut().enumerate() {
+                *four = both!(i => cast([*rows[8 * i + row], *rows[8 * i + row + 4]]));
+            }
+            let [a, b, c, d] = fours;
+            let low = [[a, b], [c, d]];
+            let high = both!(j => both!(i => _mm256_unpackhi_epi32(low[j][0][i], low[j][1][i])));
+            let low = both!(j => both!(i => _mm256_unpacklo_epi32(low[j][0][i], low[j][1][i])));
+            [
+                both!(i => _mm256_unpacklo_epi64(low[0][i], low[1][i])),
+                both!(i => _mm256_unpackhi_epi64(low[0][i], low[1][i])),
+                both!(i => _mm256_unpacklo_epi64(high[0][i], high[1][i])),
+                both!(i => _mm256_unpackhi_epi64(high[0][i], high[1][i])),
+            ]
+        }
+        fn add_int(a: Int, b: Int) -> Int { both!(i => _mm256_add_epi32(a[i], b[i])) }
         fn and(a: Int, b: Int) -> Int { both!(i => _mm256_and_si256(a[i], b[i])) }
         fn xor(a: Int, b: Int) -> Int { both!(i => _mm256_xor_si256(a[i], b[i])) }
         fn shift_left(a: Int, bits: u32) -> Int {

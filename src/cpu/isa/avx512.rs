@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI: Ice Lake, Cascade Lake, Zen 4 and later.
+//! AVX-512 F, BW, VL and DQ: Skylake Xeons and later.
 
 use core::arch::x86_64::*;
 
@@ -11,6 +11,24 @@ use crate::format::{LANES, Lanes, Line};
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(Avx2);
 
+#[derive(Clone, Copy)]
+pub struct Sum {
+    /// Two 16-bit sums in each lane.
+    pairs: __m512i,
+    total: __m512i,
+}
+
+/// Keeps a running sum where it is written, for the reason that AVX2's does.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pin(mut sum: __m512i) -> __m512i {
+    // SAFETY: the assembly is empty.
+    unsafe {
+        core::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
 impl Isa for Avx512 {
     const VECTORS: usize = 32;
 
@@ -19,7 +37,7 @@ impl Isa for Avx512 {
 
     #[inline(always)]
     fn run<R>(self, body: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512dq")]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
@@ -53,6 +71,11 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
+    fn quartet_peak(self, values: &[f32; 2 * LANES]) -> f32 {
+        self.0.quartet_peak(values)
+    }
+
+    #[inline(always)]
     fn round_to_bytes(self, values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
         self.0.round_to_bytes(values, factor)
     }
@@ -66,6 +89,27 @@ impl Isa for Avx512 {
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
         fn splat_int(value: u32) -> __m512i { _mm512_set1_epi32(value as i32) }
         fn load_i8(bytes: &[u8; LANES]) -> __m512i { _mm512_cvtepi8_epi32(cast(*bytes)) }
+        fn load_columns(rows: [&[u8; 16]; LANES]) -> [__m512i; 4] {
+            let mut fours = [_mm512_setzero_si512(); 4];
+            for (i, four) in fours.iter_mut().enumerate() {
+                *four = cast([*rows[i], *rows[i + 4], *rows[i + 8], *rows[i + 12]]);
+            }
+            let [a, b, c, d] = fours;
+            let (ab, cd) = (_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d));
+            let (first, second) = (_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd));
+            let (ab, cd) = (_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d));
+            [first, second, _mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd)]
+        }
+        fn sums(vectors: [__m512; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let all = _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let [low, high]: [__m256; 2] = cast(all);
+            let [low, high]: [__m128; 2] = cast(_mm256_add_ps(low, high));
+            cast(_mm_add_ps(low, high))
+        }
+        fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shift_left(a: __m512i, bits: u32) -> __m512i {
@@ -96,17 +140,17 @@ impl Isa for Avx512 {
 }
 
 impl Dots for Avx512 {
-    const NAME: &'static str = "avx512-vnni";
-    const WIDE_BIAS: u8 = 128;
+    const NAME: &'static str = "avx512";
+    const WIDE_BIAS: u8 = 0;
+    const NARROW_SUMS: bool = true;
     type Isa = Self;
-    type Sum = __m512i;
+    type Sum = Sum;
 
     fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vnni");
+            && is_x86_feature_detected!("avx512dq");
         Avx2::detect().filter(|_| present).map(Self)
     }
 
@@ -115,17 +159,34 @@ impl Dots for Avx512 {
         self
     }
     #[inline(always)]
-    fn start_sum(self, initial: __m512i) -> __m512i {
-        initial
+    fn start_sum(self, initial: __m512i) -> Sum {
+        Sum { pairs: self.splat_int(0), total: initial }
     }
     #[inline(always)]
-    fn finish_sum(self, sum: __m512i) -> __m512i {
-        sum
+    fn start_pairs(self, pairs: __m512i) -> Sum {
+        Sum { pairs, total: self.splat_int(0) }
+    }
+    #[inline(always)]
+    fn finish_sum(self, sum: Sum) -> __m512i {
+        sum.total
     }
 
     intrinsics! {
-        fn dot_wide(sum: __m512i, levels: __m512i, inputs: __m512i) -> __m512i {
-            _mm512_dpbusd_epi32(sum, levels, inputs)
+        fn dot(sum: Sum, codes: __m512i, inputs: __m512i) -> Sum {
+            let pairs = _mm512_maddubs_epi16(codes, inputs);
+            Sum { pairs: pin(_mm512_add_epi16(sum.pairs, pairs)), ..sum }
+        }
+        fn dot_wide(sum: Sum, levels: __m512i, inputs: __m512i) -> Sum {
+            // The instruction wants one unsigned operand, so the signs move to the other.
+            let (negative, zero) = (_mm512_movepi8_mask(levels), _mm512_setzero_si512());
+            let signed = _mm512_mask_sub_epi8(inputs, negative, zero, inputs);
+            let pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(levels), signed);
+            let wide = _mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+            Sum { total: pin(_mm512_add_epi32(sum.total, wide)), ..sum }
+        }
+        fn carry(sum: Sum) -> Sum {
+            let wide = _mm512_madd_epi16(sum.pairs, _mm512_set1_epi16(1));
+            Sum { pairs: _mm512_setzero_si512(), total: pin(_mm512_add_epi32(sum.total, wide)) }
         }
     }
 }

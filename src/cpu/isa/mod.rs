@@ -1,19 +1,30 @@
 //! Instruction sets: a few primitives on vectors of sixteen lanes, and no knowledge of formats.
 
 #[cfg(target_arch = "x86_64")]
+pub mod amx;
+#[cfg(target_arch = "x86_64")]
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
 #[cfg(target_arch = "x86_64")]
+pub mod avx512_vnni;
+#[cfg(target_arch = "x86_64")]
 pub mod avx_vnni;
 pub mod coarse;
 #[cfg(target_arch = "aarch64")]
+pub mod i8mm;
+#[cfg(target_arch = "aarch64")]
 pub mod neon;
 pub mod portable;
+#[cfg(target_arch = "wasm32")]
+pub mod simd128;
 
 use std::sync::LazyLock;
 
 use crate::format::{LANES, Lanes, Line, block::search::low_byte};
+
+/// The rows that a matrix unit multiplies at once.
+pub const STACK: usize = 16;
 
 /// A token whose existence proves that the processor has an instruction set.
 ///
@@ -45,7 +56,18 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn load_int(self, line: &Line) -> Self::Int;
     /// Sign-extends a byte to each lane.
     fn load_i8(self, bytes: &[u8; LANES]) -> Self::Int;
+    /// The four words of each lane's row.
+    #[inline(always)]
+    fn load_columns(self, rows: [&[u8; 16]; LANES]) -> [Self::Int; 4] {
+        let mut columns = [self.splat_int(0); 4];
+        for (index, column) in columns.iter_mut().enumerate() {
+            *column = self.load_int(&bytemuck::cast(rows.map(|row| row.as_chunks::<4>().0[index])));
+        }
+        columns
+    }
     fn store_int(self, a: Self::Int) -> Line;
+    /// It may wrap.
+    fn add_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn shift_left(self, a: Self::Int, bits: u32) -> Self::Int;
@@ -89,6 +111,16 @@ pub trait Isa: Copy + Send + Sync + 'static {
     ) -> Self::Float;
     /// `a * b + c`, fused where the processor can.
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
+
+    /// The sum of each vector's lanes.
+    #[inline(always)]
+    fn sums(self, vectors: [Self::Float; 4]) -> [f32; 4] {
+        let mut sums = [0.0; 4];
+        for (out, vector) in sums.iter_mut().zip(vectors) {
+            *out = crate::cpu::elementwise::sum(self.store(vector));
+        }
+        sums
+    }
 
     /// The largest magnitude, or a NaN if there is one.
     #[inline(always)]
@@ -143,6 +175,8 @@ pub trait Dots: Copy + Send + Sync + 'static {
     const NARROW_SUMS: bool = false;
     /// Whether this is a [`Coarse`](coarse::Coarse) set.
     const COARSE: bool = false;
+    /// Whether it has [`Dots::dot_two_rows`].
+    const TWO_ROWS: bool = false;
 
     type Isa: Isa;
     /// A dot product in progress.
@@ -150,6 +184,24 @@ pub trait Dots: Copy + Send + Sync + 'static {
 
     fn detect() -> Option<Self>;
     fn isa(self) -> Self::Isa;
+
+    /// The same set with a matrix unit for many rows, if the processor has one.
+    fn with_matrix_unit(self) -> Option<Self> {
+        None
+    }
+    /// What `BURN_QUANT_ISA` calls it.
+    fn name(self) -> &'static str {
+        Self::NAME
+    }
+    fn has_matrix_unit(self) -> bool {
+        false
+    }
+    /// The matrix unit, if it has one and the system grants it.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn amx(self) -> Option<amx::Amx> {
+        None
+    }
 
     /// As [`Isa::run`], with the dot products enabled too.
     #[inline(always)]
@@ -172,6 +224,21 @@ pub trait Dots: Copy + Send + Sync + 'static {
     }
     /// As [`Dots::dot`], for any signed levels plus [`Dots::WIDE_BIAS`]. It needs no carry.
     fn dot_wide(self, sum: Self::Sum, levels: Int<Self>, inputs: Int<Self>) -> Self::Sum;
+    /// As [`Dots::dot_wide`] for two quads of each of two rows, on sums that are [mixed](Dots::mix).
+    #[inline(always)]
+    fn dot_two_rows(
+        self,
+        _sums: [Self::Sum; 2],
+        _levels: [Int<Self>; 2],
+        _inputs: [[u32; 2]; 2],
+    ) -> [Self::Sum; 2] {
+        unreachable!("{} takes one row at a time", Self::NAME)
+    }
+    /// Arranges two rows' sums as [`Dots::dot_two_rows`] has them, or back.
+    #[inline(always)]
+    fn mix(self, sums: [Self::Sum; 2]) -> [Self::Sum; 2] {
+        sums
+    }
     /// Moves the 16-bit part of the sum into its 32-bit part.
     #[inline(always)]
     fn carry(self, sum: Self::Sum) -> Self::Sum {
@@ -194,13 +261,16 @@ macro_rules! instruction_sets {
         impl AnyIsa {
             /// Fastest first.
             pub fn available() -> Vec<Self> {
-                let all = [$($(#[$only])? $module::$name::detect().map(Self::$name),)*];
-                all.into_iter().flatten().collect()
+                let mut all = Vec::new();
+                $($(#[$only])? if let Some(dots) = $module::$name::detect() {
+                    all.extend(dots.with_matrix_unit().into_iter().chain([dots]).map(Self::$name));
+                })*
+                all
             }
 
             pub fn name(self) -> &'static str {
                 match self {
-                    $($(#[$only])? Self::$name(_) => $module::$name::NAME,)*
+                    $($(#[$only])? Self::$name(dots) => dots.name(),)*
                 }
             }
         }
@@ -218,10 +288,13 @@ macro_rules! instruction_sets {
 }
 
 instruction_sets! { $
-    #[cfg(target_arch = "x86_64")] avx512::Avx512,
+    #[cfg(target_arch = "x86_64")] avx512_vnni::Avx512Vnni,
     #[cfg(target_arch = "x86_64")] avx_vnni::AvxVnni,
+    #[cfg(target_arch = "x86_64")] avx512::Avx512,
     #[cfg(target_arch = "x86_64")] avx2::Avx2,
+    #[cfg(target_arch = "aarch64")] i8mm::I8mm,
     #[cfg(target_arch = "aarch64")] neon::Neon,
+    #[cfg(target_arch = "wasm32")] simd128::Simd128,
     portable::Portable,
 }
 
@@ -268,3 +341,19 @@ macro_rules! intrinsics {
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
+
+/// Evaluates an expression for each register `i` of a vector that takes four.
+#[cfg(any(target_arch = "aarch64", target_arch = "wasm32"))]
+macro_rules! each {
+    ($i:ident => $value:expr) => {
+        $crate::cpu::isa::each!($i in 0 1 2 3 => $value)
+    };
+    ($i:ident in $($index:literal)* => $value:expr) => {
+        [$({
+            let $i: usize = $index;
+            $value
+        }),*]
+    };
+}
+#[cfg(any(target_arch = "aarch64", target_arch = "wasm32"))]
+use each;

@@ -5,7 +5,7 @@ use core::arch::asm;
 
 use bytemuck::cast;
 
-use super::{Dots, Isa, intrinsics};
+use super::{Dots, Isa, each, intrinsics};
 use crate::format::{LANES, Lanes, Line};
 
 #[derive(Clone, Copy, Debug)]
@@ -13,30 +13,6 @@ pub struct Neon(());
 
 type Int = [int32x4_t; 4];
 type Float = [float32x4_t; 4];
-
-/// Evaluates an expression for each register `i` of a vector.
-macro_rules! each {
-    ($i:ident => $value:expr) => {
-        [
-            {
-                let $i = 0;
-                $value
-            },
-            {
-                let $i = 1;
-                $value
-            },
-            {
-                let $i = 2;
-                $value
-            },
-            {
-                let $i = 3;
-                $value
-            },
-        ]
-    };
-}
 
 /// Its intrinsic is not stable yet.
 #[target_feature(enable = "dotprod")]
@@ -124,6 +100,7 @@ impl Isa for Neon {
                 vmovl_high_s16(high),
             ]
         }
+        fn add_int(a: Int, b: Int) -> Int { each!(i => vaddq_s32(a[i], b[i])) }
         fn and(a: Int, b: Int) -> Int { each!(i => vandq_s32(a[i], b[i])) }
         fn xor(a: Int, b: Int) -> Int { each!(i => veorq_s32(a[i], b[i])) }
         fn shift_left(a: Int, bits: u32) -> Int {

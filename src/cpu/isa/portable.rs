@@ -39,6 +39,11 @@ impl Isa for Portable {
     }
 
     #[inline]
+    fn add_int(self, a: Int, b: Int) -> Int {
+        from_fn(|i| a[i].wrapping_add(b[i]))
+    }
+
+    #[inline]
     fn and(self, a: Int, b: Int) -> Int {
         from_fn(|i| a[i] & b[i])
     }

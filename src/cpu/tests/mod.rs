@@ -36,7 +36,8 @@ const WIDE: [Format; 3] = [Format::Q8_0, Format::IQ4_NL, Format::IQ4_XS];
 
 fn kernels(weight: &Matrix) -> &'static [Product] {
     match weight.layout {
-        Layout::Plain(_) | Layout::Codebook(_) | Layout::Absmax(_) => &[EXACT, TRANSPOSED],
+        Layout::Plain(_) | Layout::Absmax(_) => &[EXACT, TRANSPOSED],
+        Layout::Codebook(layout) if layout.format.spec().block == 1 => &[EXACT, TRANSPOSED],
         Layout::Grouped(layout) => {
             let bytes = weight.bytes();
             match super::multiplier(AnyIsa::selected(), &layout.into(), bytes, INT8, 1) {
@@ -253,7 +254,7 @@ fn an_outlier_in_any_column_spoils_no_neighbour_under_adaptive_int8() {
 
 #[test]
 fn a_row_gives_the_same_bits_alone_and_among_others() {
-    let (k, n, rows) = (700, 70, 13);
+    let (k, n, rows) = (1100, 70, 29);
     for_each_format(12, |format, rng| {
         let weight = Matrix::random(format, n, k, rng);
         for &product in kernels(&weight) {

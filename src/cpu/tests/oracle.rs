@@ -255,7 +255,7 @@ impl Expected {
         let [rows, cols] = weight.layout.matrix();
         let (inputs, outputs) = product.lengths([rows, cols]);
         let input: Vec<f64> = match (product.compute, &weight.layout) {
-            (Compute::Exact | Compute::Fp8, _) | (_, Layout::Plain(_) | Layout::Codebook(_)) => {
+            (Compute::Exact | Compute::Fp8, _) | (_, Layout::Plain(_)) => {
                 input.iter().copied().map(f64::from).collect()
             }
             (Compute::Int8 | Compute::AdaptiveInt8, layout) => {

@@ -42,7 +42,8 @@ pub(crate) use lanes;
 impl Spec {
     #[inline(always)]
     pub const fn minimums_at(&self) -> usize {
-        self.scale.bytes() * LANES
+        let scales = if matches!(self.scale, Scale::F32) { self.groups() } else { 1 };
+        scales * self.scale.bytes() * LANES
     }
 
     #[inline(always)]

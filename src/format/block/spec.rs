@@ -32,7 +32,7 @@ pub enum Scale {
     /// A byte, for `2^(byte - 128)`.
     PowerOfTwo,
     F16,
-    /// Only in tiles that are made on the fly, whose minimums are f32 too.
+    /// Only in tiles that are made on the fly. Each group has its own, and a minimum is f32 too.
     F32,
 }
 

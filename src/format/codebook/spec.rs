@@ -26,17 +26,20 @@ impl Field {
         Self { at, width, span, strides: (width, stride) }
     }
 
+    /// Where the field with this index starts.
+    #[inline(always)]
+    pub fn place(&self, index: usize) -> usize {
+        self.at + index % 4 * self.strides.0 + index / 4 * self.strides.1
+    }
+
     #[cfg(feature = "cubecl")]
     pub fn crosses_bytes(&self) -> bool {
-        (0..32).any(|index| {
-            (self.at + index % 4 * self.strides.0 + index / 4 * self.strides.1) % 8 + self.width > 8
-        })
+        (0..32).any(|index| self.place(index) % 8 + self.width > 8)
     }
 
     #[inline(always)]
     fn read(&self, block: &[u8], value: usize) -> usize {
-        let index = value / self.span;
-        let bit = self.at + index % 4 * self.strides.0 + index / 4 * self.strides.1;
+        let bit = self.place(value / self.span);
         let pair = [block[bit / 8], block[(bit + self.width - 1) / 8]];
         usize::from(u16::from_le_bytes(pair)) >> (bit % 8) & ((1 << self.width) - 1)
     }
@@ -86,13 +89,16 @@ pub struct CodebookSpec {
     pub codes: Codes,
 }
 
-pub trait CodebookCodec {
+pub trait CodebookCodec: Sync {
     const SPEC: CodebookSpec;
 }
 
 impl CodebookSpec {
     #[inline(always)]
-    fn scale(&self, block: &[u8]) -> f16 {
+    pub fn scale(&self, block: &[u8]) -> f16 {
+        if self.scale.strides.0 == 4 {
+            return f16::from_le_bytes([block[self.scale.at / 8], block[self.scale.at / 8 + 1]]);
+        }
         f16::from_bits(
             (0..4).map(|nibble| (self.scale.read(block, nibble) as u16) << (4 * nibble)).sum(),
         )

@@ -2,8 +2,10 @@
 
 use core::ops::Range;
 
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+
 use crate::cpu::family::Typed;
-use crate::cpu::float::{Source, Vector, cut};
+use crate::cpu::float::{Source, Vector, WIDEST, cut};
 use crate::cpu::isa::Isa;
 use crate::cpu::unpack::{Prefetcher, StepOf, unroll};
 use crate::format::grouped::{Codes, Offset, ScaleType};
@@ -36,14 +38,65 @@ pub fn load_header<I: Isa>(isa: I, format: Grouped, header: &[u8]) -> [I::Float;
     }
 }
 
-/// Finite E4M3 floats over 256. In an f16 their fields lie one bit lower, subnormals and all.
+/// Finite E4M3 floats over 256, as f16. There their fields lie one bit lower, subnormals and all.
 #[inline(always)]
-fn e4m3_column<I: Isa>(isa: I, codes: &[u8; LANES]) -> I::Float {
-    let mut halves = [0u16; LANES];
+fn widen_e4m3(codes: &[u8], halves: &mut [u16]) {
     for (half, &code) in halves.iter_mut().zip(codes) {
         *half = (code as i8 as u16) << 7 & 0xbf80;
     }
+}
+
+#[inline(always)]
+fn e4m3_column<I: Isa>(isa: I, codes: &[u8; LANES]) -> I::Float {
+    let mut halves = [0; LANES];
+    widen_e4m3(codes, &mut halves);
     isa.load_f16(bytemuck::cast_ref(&halves))
+}
+
+/// As [`Source::add_lines`], for FP8 columns that are whole steps with one scale each.
+#[inline(always)]
+fn add_fp8<I: Isa>(
+    isa: I,
+    layout: &GroupedLayout,
+    tiles: [Tile<'_>; WIDEST],
+    (first, input): (usize, &[[f32; STEP]]),
+    sums: &mut [Vector; WIDEST],
+) {
+    let (mut totals, mut scales) = ([isa.splat(0.0); WIDEST], [isa.splat(0.0); WIDEST]);
+    let (mut halves, mut end) = ([[Vector::zeroed(); STEP / 2]; WIDEST], first);
+    for (total, sum) in totals.iter_mut().zip(&*sums) {
+        *total = isa.load(&sum.0);
+    }
+    for (col, input) in (first..).step_by(STEP).zip(input) {
+        if col >= end {
+            let group = col / layout.group();
+            for (scale, tile) in scales.iter_mut().zip(&tiles) {
+                let header = &tile.headers[group * layout.header_bytes()..];
+                isa.prefetch(header.as_ptr().wrapping_add(WIDEST * tile.headers.len()));
+                *scale = isa.mul(load_header(isa, layout.format, header)[0], isa.splat(256.0));
+            }
+            end = (group + 1) * layout.group();
+        }
+        // Through memory, a whole register is widened at once, and its halves need no shuffle.
+        for (tile, halves) in tiles.iter().zip(&mut halves) {
+            let codes = &tile.lines.as_flattened()[col * LANES..][..STEP * LANES];
+            widen_e4m3(codes, cast_slice_mut(halves));
+        }
+        for (quad, input) in input.as_chunks::<4>().0.iter().enumerate() {
+            for t in 0..WIDEST {
+                let line = tiles[t].lines.as_ptr().wrapping_add(col / 4 + quad);
+                isa.prefetch(line.wrapping_add(WIDEST * tiles[t].lines.len()).cast());
+                let columns: &[[u8; 2 * LANES]] = cast_slice(&halves[t][2 * quad..][..2]);
+                for (column, &value) in columns.iter().zip(input) {
+                    let weight = isa.mul(isa.load_f16(column), scales[t]);
+                    totals[t] = isa.mul_add(isa.splat(value), weight, totals[t]);
+                }
+            }
+        }
+    }
+    for (sum, total) in sums.iter_mut().zip(totals) {
+        sum.0 = isa.store(total);
+    }
 }
 
 /// Some columns of one tile, and where they go.
@@ -120,6 +173,29 @@ impl<I: Isa> Source<I> for Typed<'_, GroupedLayout, ()> {
 
     fn runs_down(&self) -> bool {
         true
+    }
+
+    fn add_lines(
+        &self,
+        isa: I,
+        lines: Range<usize>,
+        input: &[f32],
+        first: usize,
+        sums: &mut [Vector; WIDEST],
+    ) -> bool {
+        let (layout, (steps, rest)) = (self.layout, input.as_chunks());
+        let fits = layout.format.codes == Codes::E4M3
+            && layout.group().is_multiple_of(STEP)
+            && rest.is_empty();
+        if fits {
+            let last = (layout.rows - 1) / LANES;
+            let tiles = core::array::from_fn(|t| layout.tile(self.bytes, last.min(first + t)));
+            isa.run(
+                #[inline(always)]
+                || add_fp8(isa, layout, tiles, (lines.start, steps), sums),
+            );
+        }
+        fits
     }
 
     fn decode(

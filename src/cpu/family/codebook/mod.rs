@@ -1,12 +1,18 @@
-//! The formats that are only read. They take the float kernel, through their reference decoding.
+//! The formats that are only read. The float kernel takes them through their reference decoding.
+
+mod blocks;
+mod digits;
+mod entries;
+mod tiles;
 
 use core::ops::Range;
 
 use super::{CpuFamily, Row, SourceUser, Typed, copy_rows, for_each_row, refuse_row};
 use crate::Result;
 use crate::cpu::float::{Source, Vector};
-use crate::cpu::isa::Isa;
-use crate::format::{CodebookLayout, LANES};
+use crate::cpu::int8::Multiplier;
+use crate::cpu::isa::{Dots, Isa};
+use crate::format::{CodebookLayout, LANES, Product};
 
 impl CpuFamily for CodebookLayout {
     fn place_rows(&self, rows: &[Row<'_>], buffer: &mut [u8]) -> Result<()> {
@@ -28,6 +34,20 @@ impl CpuFamily for CodebookLayout {
 
     fn with_source<I: Isa>(&self, buffer: &[u8], body: SourceUser<'_, I>) {
         body(&Typed::<_, ()>::new(self, buffer), false);
+    }
+
+    fn multiplier<'a, D: Dots>(
+        &'a self,
+        dots: D,
+        buffer: &'a [u8],
+        product: Product,
+        _: usize,
+    ) -> Option<Box<dyn Multiplier + 'a>> {
+        if product.sums_rows {
+            None
+        } else {
+            tiles::multiplier(dots, self, buffer, product.compute)
+        }
     }
 }
 

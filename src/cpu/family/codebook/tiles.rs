@@ -1,0 +1,154 @@
+//! Makes tiles for the integer kernel, two at a time, from rows of blocks.
+
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+
+use super::blocks::Blocks;
+use super::digits::{self, Digits};
+use super::entries::{self, Indices, Ranks};
+use crate::cpu::float::Vector;
+use crate::cpu::int8::{Multiplier, Weights, kernel};
+use crate::cpu::isa::{Dots, Isa};
+use crate::format::codebook::codecs;
+use crate::format::codebook::spec::CodebookCodec;
+use crate::format::{CodebookFormat, CodebookLayout, Compute, Described, LANES, Line, STEP, Tile};
+
+/// Writes the lines and headers of the tile of some rows, and prefetches from the last argument on.
+type Build<I> = fn(I, &[&[u8]; LANES], &mut [Line], &mut [Line], *const u8);
+
+/// The 8-bit floats have none.
+pub fn multiplier<'a, D: Dots>(
+    dots: D,
+    layout: &'a CodebookLayout,
+    bytes: &'a [u8],
+    compute: Compute,
+) -> Option<Box<dyn Multiplier + 'a>> {
+    // Each kernel is long to compile, so formats with the same levels and groups share one.
+    macro_rules! kernels {
+        ($($tiles:ty: $build:ident $($name:ident)+;)*) => {
+            match layout.format {
+                $($(CodebookFormat::$name => {
+                    let (isa, build) = (dots.isa(), $build::<_, codecs::$name, $tiles>);
+                    let format = core::marker::PhantomData::<$tiles>;
+                    Some(kernel(dots, Tiles { isa, layout, bytes, build, format }, compute))
+                })+)*
+                _ => None,
+            }
+        };
+    }
+    kernels! {
+        Ranks<codecs::IQ1_S>: of_entries IQ1_S;
+        Ranks<codecs::IQ1_M>: of_entries IQ1_M;
+        Ranks<codecs::IQ2_XXS>: of_entries IQ2_XXS;
+        Ranks<codecs::IQ2_S>: of_entries IQ2_XS IQ2_S;
+        Ranks<codecs::IQ3_XXS>: of_entries IQ3_XXS;
+        Ranks<codecs::IQ3_S>: of_entries IQ3_S;
+        Digits: of_digits TQ1_0 TQ2_0 Q1_0 Q2_0;
+    }
+}
+
+struct Tiles<'a, I, T> {
+    isa: I,
+    layout: &'a CodebookLayout,
+    bytes: &'a [u8],
+    build: Build<I>,
+    format: core::marker::PhantomData<T>,
+}
+
+impl<I: Isa, T: Described> Weights for Tiles<'_, I, T> {
+    type Format = T;
+
+    fn extent(&self) -> [usize; 2] {
+        self.layout.matrix()
+    }
+
+    fn pair<'a>(&'a self, first: usize, scratch: &'a mut Vec<Vector>) -> [Tile<'a>; 2] {
+        let (layout, row_bytes) = (self.layout, self.layout.row_bytes());
+        let steps = layout.cols.next_multiple_of(layout.format.spec().block) / STEP;
+        let (lines, len) = (steps * T::SPEC.bits, steps * (T::SPEC.bits + T::SPEC.groups()));
+        scratch.resize(2 * len, Vector::zeroed());
+        for (first, tile) in
+            (first * LANES..layout.rows).step_by(LANES).zip(scratch.chunks_mut(len))
+        {
+            let rows = core::array::from_fn(|lane| {
+                let row = layout.first_row + (first + lane).min(layout.rows - 1);
+                &self.bytes[row * row_bytes..][..row_bytes]
+            });
+            let (lines, headers) = cast_slice_mut(tile).split_at_mut(lines);
+            let next = <[u8]>::as_ptr(rows[0]).wrapping_add(LANES * row_bytes);
+            (self.build)(self.isa, &rows, lines, headers, next);
+        }
+        let scratch = &*scratch;
+        [0, len].map(|at| {
+            let (lines, headers) = scratch[at..][..len].split_at(lines);
+            Tile { lines: cast_slice(lines), headers: cast_slice(headers) }
+        })
+    }
+}
+
+#[inline(always)]
+fn for_each_block<I: Isa, C: CodebookCodec, T: Described>(
+    isa: I,
+    rows: &[&[u8]; LANES],
+    (lines, headers): (&mut [Line], &mut [Line]),
+    next: *const u8,
+    mut unpack: impl FnMut(&mut Blocks<I>, &mut [Line], &mut [Line]),
+) {
+    isa.run(
+        #[inline(always)]
+        || {
+            let (mut blocks, steps) = (Blocks::new(isa), C::SPEC.block / STEP);
+            let lines = lines.chunks_exact_mut(steps * T::SPEC.bits);
+            let headers = headers.chunks_exact_mut(steps * T::SPEC.groups());
+            for (index, (lines, headers)) in lines.zip(headers).enumerate() {
+                for offset in (0..LANES * C::SPEC.bytes).step_by(size_of::<Line>()) {
+                    isa.prefetch(next.wrapping_add(index * LANES * C::SPEC.bytes + offset));
+                }
+                blocks.read(isa, &C::SPEC, rows, index);
+                unpack(&mut blocks, lines, headers);
+            }
+        },
+    );
+}
+
+fn of_entries<I: Isa, C: CodebookCodec, T: Described>(
+    isa: I,
+    rows: &[&[u8]; LANES],
+    lines: &mut [Line],
+    headers: &mut [Line],
+    next: *const u8,
+) {
+    let mut indices = <[Vector; size_of::<Indices>() / size_of::<Vector>()]>::zeroed();
+    for_each_block::<I, C, T>(
+        isa,
+        rows,
+        (lines, headers),
+        next,
+        #[inline(always)]
+        |blocks, lines, headers| {
+            entries::unpack::<I, C, T>(
+                isa,
+                blocks,
+                bytemuck::cast_mut(&mut indices),
+                lines,
+                headers,
+            )
+        },
+    );
+}
+
+fn of_digits<I: Isa, C: CodebookCodec, T: Described>(
+    isa: I,
+    rows: &[&[u8]; LANES],
+    lines: &mut [Line],
+    headers: &mut [Line],
+    next: *const u8,
+) {
+    for_each_block::<I, C, T>(
+        isa,
+        rows,
+        (lines, headers),
+        next,
+        #[inline(always)]
+        |blocks, lines, headers| digits::unpack(isa, &C::SPEC, blocks, lines, headers),
+    );
+}

@@ -118,9 +118,11 @@ def logits_program(tmp_path_factory):
 
 def test_our_logits_are_those_of_transformers_and_llama_cpp(converted, logits_program, tmp_path):
     folder, out, prompt = converted[2].parent, tmp_path / "logits", " ".join(PROSE.read_text().split()[:40])
-    tokens = prompt_for(folder, prompt)[1]
+    # As llama.cpp does and transformers does not, we put a GGUF file's BOS before a template that has none.
+    tokens, file_tokens = (prompt_for(model, prompt)[1] for model in (folder, converted[2]))
     with torch.no_grad():
-        expected = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0, -1].numpy()
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        expected, of_file = (model(torch.tensor([ids])).logits[0, -1].numpy() for ids in (tokens, file_tokens))
     distance = lambda a, b: np.linalg.norm(a - b) / np.linalg.norm(b)
 
     def ours(model, *options):
@@ -128,7 +130,7 @@ def test_our_logits_are_those_of_transformers_and_llama_cpp(converted, logits_pr
         return np.fromfile(out, np.float32)
 
     def llama_cpp(model):
-        run(logits_program, model, out, *tokens)
+        run(logits_program, model, out, *file_tokens)
         return np.fromfile(out, np.float32)
 
     # Both we and llama.cpp hold keys and values in f16.
@@ -137,7 +139,7 @@ def test_our_logits_are_those_of_transformers_and_llama_cpp(converted, logits_pr
         assert distance(ours(path, "--format", "none"), llama_cpp(path)) < 3e-3
     packed = tmp_path / "packed.gguf"
     run(LLAMA_CPP / "llama-quantize", converted[3], packed, "Q4_0")
-    assert distance(ours(packed), llama_cpp(packed)) < distance(llama_cpp(packed), expected) / 4
+    assert distance(ours(packed), llama_cpp(packed)) < distance(llama_cpp(packed), of_file) / 4
 
 
 def test_llama_cpp_tokenizes_both_as_the_folder_does(converted, tmp_path):

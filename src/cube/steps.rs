@@ -31,7 +31,7 @@ pub fn norm_rows<F: Float, G: Float>(
     len: usize,
     epsilon: f32,
     #[define(F)] _dtype: ElemType,
-    #[define(G)] _gamma: ElemType,
+    #[define(G)] _gamma_dtype: ElemType,
 ) {
     let (unit, first) = (usize::cast_from(UNIT_POS), min(CUBE_POS, rows - 1) * len);
     let (mut squares, mut own) = (Shared::<[f32]>::new_slice(UNITS), 0f32);

@@ -61,7 +61,7 @@ enum Contents {
     /// One for the whole batch, until its sequences part ways. Then one for each.
     Tensors(Device, Vec<Past>),
     #[cfg(feature = "cubecl")]
-    Slots(Slots),
+    Slots(Box<Slots>),
 }
 
 impl KvCache {
@@ -249,7 +249,9 @@ impl KvCache {
         }
         let fresh = || match self.format {
             #[cfg(feature = "cubecl")]
-            _ if let Some(slots) = Slots::new(&query, kv_heads, capacity) => Contents::Slots(slots),
+            _ if let Some(slots) = Slots::new(&query, kv_heads, capacity) => {
+                Contents::Slots(slots.into())
+            }
             _ if on_cpu.is_none() => Contents::Tensors(query.device(), vec![None]),
             KvFormat::F16 => Contents::F16(vec![History::new(size); batch * kv_heads]),
             KvFormat::Q8_0 => Contents::Q8_0(vec![History::new(size); batch * kv_heads]),

@@ -64,7 +64,7 @@ impl OnGpu {
             // The emulation's own shared memory leaves room for half as many planes.
             Forced::Matrix { processors, .. } => {
                 let patch = patch(processors);
-                Method::Matrix(Patch { splits: patch.splits.min(8), ..patch })
+                Method::Matrix(Patch { splits: patch.splits.div_ceil(2), ..patch })
             }
         };
         Some(Kernel::Tiled(Tiled { tiling, abilities, method }))

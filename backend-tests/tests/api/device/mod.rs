@@ -70,7 +70,12 @@ fn formats_of(module: &impl Module) -> Vec<Option<Format>> {
 fn allocated(work: impl FnOnce() + Send) -> (u64, i64) {
     // The counter sees one thread, so the kernels get no other.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    let counts = pool.install(|| allocation_counter::measure(work));
+    let counts = pool.install(|| {
+        // At a thread's first product, Flex takes a buffer as large as the processor's level 2 cache.
+        let square = Tensor::<2>::ones([96, 96], &Device::flex());
+        drop(square.clone().matmul(square));
+        allocation_counter::measure(work)
+    });
     (counts.bytes_max, counts.bytes_current)
 }
 

@@ -35,11 +35,13 @@ pub fn is_trusted(
     if cfg!(target_family = "wasm") || client.is_capturing() {
         return false;
     }
+    // First, so that no reused memory holds the right result for a kernel that writes nothing.
+    let actual = catch_unwind(AssertUnwindSafe(fast));
     // Zeros or NaN prove nothing, so a later call decides.
     let Some(expected) = portable().ok().filter(|data| peak(data).is_normal()) else {
         return false;
     };
-    let fault = match catch_unwind(AssertUnwindSafe(fast)) {
+    let fault = match actual {
         Ok(Ok(actual)) => mismatch(&actual, &expected, tolerance),
         Ok(Err(error)) => Some(format!("it did not run: {error}")),
         Err(_) => Some("its launch panicked".to_owned()),

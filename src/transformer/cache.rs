@@ -247,14 +247,16 @@ impl KvCache {
                 self.format.check(&own[..count * kv_heads * size], &[tokens, kv_heads, size])?;
             }
         }
-        let fresh = || match self.format {
+        let fresh = || {
             #[cfg(feature = "cubecl")]
-            _ if let Some(slots) = Slots::new(&query, kv_heads, capacity) => {
-                Contents::Slots(slots.into())
+            if let Some(slots) = Slots::new(&query, kv_heads, capacity) {
+                return Contents::Slots(slots.into());
             }
-            _ if on_cpu.is_none() => Contents::Tensors(query.device(), vec![None]),
-            KvFormat::F16 => Contents::F16(vec![History::new(size); batch * kv_heads]),
-            KvFormat::Q8_0 => Contents::Q8_0(vec![History::new(size); batch * kv_heads]),
+            match self.format {
+                _ if on_cpu.is_none() => Contents::Tensors(query.device(), vec![None]),
+                KvFormat::F16 => Contents::F16(vec![History::new(size); batch * kv_heads]),
+                KvFormat::Q8_0 => Contents::Q8_0(vec![History::new(size); batch * kv_heads]),
+            }
         };
         let (_, stored) = self.stored.get_or_insert_with(|| ([batch, kv_heads, size], fresh()));
         let by_token = |out| from_host(out, [batch, tokens, heads, size], &query).swap_dims(1, 2);

@@ -95,10 +95,11 @@ impl<'a, const D: usize, E: 'a> Replay<'a, D, E> {
 
     /// Whether the last run was a graph's.
     pub fn is_captured(&self) -> bool {
-        cfg_select! {
-            feature = "cubecl" => { self.captured.is_some() }
-            _ => { false }
+        #[cfg(feature = "cubecl")]
+        if self.captured.is_some() {
+            return true;
         }
+        false
     }
 
     /// What the step gives for the next token.

@@ -343,7 +343,7 @@ fn first_checks(device: &CubeDevice) {
     assert!(!trusts("not a number", [1.0, 2.0], [f32::NAN, 2.0]));
     assert!(!trusts("right", [0.0, 0.0], [0.0, 0.0]), "zeros prove nothing");
     assert!(trusts("right", [1.0, 2.0], [1.0, 2.0]) && trusts("right", [1.0, 2.0], [1.0, 2.0]));
-    assert_eq!(calls.get(), 3);
+    assert_eq!(calls.get(), 4);
 }
 
 /// A slice that shares a larger buffer.

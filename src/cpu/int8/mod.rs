@@ -17,7 +17,6 @@ mod kernel;
 mod outliers;
 mod panel;
 mod projection;
-#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 mod stacks;
 mod stream;
 mod sums;

@@ -10,8 +10,9 @@ pub mod tiled;
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{TensorMetadata, read_sync};
+use burn::backend::{TensorData, TensorMetadata, read_sync};
 use burn_cubecl::CubeBackend;
+use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 
 use self::any_layout::{Quads, SIDE, few_rows, many_rows, matrix_arg};
@@ -100,8 +101,12 @@ pub fn matches_portable(
         let view = oriented(layout, product);
         let view = view.window(0, 0, view.axes[0].len.min(CHECKED_OUTPUTS));
         let input = tiled.sample(view.axes[1].len).convert_dtype(dtype);
-        let out = empty(words, [input.shape()[0], view.axes[0].len], dtype);
-        let input = CubeBackend::float_from_data(input, &words.device);
+        // Reused memory may hold the result of another kernel's check.
+        let out =
+            TensorData::full([input.shape()[0], view.axes[0].len], f32::NAN).convert_dtype(dtype);
+        let [input, out] =
+            [input, out].map(|data| CubeBackend::float_from_data(data, &words.device));
+        let out = into_contiguous(out);
         let out = multiply(kernel, input, words, &view, product.sums_rows, out);
         read_sync(CubeBackend::float_into_data(out))
     };

@@ -33,7 +33,7 @@ fn dot_each(quads: Four<u32>, activations: u32, sums: Four<i32>) -> Four<i32> {
 #[cube(launch_unchecked)]
 #[allow(clippy::too_many_arguments)]
 pub fn by_dots<F: Float, S: Float>(
-    weight: Weight<S>,
+    weight: &Weight<S>,
     bytes: &[Four<u32>],
     numbers: &[f32],
     out: &mut [F],

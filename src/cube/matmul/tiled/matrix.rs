@@ -60,7 +60,7 @@ fn pair_by_band(
 #[cube(launch_unchecked)]
 #[allow(clippy::too_many_arguments)]
 pub fn on_matrix_units<F: Float, S: Float>(
-    weight: Weight<S>,
+    weight: &Weight<S>,
     bytes: &[Two<u32>],
     numbers: &[Four<f32>],
     out: &mut [Four<F>],

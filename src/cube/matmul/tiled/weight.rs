@@ -21,7 +21,7 @@ pub fn base(index: usize) -> usize {
     min(index, 0x7fff_ffff)
 }
 
-/// The three buffers are one.
+/// The three buffers are one. Kernels take it by reference, or a failed launch would mark them as spoilt.
 #[derive(CubeType, CubeLaunch)]
 pub struct Weight<S: Float> {
     pub lines: Box<[Four<u32>]>,

@@ -129,6 +129,9 @@ pub fn packed(source: &Tensor<2>, format: Format) -> QTensor {
         if matches!(format, Format::TQ1_0 | Format::TQ2_0) {
             rng.fill(block.split_last_chunk_mut::<2>().unwrap().0);
         }
+        if format == Format::Q2_0 {
+            block.chunks_mut(bytes.len() / 60).for_each(|one| rng.fill(&mut one[2..]));
+        }
         block
     };
     let block = match format {
@@ -388,7 +391,8 @@ fn corrupted_block(device: &CubeDevice, format: Format) {
         bytes[(row * 3584 + 1792) / per_byte..][..16].iter_mut().for_each(|byte| *byte ^= 0x80);
         QTensor::from_bytes(&bytes, weight.dims(), format, &Device::flex()).unwrap()
     } else if format.can_encode() {
-        let part = s![row, 1792..1824];
+        // At two bits, a whole step may be zeros.
+        let part = s![row, 1792..if format.bits_per_weight() < 2.5 { 2048 } else { 1824 }];
         packed(&source.clone().slice_assign(part, -source.slice(part)), format)
     } else {
         let mut bytes = weight.to_bytes();

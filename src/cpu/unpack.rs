@@ -57,9 +57,11 @@ impl<'a, C: Described> StepOf<'a, C> {
     #[inline(always)]
     pub fn new(tile: &Tile<'a>, step: usize) -> Self {
         let (spec, steps) = (C::SPEC, C::SPEC.block / STEP);
+        let sharing = if matches!(spec.scale, Scale::F32) { tile.sharing } else { 0 };
+        let header = (step / steps) >> sharing;
         Self {
             lines: &tile.lines[step * spec.bits..][..spec.bits],
-            header: &tile.headers[step / steps * spec.header_bytes()..][..spec.header_bytes()],
+            header: &tile.headers[header * spec.header_bytes()..][..spec.header_bytes()],
             first_group: step % steps * (STEP / spec.group),
             codec: PhantomData,
         }

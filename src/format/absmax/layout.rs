@@ -71,10 +71,7 @@ impl AbsmaxLayout {
     #[inline]
     pub fn tile<'a>(&self, bytes: &'a [u8], index: usize) -> Tile<'a> {
         let index = self.first_row / LANES + index;
-        Tile {
-            lines: bytes[index * self.tile_bytes()..][..self.tile_bytes()].as_chunks().0,
-            headers: &[],
-        }
+        Tile::new(&bytes[index * self.tile_bytes()..][..self.tile_bytes()], &[])
     }
 
     pub fn tile_mut(codes: &mut [u8]) -> TileMut<'_> {

@@ -136,6 +136,8 @@ fn for_each_plane(spec: &Spec, quad: usize, mut visit: impl FnMut(usize, usize, 
 pub struct Tile<'a> {
     pub lines: &'a [Line],
     pub headers: &'a [u8],
+    /// Under [`Scale::F32`](super::Scale::F32), two to this power of blocks share a header.
+    pub sharing: u32,
 }
 
 /// Evaluates an expression with the constant [`Spec::of_codes`] for a width.
@@ -155,6 +157,11 @@ macro_rules! with_codes_spec {
 }
 
 impl<'a> Tile<'a> {
+    #[inline]
+    pub fn new(codes: &'a [u8], headers: &'a [u8]) -> Self {
+        Self { lines: codes.as_chunks().0, headers, sharing: 0 }
+    }
+
     /// One of a layout's tiles, in a buffer that has the codes of all and then their headers.
     #[inline]
     pub fn among<F>(
@@ -165,10 +172,7 @@ impl<'a> Tile<'a> {
     ) -> Self {
         let index = layout.first_row / LANES + index;
         let all_headers = &bytes[layout.stored_rows.div_ceil(LANES) * codes..];
-        Self {
-            lines: bytes[index * codes..][..codes].as_chunks().0,
-            headers: &all_headers[index * headers..][..headers],
-        }
+        Self::new(&bytes[index * codes..][..codes], &all_headers[index * headers..][..headers])
     }
 
     /// Reads the first codes of the row in `lane`, and no header.

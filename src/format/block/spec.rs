@@ -178,7 +178,7 @@ impl Spec {
         Self { scale: Scale::One, ..super::per_32(bits, Levels::Linear { offset: 0 }) }
     }
 
-    /// Integer codes with numbers in f32 for each step.
+    /// Integer codes with numbers in f32.
     pub const fn widened(bits: usize, minimum: bool) -> Self {
         // A level has to fit a signed byte.
         let offset = if minimum && bits < 8 { 0 } else { 1 << (bits - 1) };
@@ -299,7 +299,7 @@ impl<const BITS: usize> Described for BareCodes<BITS> {
     const SPEC: Spec = Spec::of_codes(BITS);
 }
 
-/// Integer codes under headers in f32, which are made for each step on the fly.
+/// Integer codes under headers in f32, which are made on the fly.
 #[derive(Clone, Copy)]
 pub struct Widened<const BITS: usize, const MINIMUM: bool>;
 

@@ -80,7 +80,7 @@ impl<I: Isa, T: Described> Weights for Tiles<'_, I, T> {
         let scratch = &*scratch;
         [0, len].map(|at| {
             let (lines, headers) = scratch[at..][..len].split_at(lines);
-            Tile { lines: cast_slice(lines), headers: cast_slice(headers) }
+            Tile::new(cast_slice(lines), cast_slice(headers))
         })
     }
 }

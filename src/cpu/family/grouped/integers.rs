@@ -1,4 +1,4 @@
-//! Gives tiles to the integer kernel. Their codes stay in place, and each step gets a header in f32.
+//! Gives tiles to the integer kernel. Their codes stay in place, and their headers are widened to f32.
 
 use core::marker::PhantomData;
 
@@ -52,11 +52,22 @@ impl<I: Isa, C: Described> Tiles<'_, I, C> {
     /// The vectors in a step's header.
     const FIELDS: usize = 1 + C::SPEC.minimum as usize;
 
+    /// As [`Tile::sharing`]. A group that is no power of two of steps takes several copies of its header.
+    fn sharing(&self) -> u32 {
+        let steps = self.layout.group().div_ceil(STEP);
+        if self.layout.groups() > 1 { steps } else { steps.next_power_of_two() }.trailing_zeros()
+    }
+
+    /// The vectors that the headers of so many inputs take.
+    fn vectors(&self, inputs: usize) -> usize {
+        inputs.div_ceil(STEP << self.sharing()) * Self::FIELDS
+    }
+
     #[inline(always)]
     fn widen(&self, headers: &[u8], out: &mut [Vector]) {
         let (isa, layout) = (self.isa, self.layout);
-        let steps = out.chunks_mut(layout.group().div_ceil(STEP) * Self::FIELDS);
-        for (header, out) in headers.chunks_exact(layout.header_bytes()).zip(steps) {
+        let groups = out.chunks_mut(self.vectors(layout.group()));
+        for (header, out) in headers.chunks_exact(layout.header_bytes()).zip(groups) {
             let [scale, zero, bias] = load_header(isa, layout.format, header);
             let level = isa.add(zero, isa.splat(const { Spec::level(&C::SPEC, 0) } as f32));
             let minimum = isa.mul_add(scale, level, isa.mul(bias, isa.splat(-1.0)));
@@ -79,7 +90,7 @@ impl<I: Isa, C: Described> Weights for Tiles<'_, I, C> {
     }
 
     fn pair<'a>(&'a self, first: usize, scratch: &'a mut Vec<Vector>) -> [Tile<'a>; 2] {
-        let (layout, len) = (self.layout, self.layout.cols.div_ceil(STEP) * Self::FIELDS);
+        let (layout, len) = (self.layout, self.vectors(self.layout.cols));
         let tiles = [first, first + 1]
             .map(|index| layout.tile(self.bytes, index.min((layout.rows - 1) / LANES)));
         scratch.resize(2 * len, Vector::zeroed());
@@ -94,6 +105,7 @@ impl<I: Isa, C: Described> Weights for Tiles<'_, I, C> {
         let scratch = &*scratch;
         [0, 1].map(|which| Tile {
             headers: cast_slice(&scratch[which * len..][..len]),
+            sharing: self.sharing(),
             ..tiles[which]
         })
     }

@@ -125,7 +125,7 @@ impl<I: Isa> Weights for SchemeTiles<'_, I> {
         let scratch = &*scratch;
         [0, tile_len].map(|at| {
             let (codes, scales) = scratch[at..][..tile_len].split_at(lines);
-            Tile { lines: cast_slice(codes), headers: cast_slice(scales) }
+            Tile::new(cast_slice(codes), cast_slice(scales))
         })
     }
 }

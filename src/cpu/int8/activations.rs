@@ -19,6 +19,9 @@ use crate::format::{LANES, STEP};
 /// Steps whose values are all below this become zero, since their inverse scale could overflow.
 const SMALLEST: f32 = 1e-35;
 
+/// Around this float, the next is one away. So a sum that starts from its bits is a float all along.
+pub const FLOAT_BASE: f32 = (3 << 22) as f32;
+
 /// 32 activations, within ±127 of a scale that they share.
 #[derive(Clone, Copy, Debug, Zeroable)]
 pub struct Step {
@@ -33,6 +36,8 @@ pub struct Step {
 pub enum Term {
     /// `-offset * sum` as an i32, which takes the offset out of a product with unsigned codes.
     Offset(u8),
+    /// The same plus the bits of [`FLOAT_BASE`].
+    FloatOffset(u8),
     /// The same as two i16 that may wrap: for the first two of every four values, and for the others.
     PairOffsets(u8),
     /// `-scale * sum` as an f32, which multiplies the weight's minimum.
@@ -129,8 +134,10 @@ impl Step {
 impl Term {
     #[inline(always)]
     fn of(self, [low, high]: [i16; 2], scale: f32) -> u32 {
+        let of_offset = |offset: u8| (-i32::from(offset) * i32::from(low + high)) as u32;
         match self {
-            Self::Offset(offset) => (-i32::from(offset) * i32::from(low + high)) as u32,
+            Self::Offset(offset) => of_offset(offset),
+            Self::FloatOffset(offset) => FLOAT_BASE.to_bits().wrapping_add(of_offset(offset)),
             Self::PairOffsets(offset) => {
                 let factor = -i16::from(offset);
                 bytemuck::cast([low.wrapping_mul(factor), high.wrapping_mul(factor)])

@@ -19,7 +19,7 @@ use super::Pair;
 use super::panel::Unpacked;
 use super::stacks::Stack;
 use super::stream::Job;
-use super::sums::{SPAN, add_to, bias};
+use super::sums::{SPAN, add_to, bias, sums_are_floats};
 use crate::cpu::float::Vector;
 use crate::cpu::isa::amx::{Amx, Sums};
 use crate::cpu::isa::avx512::Avx512;
@@ -105,7 +105,11 @@ fn add_scaled<C: Described>(
     }
     for (row, [total]) in totals.iter_mut().enumerate() {
         let sum = isa.to_float(isa.load_int(&sums.0[row]));
-        *total = isa.mul_add(sum, isa.mul(scale, isa.splat(stack.scales[row])), *total);
+        let row_scale = isa.splat(stack.scales[row]);
+        *total = match const { sums_are_floats::<Avx512Vnni>(&C::SPEC) } {
+            true => isa.mul_add(isa.mul(sum, scale), row_scale, *total),
+            false => isa.mul_add(sum, isa.mul(scale, row_scale), *total),
+        };
         if C::SPEC.minimum {
             *total =
                 isa.mul_add(minimum, isa.splat(f32::from_bits(stack.terms[group][row])), *total);

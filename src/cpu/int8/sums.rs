@@ -13,10 +13,10 @@
 //! A format with a scale for each sixteen values takes the last line twice a step.
 
 use super::Pair;
-use super::activations::{Step, Term};
+use super::activations::{FLOAT_BASE, Step, Term};
 use crate::cpu::isa::{Dots, Isa};
 use crate::cpu::unpack::{QUADS, StepOf, narrow_offset, unroll};
-use crate::format::{Described, STEP, Spec};
+use crate::format::{Described, STEP, Scale, Spec};
 
 /// The steps summed before the sum joins the output, which keeps rounding errors from piling up.
 pub const SPAN: usize = 32;
@@ -55,10 +55,17 @@ pub const fn bias<D: Dots>(spec: &Spec) -> u8 {
     }
 }
 
+/// Whether sums start from [`FLOAT_BASE`], which spares their conversion. Its product with a scale has to
+/// be exact, as it is with an f16 times a sub-scale.
+pub const fn sums_are_floats<D: Dots>(spec: &Spec) -> bool {
+    D::FLOAT_SUMS && matches!(spec.scale, Scale::F16 | Scale::One)
+}
+
 pub const fn term<D: Dots>(spec: &Spec) -> Term {
     match (narrow_offset(spec), spec.minimum) {
         (Some(0) | None, true) => Term::Minimum,
         (Some(offset), false) if D::NARROW_SUMS && group_fits(spec) => Term::PairOffsets(offset),
+        (_, false) if sums_are_floats::<D>(spec) => Term::FloatOffset(bias::<D>(spec)),
         (_, false) => Term::Offset(bias::<D>(spec)),
         (_, true) => panic!("a format with a minimum must have plain unsigned codes"),
     }
@@ -109,6 +116,7 @@ pub fn multiply<
     let isa = dots.isa();
     let (bias, term) = const { (bias::<D>(&C::SPEC), term::<D>(&C::SPEC)) };
     let narrow = const { narrow_offset(&C::SPEC).is_some() };
+    let as_floats = const { sums_are_floats::<D>(&C::SPEC) };
     let group_quads = const { QUADS * C::SPEC.group / STEP };
     let carry_quads = const { quads_per_carry(&C::SPEC) };
 
@@ -127,8 +135,9 @@ pub fn multiply<
                 if quad.is_multiple_of(group_quads) {
                     let initial = isa.splat_int(input[r].terms[group]);
                     sums[r] = [match term {
-                        Term::Offset(1..) => dots.start_sum(initial),
+                        Term::Offset(1..) | Term::FloatOffset(_) => dots.start_sum(initial),
                         Term::PairOffsets(_) => dots.start_pairs(initial),
+                        _ if as_floats => dots.start_sum(isa.splat_int(FLOAT_BASE.to_bits())),
                         _ => dots.start_sum(zero),
                     }; WIDTH];
                 }
@@ -173,10 +182,14 @@ pub fn multiply<
             if (quad + 1).is_multiple_of(group_quads) {
                 for t in 0..WIDTH {
                     let scale = steps[t].scale(isa, group);
+                    let base = isa.mul(scale, isa.splat(-FLOAT_BASE));
                     for r in 0..ROWS {
-                        let sum = isa.to_float(dots.finish_sum(sums[r][t]));
-                        let scale = isa.mul(scale, isa.splat(input[r].scale));
-                        totals[r][t] = isa.mul_add(sum, scale, totals[r][t]);
+                        let (sum, row_scale) = (dots.finish_sum(sums[r][t]), isa.splat(input[r].scale));
+                        let [a, b] = match as_floats {
+                            true => [isa.mul_add(isa.reinterpret(sum), scale, base), row_scale],
+                            false => [isa.to_float(sum), isa.mul(scale, row_scale)],
+                        };
+                        totals[r][t] = isa.mul_add(a, b, totals[r][t]);
                     }
                     if C::SPEC.minimum {
                         let mut minimum = steps[t].minimum(isa, group);

@@ -15,6 +15,7 @@ pub struct Avx512Vnni {
 impl Dots for Avx512Vnni {
     const NAME: &'static str = "avx512-vnni";
     const WIDE_BIAS: u8 = 128;
+    const FLOAT_SUMS: bool = true;
     type Isa = Avx512;
     type Sum = __m512i;
 

@@ -173,6 +173,8 @@ pub trait Dots: Copy + Send + Sync + 'static {
     const WIDE_BIAS: u8;
     /// Whether [`Dots::dot`] adds pairs of products in 16 bits, and so needs [`Dots::carry`].
     const NARROW_SUMS: bool = false;
+    /// Whether a sum is faster read as a float than converted to one. That needs a fused [`Isa::mul_add`].
+    const FLOAT_SUMS: bool = false;
     /// Whether this is a [`Coarse`](coarse::Coarse) set.
     const COARSE: bool = false;
     /// Whether it has [`Dots::dot_two_rows`].

@@ -101,7 +101,12 @@ impl Matrix {
         if comptime!(quads == Quads::None) {
             // Not unrolled: the decoder is long, and kernels are compiled while the user waits.
             for lane in 0..4usize {
-                values.insert_dynamic(lane, self.value(words, output + lane, input, decoder));
+                let value = self.value(words, output + lane, input, decoder);
+                // Under LLVM, an index that is no constant would put the vector in local memory.
+                #[unroll]
+                for place in 0..4usize {
+                    values.insert(place, select(lane == place, value, values.extract(place)));
+                }
             }
         } else {
             let run = comptime!(if quads == Quads::Outputs { 4usize } else { 1usize });

@@ -32,12 +32,13 @@ impl Patch {
     ) -> Self {
         let fills = |patch: &Self| 4 * patch.cubes(rows, outputs) >= 3 * processors;
         let bands = rows.div_ceil(BAND).next_power_of_two().clamp(2, 4);
-        let narrow =
-            Self { pairs: 1, bands, round: ROUND, splits: MOST_SPLITS, down: 1, across: 1 };
+        // The most planes leave each unit 128 registers.
+        let splits = if bands == 2 && !tiling.gathers() { MOST_SPLITS } else { MOST_SPLITS / 2 };
+        let narrow = Self { pairs: 1, bands, round: ROUND, splits, down: 1, across: 1 };
         // One band leaves registers for a long round, which halves the work on addresses.
         let long = Self { bands: 1, round: 2 * ROUND, splits: MOST_SPLITS / 2, ..narrow };
         // A second pair halves the loads of activations, if its numbers and codes find room.
-        let pairs = if tiling.numbers() <= 2 { 2 } else { 1 };
+        let pairs = if tiling.numbers() <= 2 && !tiling.gathers() { 2 } else { 1 };
         let square = Self { pairs, splits: 1, down: 4, across: 2, ..narrow };
         let wide = Self { pairs, splits: MOST_SPLITS / 2, ..narrow };
         match rows {

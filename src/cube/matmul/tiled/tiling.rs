@@ -86,6 +86,11 @@ impl Tiling {
         if matches!(self.spec.bits, 1 | 2 | 4) { 1 } else { 2 }
     }
 
+    /// Whether codes are loaded word by word, whose addresses take many registers.
+    pub fn gathers(self) -> bool {
+        self.turned || matches!(self.decoder, Decoder::Scheme(_))
+    }
+
     /// How far a code moves up in its byte. Levels around zero reach the top, where the byte's sign is theirs.
     pub fn raise(self) -> usize {
         match self.spec.levels {

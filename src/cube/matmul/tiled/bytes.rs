@@ -101,23 +101,25 @@ fn nibbles(codes: u32, #[comptime] spec: Spec, #[comptime] how: Support) -> u32 
 
 /// Picks four of the eight bytes of `low` and `high`, by the four lowest nibbles of `picks`, each below eight.
 #[cube]
+#[allow(clippy::identity_op)]
 fn permute(low: u32, high: u32, picks: u32, #[comptime] how: Support) -> u32 {
-    // A result that is a variable would reach the next instruction as its address.
+    let mut picked = 0u32;
     if comptime!(how == Support::Native) {
+        // CubeCL would hand the instruction a variable's address. An operation gives its value.
+        let (low, high) = (low | 0, high | 0);
         let bytes: u32;
         gpu_asm!(
             "prmt.b32 {}, {}, {}, {};",
             out(_) bytes, in(_) low, in(_) high, in(_) picks, options(pure, nomem)
         );
-        bytes
+        picked = bytes;
     } else {
-        let mut picked = 0u32;
         #[unroll]
         for byte in 0..4u32 {
             let pick = picks >> (4 * byte);
             let word = select((pick & 4) == 0, low, high);
             picked |= ((word >> (8 * (pick & 3))) & 0xff) << (8 * byte);
         }
-        picked
     }
+    picked
 }

@@ -22,7 +22,9 @@ use super::launch::cube_dim;
 use super::matmul::any_layout::{
     MatrixCompilationArg, Quads, few_rows::FewRows, many_rows::ManyRows,
 };
-use super::matmul::band::{BandOptions, ExtentCompilationArg};
+use super::matmul::band::{BandOptions, ExtentCompilationArg, FLOAT_BAND};
+use super::matmul::grid::GridCompilationArg;
+use super::matmul::oriented;
 use super::matmul::panels::decode_tiles::DecodeTiles;
 use super::matmul::rounding::round_steps::RoundSteps;
 use super::matmul::stream::stream_tiles::StreamTiles;
@@ -36,7 +38,6 @@ use super::matmul::tiled::patch::Patch;
 use super::matmul::tiled::tiling::Tiling;
 use super::matmul::tiled::weight::WeightCompilationArg;
 use super::matmul::tiled::{Method, Tiled};
-use super::matmul::{oriented, tallest_band};
 use super::steps::{
     copy_corner::CopyCorner, gate_values::GateValues, norm_rows::NormRows,
     rotate_heads::RotateHeads,
@@ -91,6 +92,7 @@ const SCALE_WORDS: ScaleWordsCompilationArg = ScaleWordsCompilationArg {
 const MATRIX: MatrixCompilationArg =
     MatrixCompilationArg { regions: REGIONS, outputs: AXIS, inputs: AXIS };
 const EXTENT: ExtentCompilationArg = ExtentCompilationArg { rows: (), outputs: (), pitch: () };
+const GRID: GridCompilationArg = GridCompilationArg { first_down: (), first_across: () };
 
 /// What cards from sm_80 on have in common.
 fn properties() -> DeviceProperties {
@@ -187,7 +189,7 @@ fn tiled_kernels(layout: &Layout, llvm: bool) -> Vec<Tiled> {
     kernels
 }
 
-/// Each kernel that a matrix in `format` can launch, at its largest band. F32 also has those that take no format.
+/// Each kernel that a matrix in `format` can launch. F32 also has those that take no format.
 pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
     let layout = Layout::new(format, &[256, 256]).expect("the format takes a matrix");
     let decoder = oriented(&layout, Product::forward(Compute::Exact)).decoder;
@@ -212,7 +214,6 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
     let axes = || SequenceCompilationArg::<Strides> { values: [AXIS, AXIS].into_iter().collect() };
     let [f32, f16, bf16] = [FloatKind::F32, FloatKind::F16, FloatKind::BF16].map(ElemType::Float);
     let band = |rows| BandOptions { rows, planes: true, sliced: false };
-    let any_band = band(tallest_band(decoder, true));
 
     for tiled @ Tiled { tiling, abilities, method } in tiled_kernels(&layout, llvm.is_some()) {
         let name = format!("{method}{}", if tiling.turned { "_turned" } else { "" });
@@ -228,7 +229,7 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
         match method {
             Method::Dots(rows) => add!(
                 name, cube_dim(), Some(("IDP", 4.0 / rows as f32))
-                    => ByDots, weight(), BUFFER, BUFFER, BUFFER, EXTENT, band(rows), f16, f16
+                    => ByDots, weight(), BUFFER, BUFFER, BUFFER, EXTENT, GRID, band(rows), f16, f16
             ),
             Method::Matrix(patch) => {
                 let units = CubeDim::new_1d(patch.units() as u32);
@@ -236,7 +237,7 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
                 let product = (if tiling.fp8 { "QMMA" } else { "IMMA" }, weights);
                 add!(
                     name, units, Some(product)
-                        => OnMatrixUnits, weight(), BUFFER, BUFFER, BUFFER, EXTENT, patch, tiled.mma(), f16, f16
+                        => OnMatrixUnits, weight(), BUFFER, BUFFER, BUFFER, EXTENT, GRID, patch, tiled.mma(), f16, f16
                 );
             }
         }
@@ -273,54 +274,63 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
 
     let rows = Wanted { decoder, indexed: true, scales: false };
     add!("decode", DecodeKernel, BUFFER, BUFFER, BUFFER, REGIONS, axes(), (), rows, bf16);
-    add!("many_rows", ManyRows, BUFFER, BUFFER, BUFFER, MATRIX, EXTENT, decoder, f16);
-    add!(
-        "few_rows",
-        FewRows,
-        BUFFER,
-        BUFFER,
-        BUFFER,
-        MATRIX,
-        EXTENT,
-        decoder,
-        Quads::None,
-        any_band,
-        f32
-    );
+    add!("many_rows", ManyRows, BUFFER, BUFFER, BUFFER, MATRIX, EXTENT, GRID, decoder, f16);
+    for rows in [1, FLOAT_BAND] {
+        add!(
+            format!("few_rows_{rows}"),
+            FewRows,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            MATRIX,
+            EXTENT,
+            GRID,
+            decoder,
+            Quads::None,
+            band(rows),
+            f32
+        );
+    }
     match decoder {
         Decoder::Plain(_) | Decoder::Codebook(_) | Decoder::Absmax(_) | Decoder::Grouped(_) => {}
         Decoder::Block(spec) => {
             add!("decode_tiles", DecodeTiles, BUFFER, BUFFER, BUFFER, REGIONS, (), spec, f16);
             add!("round_steps", RoundSteps, BUFFER, BUFFER, (), f16);
-            add!(
-                "stream",
-                StreamTiles,
-                BUFFER,
-                BUFFER,
-                BUFFER,
-                BUFFER,
-                REGIONS,
-                EXTENT,
-                spec,
-                band(tallest_band(decoder, false)),
-                f32
-            );
+            for rows in [1, FLOAT_BAND] {
+                add!(
+                    format!("stream_{rows}"),
+                    StreamTiles,
+                    BUFFER,
+                    BUFFER,
+                    BUFFER,
+                    BUFFER,
+                    REGIONS,
+                    EXTENT,
+                    GRID,
+                    spec,
+                    band(rows),
+                    f32
+                );
+            }
         }
         Decoder::Scheme(spec) => {
             for quads in [Quads::Outputs, Quads::Inputs] {
-                add!(
-                    format!("few_rows_{quads:?}"),
-                    FewRows,
-                    BUFFER,
-                    BUFFER,
-                    BUFFER,
-                    MATRIX,
-                    EXTENT,
-                    decoder,
-                    quads,
-                    any_band,
-                    bf16
-                );
+                for rows in [1, FLOAT_BAND] {
+                    add!(
+                        format!("few_rows_{quads:?}_{rows}"),
+                        FewRows,
+                        BUFFER,
+                        BUFFER,
+                        BUFFER,
+                        MATRIX,
+                        EXTENT,
+                        GRID,
+                        decoder,
+                        quads,
+                        band(rows),
+                        bf16
+                    );
+                }
             }
             for rule in [Rule::Dynamic, Rule::Given, Rule::Kept] {
                 add!(

@@ -275,14 +275,19 @@ pub fn trials(device: &CubeDevice) -> Vec<Trial> {
         let no_file = name == "real_tensors" && std::env::var_os("BURN_QUANT_TENSORS").is_none();
         Trial::test(format!("gpu::kernels::{name}::{format}"), run).with_ignored_flag(no_file)
     };
-    let device = device.clone();
-    let checks = Trial::test("gpu::layers::first_checks", move || {
-        first_checks(&device);
-        Ok(())
-    });
+    let once = |name: &str, case: fn(&CubeDevice)| {
+        let device = device.clone();
+        Trial::test(format!("gpu::layers::{name}"), move || {
+            case(&device);
+            Ok(())
+        })
+    };
     let all = cases.into_iter().flat_map(|case| formats().map(move |format| (case, format)));
     let applies = |&((name, _), format): &_| name != "matrix_units" || is_tiled(format);
-    all.filter(applies).map(trial).chain([checks]).collect()
+    all.filter(applies)
+        .map(trial)
+        .chain([once("first_checks", first_checks), once("long_sides", long_sides)])
+        .collect()
 }
 
 fn layer_sizes(device: &CubeDevice, format: Format) {
@@ -347,6 +352,16 @@ fn first_checks(device: &CubeDevice) {
     assert!(!trusts("right", [0.0, 0.0], [0.0, 0.0]), "zeros prove nothing");
     assert!(trusts("right", [1.0, 2.0], [1.0, 2.0]) && trusts("right", [1.0, 2.0], [1.0, 2.0]));
     assert_eq!(calls.get(), 4);
+}
+
+/// Most devices take 65,535 cubes along an axis, so these products are launched in parts.
+fn long_sides(device: &CubeDevice) {
+    for (n, rows, way) in [(16 * 65_535 + 20, 1, DOTS), (3, 4 * 65_535 + 5, STREAM)] {
+        let few = packed(&uneven([n.min(1021), 32], 3), Format::Q4_0).to_bytes();
+        let bytes = &few.repeat(n.div_ceil(1021))[..18 * n];
+        let weight = QTensor::from_bytes(bytes, [n, 32], Format::Q4_0, &Device::flex()).unwrap();
+        assert_eq!(compare(device, &weight, rows, false, &[way]), 1);
+    }
 }
 
 /// A slice that shares a larger buffer.

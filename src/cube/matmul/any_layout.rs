@@ -15,6 +15,7 @@
 use cubecl::prelude::*;
 
 use super::band::{BandOptions, Extent, Four, SLICES, reduce, zeroed};
+use super::grid::Grid;
 use crate::cube::family::scheme::{scheme_codes, scheme_level, scheme_scale};
 use crate::cube::family::value_at;
 use crate::cube::launch::UNITS;
@@ -68,7 +69,7 @@ impl Matrix {
         value_at(words, &self.regions, major, minor, decoder)
     }
 
-    /// Beyond the matrix any value will do: its activation is zero, or its output unwritten.
+    /// It is zero beyond the inputs. Outputs beyond the last are never written.
     fn value(
         &self,
         words: &[u32],
@@ -76,16 +77,10 @@ impl Matrix {
         input: usize,
         #[comptime] decoder: Decoder,
     ) -> f32 {
-        let mut value = 0f32;
-        // A branch around a scheme's short decoder makes it spill registers.
-        if comptime!(matches!(decoder, Decoder::Scheme(_))) {
-            let (output, input) =
-                (min(output, self.outputs.len - 1), min(input, self.inputs.len - 1));
-            value = self.within(words, output, input, decoder);
-        } else if output < self.outputs.len && input < self.inputs.len {
-            value = self.within(words, output, input, decoder);
-        }
-        value
+        // A branch would keep the loads from overlapping.
+        let (last_output, last_input) = (self.outputs.len - 1, self.inputs.len - 1);
+        let value = self.within(words, min(output, last_output), min(input, last_input), decoder);
+        select(input <= last_input, value, 0f32)
     }
 
     /// A value and the next three, along the outputs unless `quads` says otherwise.
@@ -143,6 +138,7 @@ pub fn few_rows<F: Float>(
     out: &mut [F],
     matrix: Matrix,
     extent: Extent,
+    grid: Grid,
     #[comptime] decoder: Decoder,
     #[comptime] quads: Quads,
     #[comptime] options: BandOptions,
@@ -150,7 +146,7 @@ pub fn few_rows<F: Float>(
 ) {
     let rows = comptime!(options.rows);
     let unit = usize::cast_from(UNIT_POS);
-    let output = extent.tile() * LANES + unit % 4 * 4;
+    let output = grid.across() * LANES + unit % 4 * 4;
     let mut totals = zeroed::<f32>(rows);
     let mut first = unit / 4 * 4;
     while first < matrix.inputs.len {
@@ -165,7 +161,7 @@ pub fn few_rows<F: Float>(
         }
         #[unroll]
         for row in 0..rows {
-            let start = min(extent.first_row(rows) + row, extent.rows - 1) * extent.pitch;
+            let start = min(grid.down() * rows + row, extent.rows - 1) * extent.pitch;
             let values = Four::<f32>::cast_from(input[(start + first) / 4]);
             let mut part = Four::new(0f32);
             #[unroll]
@@ -187,23 +183,24 @@ pub fn few_rows<F: Float>(
         }
         first += comptime!(4 * SLICES);
     }
-    reduce::<F>(&totals, out, &extent, options);
+    reduce::<F>(&totals, out, &extent, &grid, options);
 }
 
 /// A cube takes a square of the output, and a unit four rows by four outputs of it.
 #[cube(launch)]
+#[allow(clippy::too_many_arguments)]
 pub fn many_rows<F: Float>(
     words: &[u32],
     input: &[F],
     out: &mut [F],
     matrix: Matrix,
     extent: Extent,
+    grid: Grid,
     #[comptime] decoder: Decoder,
     #[define(F)] _dtype: ElemType,
 ) {
     let unit = usize::cast_from(UNIT_POS);
-    let across = extent.outputs.div_ceil(SIDE);
-    let (first_row, first_output) = (CUBE_POS / across * SIDE, CUBE_POS % across * SIDE);
+    let (first_row, first_output) = (grid.down() * SIDE, grid.across() * SIDE);
     let fours = comptime!(SIDE / 4);
     let mut weights = Shared::<[Four<f32>]>::new_slice(UNITS);
     let mut values = Shared::<[Four<f32>]>::new_slice(UNITS);
@@ -230,15 +227,19 @@ pub fn many_rows<F: Float>(
 
         if first_row + unit / fours * 4 < extent.rows {
             // A stage is summed apart, which keeps rounding errors from piling up.
+            let mut parts = zeroed::<f32>(4usize);
+            #[unroll]
+            for depth in 0..DEPTH {
+                let weight = weights[depth * fours + unit % fours];
+                let four = values[unit / fours * DEPTH + depth];
+                #[unroll]
+                for row in 0..4usize {
+                    parts[row] += weight * Four::new(four.extract(row));
+                }
+            }
             #[unroll]
             for row in 0..4usize {
-                let mut part = Four::new(0f32);
-                #[unroll]
-                for depth in 0..DEPTH {
-                    part += weights[depth * fours + unit % fours]
-                        * Four::new(values[unit / fours * DEPTH + depth].extract(row));
-                }
-                totals[row] += part;
+                totals[row] += parts[row];
             }
         }
         sync_cube();

@@ -2,6 +2,7 @@
 
 use cubecl::prelude::*;
 
+use super::grid::Grid;
 use crate::cube::launch::UNITS;
 use crate::format::LANES;
 
@@ -12,6 +13,9 @@ pub type Two<T> = Vector<T, Const<2>>;
 
 /// The units that share an output.
 pub const SLICES: usize = UNITS / 4;
+
+/// The rows that a pass over the weight serves in floats, unless there is only one. Two would make some formats spill.
+pub const FLOAT_BAND: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BandOptions {
@@ -32,23 +36,13 @@ pub struct Extent {
     pub pitch: usize,
 }
 
-#[cube]
-impl Extent {
-    pub fn tile(&self) -> usize {
-        CUBE_POS % self.outputs.div_ceil(LANES)
-    }
-
-    pub fn first_row(&self, #[comptime] rows: usize) -> usize {
-        CUBE_POS / self.outputs.div_ceil(LANES) * rows
-    }
-}
-
 /// Adds up the units' totals and writes the cube's outputs.
 #[cube]
 pub fn reduce<F: Float>(
     totals: &Array<Four<f32>>,
     out: &mut [F],
     extent: &Extent,
+    grid: &Grid,
     #[comptime] options: BandOptions,
 ) {
     let rows = comptime!(options.rows);
@@ -78,8 +72,7 @@ pub fn reduce<F: Float>(
     }
     sync_cube();
 
-    let (row, output) =
-        (extent.first_row(rows) + unit / LANES, extent.tile() * LANES + unit % LANES);
+    let (row, output) = (grid.down() * rows + unit / LANES, grid.across() * LANES + unit % LANES);
     if unit < comptime!(rows * LANES) && row < extent.rows && output < extent.outputs {
         let mut total = 0f32;
         for part in 0..UNITS / span {

@@ -2,6 +2,7 @@
 
 pub(super) mod any_layout;
 pub(super) mod band;
+pub(super) mod grid;
 pub(super) mod panels;
 mod quarter;
 pub(super) mod rounding;
@@ -16,13 +17,14 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 
 use self::any_layout::{Quads, SIDE, few_rows, many_rows, matrix_arg};
-use self::band::{BandOptions, ExtentLaunch};
+use self::band::{BandOptions, ExtentLaunch, FLOAT_BAND};
+use self::grid::launches;
 use self::panels::by_panel;
 use self::stream::stream_tiles;
 use self::tiled::Tiled;
 use self::tiled::abilities::has_planes;
 use super::family::view_of;
-use super::launch::{UNITS, buffer, cube_dim, cubes_for, empty, padded};
+use super::launch::{buffer, cube_dim, empty, padded};
 use super::trust::is_trusted;
 use super::view::{Decoder, KernelView, Strides};
 use crate::format::{Buffer, Compute, LANES, Layout, Product, STEP};
@@ -145,81 +147,74 @@ pub fn multiply(
         Kernel::Tiled(tiled) => return tiled.multiply(&input, words, view, out),
         Kernel::Panels { bytes } => return by_panel(input, words, view, sums_rows, bytes, out),
         Kernel::Staged => {
-            let cubes = cubes_for(client, UNITS * rows.div_ceil(SIDE) * outputs.len.div_ceil(SIDE));
-            many_rows::launch(
-                client,
-                cubes,
-                cube_dim(),
-                buffer(words),
-                buffer(&input),
-                buffer(&out),
-                matrix_arg(view),
-                extent(inputs.len),
-                view.decoder,
-                dtype,
-            );
+            for (cubes, grid) in launches(client, rows.div_ceil(SIDE), outputs.len.div_ceil(SIDE)) {
+                many_rows::launch(
+                    client,
+                    cubes,
+                    cube_dim(),
+                    buffer(words),
+                    buffer(&input),
+                    buffer(&out),
+                    matrix_arg(view),
+                    extent(inputs.len),
+                    grid,
+                    view.decoder,
+                    dtype,
+                );
+            }
         }
         Kernel::Stream { planes } => {
-            let tallest = tallest_band(view.decoder, sums_rows);
-            let (band, sliced) =
-                (rows.next_power_of_two().min(tallest), view.regions.first_major > 0);
-            let options = BandOptions { rows: band, planes, sliced };
-            let cubes = cubes_for(
-                client,
-                UNITS * rows.div_ceil(options.rows) * outputs.len.div_ceil(LANES),
-            );
+            let band = if rows == 1 { 1 } else { FLOAT_BAND };
+            let options = BandOptions { rows: band, planes, sliced: view.regions.first_major > 0 };
             let pitch = inputs.len.next_multiple_of(STEP);
-            let (input, result) = (buffer(&padded(input, pitch)), buffer(&out));
-            match view.decoder {
-                // SAFETY: a `Buffer` holds all of its layout's tiles, and the input's rows are padded
-                // to whole steps, so the kernel's reads lie within both. It clamps its rows, and
-                // checks each write.
-                Decoder::Block(spec) if !sums_rows => unsafe {
-                    let (lines, words) = (buffer(words), buffer(words));
-                    stream_tiles::launch_unchecked(
-                        client,
-                        cubes,
-                        cube_dim(),
-                        lines,
-                        words,
-                        input,
-                        result,
-                        view.regions.arg(),
-                        extent(pitch),
-                        spec,
-                        options,
-                        dtype,
-                    );
-                },
-                decoder => {
-                    let options = BandOptions { sliced: false, ..options };
-                    few_rows::launch(
-                        client,
-                        cubes,
-                        cube_dim(),
-                        buffer(words),
-                        input,
-                        result,
-                        matrix_arg(view),
-                        extent(pitch),
-                        decoder,
-                        quads(view),
-                        options,
-                        dtype,
-                    );
+            let input = padded(input, pitch);
+            for (cubes, grid) in launches(client, rows.div_ceil(band), outputs.len.div_ceil(LANES))
+            {
+                match view.decoder {
+                    // SAFETY: a `Buffer` holds all of its layout's tiles, and the input's rows are padded
+                    // to whole steps, so the kernel's reads lie within both. It clamps its rows, and
+                    // checks each write.
+                    Decoder::Block(spec) if !sums_rows => unsafe {
+                        let (lines, words) = (buffer(words), buffer(words));
+                        stream_tiles::launch_unchecked(
+                            client,
+                            cubes,
+                            cube_dim(),
+                            lines,
+                            words,
+                            buffer(&input),
+                            buffer(&out),
+                            view.regions.arg(),
+                            extent(pitch),
+                            grid,
+                            spec,
+                            options,
+                            dtype,
+                        );
+                    },
+                    decoder => {
+                        let options = BandOptions { sliced: false, ..options };
+                        few_rows::launch(
+                            client,
+                            cubes,
+                            cube_dim(),
+                            buffer(words),
+                            buffer(&input),
+                            buffer(&out),
+                            matrix_arg(view),
+                            extent(pitch),
+                            grid,
+                            decoder,
+                            quads(view),
+                            options,
+                            dtype,
+                        );
+                    }
                 }
             }
         }
     }
     out
-}
-
-/// The most rows that one pass over the weight serves. More would spill registers.
-pub(super) fn tallest_band(decoder: Decoder, sums_rows: bool) -> usize {
-    match decoder {
-        Decoder::Block(spec) if spec.bits <= 4 && !sums_rows => 4,
-        _ => 2,
-    }
 }
 
 fn quads(view: &KernelView) -> Quads {

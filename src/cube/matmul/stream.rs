@@ -14,6 +14,7 @@
 use cubecl::prelude::*;
 
 use super::band::{BandOptions, Extent, Four, SLICES, reduce, zeroed};
+use super::grid::Grid;
 use super::quarter::{codes_of, float_levels, group_floats, load_lines, shared_table};
 use crate::cube::view::Regions;
 use crate::format::{LANES, STEP, Spec};
@@ -28,6 +29,7 @@ pub fn stream_tiles<F: Float>(
     out: &mut [F],
     regions: Regions,
     extent: Extent,
+    grid: Grid,
     #[comptime] spec: Spec,
     #[comptime] options: BandOptions,
     #[define(F)] _dtype: ElemType,
@@ -35,9 +37,9 @@ pub fn stream_tiles<F: Float>(
     let (rows, group_quads) = (comptime!(options.rows), comptime!(spec.group / 4));
     let unit = usize::cast_from(UNIT_POS);
     let tile = if comptime!(options.sliced) {
-        regions.first_major / LANES + extent.tile()
+        regions.first_major / LANES + grid.across()
     } else {
-        extent.tile()
+        grid.across()
     };
     let quarter = unit % 4;
     let table = shared_table(spec, false);
@@ -56,7 +58,7 @@ pub fn stream_tiles<F: Float>(
                 let mut values = Array::<Four<f32>>::new(rows);
                 #[unroll]
                 for row in 0..rows {
-                    let start = min(extent.first_row(rows) + row, extent.rows - 1) * extent.pitch;
+                    let start = min(grid.down() * rows + row, extent.rows - 1) * extent.pitch;
                     values[row] = Four::<f32>::cast_from(input[(start + step * STEP) / 4 + quad]);
                 }
                 if comptime!(spec.minimum) {
@@ -90,5 +92,5 @@ pub fn stream_tiles<F: Float>(
         }
         step += SLICES;
     }
-    reduce::<F>(&totals, out, &extent, options);
+    reduce::<F>(&totals, out, &extent, &grid, options);
 }

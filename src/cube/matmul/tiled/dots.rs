@@ -16,6 +16,7 @@ use super::activations::{BAND, scale_at, slot_of};
 use super::bytes::{byte_table, unpack};
 use super::weight::Weight;
 use crate::cube::matmul::band::{BandOptions, Extent, Four, SLICES, reduce, zeroed};
+use crate::cube::matmul::grid::Grid;
 use crate::format::{LANES, STEP};
 
 #[cube]
@@ -38,6 +39,7 @@ pub fn by_dots<F: Float, S: Float>(
     numbers: &[f32],
     out: &mut [F],
     extent: Extent,
+    grid: Grid,
     #[comptime] options: BandOptions,
     #[define(F)] _dtype: ElemType,
     #[define(S)] _half: ElemType,
@@ -46,8 +48,8 @@ pub fn by_dots<F: Float, S: Float>(
     let (rows, groups, vectors) =
         (comptime!(options.rows), comptime!(tiling.groups()), comptime!(tiling.vectors()));
     let (unit, steps) = (usize::cast_from(UNIT_POS), weight.matrix.inputs.len.div_ceil(STEP));
-    let output = extent.tile() * LANES + unit % 4 * 4;
-    let first_row = min(extent.first_row(rows), (extent.rows - 1) / rows * rows);
+    let output = grid.across() * LANES + unit % 4 * 4;
+    let first_row = grid.down() * rows;
     let table = byte_table(tiling, abilities);
 
     let (mut totals, mut step) = (zeroed::<f32>(rows), unit / 4);
@@ -98,5 +100,5 @@ pub fn by_dots<F: Float, S: Float>(
     for row in 0..rows {
         totals[row] *= Four::new(comptime!(tiling.unit()));
     }
-    reduce::<F>(&totals, out, &extent, options);
+    reduce::<F>(&totals, out, &extent, &grid, options);
 }

@@ -23,6 +23,7 @@ use super::mma::{Mma, PLANE, exchange, products, sync_lanes};
 use super::patch::{PAIR, Patch};
 use super::weight::{Weight, base};
 use crate::cube::matmul::band::{Extent, Four, Two, zeroed};
+use crate::cube::matmul::grid::Grid;
 use crate::format::STEP;
 
 /// The scaled products of four outputs with each of a lane's two rows.
@@ -65,6 +66,7 @@ pub fn on_matrix_units<F: Float, S: Float>(
     numbers: &[Four<f32>],
     out: &mut [Four<F>],
     extent: Extent,
+    grid: Grid,
     #[comptime] patch: Patch,
     #[comptime] mma: Mma,
     #[define(F)] _dtype: ElemType,
@@ -82,9 +84,8 @@ pub fn on_matrix_units<F: Float, S: Float>(
 
     let (unit, steps) = (usize::cast_from(UNIT_POS), weight.matrix.inputs.len.div_ceil(STEP));
     let (plane, lane, t) = (unit / PLANE, unit % PLANE, unit % 4);
-    let cubes_down = extent.rows.div_ceil(comptime!(patch.rows()));
-    let first_band = (CUBE_POS % cubes_down * down + plane / splits % down) * bands;
-    let first_output = CUBE_POS / cubes_down * comptime!(patch.outputs())
+    let first_band = (grid.down() * down + plane / splits % down) * bands;
+    let first_output = grid.across() * comptime!(patch.outputs())
         + plane / comptime!(splits * down) * comptime!(pairs * PAIR)
         + lane / 4 * 4;
 

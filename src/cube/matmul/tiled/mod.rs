@@ -32,7 +32,8 @@ use self::weight::WeightLaunch;
 use super::FEW_ROWS;
 use super::any_layout::matrix_arg;
 use super::band::{BandOptions, ExtentLaunch};
-use crate::cube::launch::{UNITS, buffer, cube_dim, cubes_for, empty};
+use super::grid::launches;
+use crate::cube::launch::{buffer, cube_dim, empty};
 use crate::cube::view::KernelView;
 use crate::format::{LANES, Product, STEP};
 
@@ -138,32 +139,36 @@ impl Tiled {
         let (client, outputs) = (&words.client, view.axes[0].len);
         let Activations { bytes, numbers, rows, slots } =
             Activations::new(input, words, view, self.tiling, self.method.round());
-        let [lines, halves] = [buffer(words), buffer(words)];
         let Self { tiling, abilities, .. } = self;
-        let weight =
-            WeightLaunch::new(lines, buffer(words), halves, matrix_arg(view), tiling, abilities);
+        let weight = || {
+            let [lines, words, halves] = [words; 3].map(buffer);
+            WeightLaunch::new(lines, words, halves, matrix_arg(view), tiling, abilities)
+        };
         let (dtype, extent) =
-            (dtype_to_storage_type(out.dtype), ExtentLaunch::new(rows, outputs, slots));
+            (dtype_to_storage_type(out.dtype), || ExtentLaunch::new(rows, outputs, slots));
         match self.method {
             Method::Dots(band) => {
-                let cubes = rows.div_ceil(band) * outputs.div_ceil(LANES);
-                // SAFETY: a `Buffer` holds all of its layout, and a `Tiling` admits only layouts whose
-                // whole tiles can be read. The activations have every slot of every band. The kernel
-                // clamps its rows, and checks each write.
-                unsafe {
-                    dots::by_dots::launch_unchecked(
-                        client,
-                        cubes_for(client, UNITS * cubes),
-                        cube_dim(),
-                        weight,
-                        buffer(&bytes),
-                        buffer(&numbers),
-                        buffer(&out),
-                        extent,
-                        BandOptions { rows: band, planes: abilities.planes, sliced: false },
-                        dtype,
-                        abilities.half_type(),
-                    );
+                for (cubes, grid) in launches(client, rows.div_ceil(band), outputs.div_ceil(LANES))
+                {
+                    // SAFETY: a `Buffer` holds all of its layout, and a `Tiling` admits only layouts whose
+                    // whole tiles can be read. The activations have every slot of every band. Each cube
+                    // has a tile and a band that exist, and checks each write.
+                    unsafe {
+                        dots::by_dots::launch_unchecked(
+                            client,
+                            cubes,
+                            cube_dim(),
+                            weight(),
+                            buffer(&bytes),
+                            buffer(&numbers),
+                            buffer(&out),
+                            extent(),
+                            grid,
+                            BandOptions { rows: band, planes: abilities.planes, sliced: false },
+                            dtype,
+                            abilities.half_type(),
+                        );
+                    }
                 }
                 out
             }
@@ -175,24 +180,26 @@ impl Tiled {
                 let (shape, pitch) = (out.shape(), outputs.next_multiple_of(4));
                 let out =
                     if pitch == outputs { out } else { empty(words, [rows, pitch], out.dtype) };
-                let units = CubeDim::new_1d(patch.units() as u32);
-                let all = patch.units() * patch.cubes(rows, outputs);
-                // SAFETY: as above. It also clamps its outputs and steps, of which there is a round.
-                unsafe {
-                    matrix::on_matrix_units::launch_unchecked(
-                        client,
-                        cubecl::calculate_cube_count_elemwise(client, all, units),
-                        units,
-                        weight,
-                        buffer(&bytes),
-                        buffer(&numbers),
-                        buffer(&out),
-                        extent,
-                        patch,
-                        self.mma(),
-                        dtype,
-                        abilities.half_type(),
-                    );
+                let [down, across] = patch.cubes(rows, outputs);
+                for (cubes, grid) in launches(client, down, across) {
+                    // SAFETY: as above. It clamps its bands, outputs and steps, of which there is a round.
+                    unsafe {
+                        matrix::on_matrix_units::launch_unchecked(
+                            client,
+                            cubes,
+                            CubeDim::new_1d(patch.units() as u32),
+                            weight(),
+                            buffer(&bytes),
+                            buffer(&numbers),
+                            buffer(&out),
+                            extent(),
+                            grid,
+                            patch,
+                            self.mma(),
+                            dtype,
+                            abilities.half_type(),
+                        );
+                    }
                 }
                 if pitch == outputs {
                     return out;

@@ -30,7 +30,9 @@ impl Patch {
         [outputs, inputs]: [usize; 2],
         processors: usize,
     ) -> Self {
-        let fills = |patch: &Self| 4 * patch.cubes(rows, outputs) >= 3 * processors;
+        let fills = |patch: &Self| {
+            4 * patch.cubes(rows, outputs).iter().product::<usize>() >= 3 * processors
+        };
         let bands = rows.div_ceil(BAND).next_power_of_two().clamp(2, 4);
         // The most planes leave each unit 128 registers.
         let splits = if bands == 2 && !tiling.gathers() { MOST_SPLITS } else { MOST_SPLITS / 2 };
@@ -61,7 +63,8 @@ impl Patch {
         PAIR * self.pairs * self.across
     }
 
-    pub fn cubes(self, rows: usize, outputs: usize) -> usize {
-        rows.div_ceil(self.rows()) * outputs.div_ceil(self.outputs())
+    /// Along the rows and along the outputs.
+    pub fn cubes(self, rows: usize, outputs: usize) -> [usize; 2] {
+        [rows.div_ceil(self.rows()), outputs.div_ceil(self.outputs())]
     }
 }

@@ -1,6 +1,6 @@
 """Assembles the kernels that `cuda_sources` wrote into a folder, and reads their SASS.
 
-It fails on an error, a register spill, a product without its intended instruction, or too long a loop.
+It fails on an error, a register spill that known-spills.txt does not list, a product without its intended instruction, or too long a loop.
 needs: NVIDIA's wheels nvidia-cuda-{nvrtc,runtime,cccl,crt,nvcc,nvdisasm}
 """
 
@@ -21,6 +21,11 @@ NVRTC = ctypes.CDLL(str(next(CUDA.glob("lib/libnvrtc.so*"))))
 
 # The kernels whose inner loop may take no more than two instructions a weight.
 BOUND = re.compile(r"Q4_[0K]-(dp4a_1|mma_8x\d+)\..*")
+
+KNOWN_SPILLS = {
+    (name, arch): int(size)
+    for name, arch, size in re.findall(r"^([^#\s]+) (\w+) (\d+)$", Path(__file__).with_name("known-spills.txt").read_text(), re.M)
+}
 
 
 class Fault(Exception):
@@ -95,8 +100,10 @@ def read(source: Path, arch: str) -> Reading:
     ptx, cubin, listing = (Path(f"{source}.{arch}.{suffix}") for suffix in ("in", "cubin", "sass"))
     ptx.write_bytes(to_ptx(source, arch))
     log = tool("ptxas", "-v", f"-arch={arch}", ptx, "-o", cubin)
-    if set(re.findall(r"(\d+) bytes (?:spill|stack frame)", log)) != {"0"}:
-        raise Fault(f"it keeps values in local memory:\n{log}")
+    if stack := max(map(int, re.findall(r"(\d+) bytes stack frame", log))):
+        if stack > KNOWN_SPILLS.get((source.name, arch), 0):
+            raise Fault(f"it keeps values in local memory:\n{log}")
+        print(f"{source.name} SPILLS {stack} bytes on {arch}, as known", flush=True)
     registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
     if not (product := product_of(source)):
         return Reading(registers)

@@ -275,21 +275,30 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
     let rows = Wanted { decoder, indexed: true, scales: false };
     add!("decode", DecodeKernel, BUFFER, BUFFER, BUFFER, REGIONS, axes(), (), rows, bf16);
     add!("many_rows", ManyRows, BUFFER, BUFFER, BUFFER, MATRIX, EXTENT, GRID, decoder, f16);
-    for rows in [1, FLOAT_BAND] {
-        add!(
-            format!("few_rows_{rows}"),
-            FewRows,
-            BUFFER,
-            BUFFER,
-            BUFFER,
-            MATRIX,
-            EXTENT,
-            GRID,
-            decoder,
-            Quads::None,
-            band(rows),
-            f32
-        );
+    let variants = [
+        ("", Quads::None, f32),
+        ("_Outputs", Quads::Outputs, bf16),
+        ("_Inputs", Quads::Inputs, bf16),
+    ];
+    let has_quads = matches!(decoder, Decoder::Scheme(_));
+    for &(suffix, quads, float) in if has_quads { &variants[..] } else { &variants[..1] } {
+        for rows in [1, FLOAT_BAND] {
+            let name = format!("few_rows{suffix}_{rows}");
+            add!(
+                name,
+                FewRows,
+                BUFFER,
+                BUFFER,
+                BUFFER,
+                MATRIX,
+                EXTENT,
+                GRID,
+                decoder,
+                quads,
+                band(rows),
+                float
+            );
+        }
     }
     match decoder {
         Decoder::Plain(_) | Decoder::Codebook(_) | Decoder::Absmax(_) | Decoder::Grouped(_) => {}
@@ -314,24 +323,6 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
             }
         }
         Decoder::Scheme(spec) => {
-            for quads in [Quads::Outputs, Quads::Inputs] {
-                for rows in [1, FLOAT_BAND] {
-                    add!(
-                        format!("few_rows_{quads:?}_{rows}"),
-                        FewRows,
-                        BUFFER,
-                        BUFFER,
-                        BUFFER,
-                        MATRIX,
-                        EXTENT,
-                        GRID,
-                        decoder,
-                        quads,
-                        band(rows),
-                        bf16
-                    );
-                }
-            }
             for rule in [Rule::Dynamic, Rule::Given, Rule::Kept] {
                 add!(
                     format!("write_scales_{rule:?}"),

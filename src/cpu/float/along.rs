@@ -17,11 +17,14 @@ use super::stored::Stored;
 use super::{InPlace, Source, Vector, cut};
 use crate::cpu::bands::{self, Band};
 use crate::cpu::isa::Isa;
-use crate::cpu::threads::{Patch, for_each_patch, threads_for};
+use crate::cpu::threads::{for_each_patch, threads_for};
 use crate::format::{LANES, Lanes};
 
 /// The vectors in a piece. Long lines pay for the sums across lanes that end them.
 const PIECE: usize = 512;
+
+/// The vectors of a line that a tall band takes at once from floats in place: 32 KiB of its input.
+const PART_IN_PLACE: usize = 64;
 
 const PATCH_ROWS: usize = 128;
 
@@ -57,7 +60,7 @@ pub fn product<I: Isa>(isa: I, source: &dyn Source<I>, input: &[f32], out: &mut 
     );
 
     let piece_lines = if source.runs_down() { 32 } else { 16 };
-    let stride = PIECE / piece_lines;
+    let stride = if roomy && in_place.is_some() { PART_IN_PLACE } else { PIECE / piece_lines };
     // Many rows leave the cache, so each part of them should meet more lines.
     let patch_lines = match (rows <= tallest, in_place) {
         (true, None) => piece_lines,
@@ -65,23 +68,45 @@ pub fn product<I: Isa>(isa: I, source: &dyn Source<I>, input: &[f32], out: &mut 
         (_, Some(_)) => LINES_AHEAD * rows.min(4),
     };
     let threads = threads_for(out.len().saturating_mul(width));
-    let scratch = || zeroed_vec(if in_place.is_some() { 0 } else { PIECE });
-    for_each_patch(out, lines, [PATCH_ROWS, patch_lines], threads, scratch, |piece, mut patch| {
-        patch.rows().for_each(|row| patch.row_mut(row).fill(0.0));
+    let scratch = || (zeroed_vec(if in_place.is_some() { 0 } else { PIECE }), Vec::new());
+    let size = [PATCH_ROWS, patch_lines];
+    for_each_patch(out, lines, size, threads, scratch, |(piece, values), mut patch| {
+        let mut sums = Sums::new(patch.rows(), patch.cols(), values);
         for part in cut(0..vectors, stride) {
             let input = Input { banded: &banded, vectors, tallest, part: part.clone() };
             match in_place {
-                Some(InPlace::F32(all)) => input.add_in_place(isa, all, &mut patch),
-                Some(InPlace::F16(all)) => input.add_in_place(isa, all, &mut patch),
-                Some(InPlace::BF16(all)) => input.add_in_place(isa, all, &mut patch),
+                Some(InPlace::F32(all)) => input.add_in_place(isa, all, &mut sums),
+                Some(InPlace::F16(all)) => input.add_in_place(isa, all, &mut sums),
+                Some(InPlace::BF16(all)) => input.add_in_place(isa, all, &mut sums),
                 None => cut(patch.cols(), piece_lines).for_each(|lines| {
                     source.decode(isa, lines.clone(), part.clone(), piece, stride);
                     let values = cast_slice::<_, Lanes>(piece);
-                    input.add(isa, &Piece { values, stride, lines, is_cold: false }, &mut patch);
+                    input.add(isa, &Piece { values, stride, lines, is_cold: false }, &mut sums);
                 }),
             }
         }
+        for (row, sums) in patch.rows().zip(sums.values.chunks_exact(sums.stride)) {
+            let out = patch.row_mut(row);
+            out.copy_from_slice(&sums[..out.len()]);
+        }
     });
+}
+
+/// A patch's outputs, with room beyond its edges, so that a band always adds whole fours.
+struct Sums<'a> {
+    rows: Range<usize>,
+    lines: Range<usize>,
+    values: &'a mut [f32],
+    stride: usize,
+}
+
+impl<'a> Sums<'a> {
+    fn new(rows: Range<usize>, lines: Range<usize>, values: &'a mut Vec<f32>) -> Self {
+        let stride = lines.len() + 3;
+        values.clear();
+        values.resize(rows.len().next_power_of_two() * stride, 0.0);
+        Self { rows, lines, values, stride }
+    }
 }
 
 /// Some lines, from the vector on at which a part of the input starts.
@@ -102,14 +127,14 @@ struct Input<'a> {
 }
 
 impl Input<'_> {
-    fn add_in_place<I: Isa, T: Stored>(&self, isa: I, all: &[T], out: &mut Patch<'_, f32>) {
-        let (stride, lines) = (self.vectors, out.cols());
+    fn add_in_place<I: Isa, T: Stored>(&self, isa: I, all: &[T], out: &mut Sums<'_>) {
+        let (stride, lines) = (self.vectors, out.lines.clone());
         let values = &all[lines.start * stride + self.part.start..];
         self.add(isa, &Piece { values, stride, lines, is_cold: true }, out);
     }
 
-    fn add<I: Isa, T: Stored>(&self, isa: I, piece: &Piece<'_, T>, out: &mut Patch<'_, f32>) {
-        for band in Band::over(out.rows(), self.tallest) {
+    fn add<I: Isa, T: Stored>(&self, isa: I, piece: &Piece<'_, T>, out: &mut Sums<'_>) {
+        for band in Band::over(out.rows.clone(), self.tallest) {
             match band.height {
                 1 => self.multiply::<I, T, 1, 4>(isa, band, piece, out),
                 2 => self.multiply::<I, T, 2, 2>(isa, band, piece, out),
@@ -130,14 +155,15 @@ impl Input<'_> {
         isa: I,
         band: Band,
         piece: &Piece<'_, T>,
-        out: &mut Patch<'_, f32>,
+        out: &mut Sums<'_>,
     ) {
         let input = &band.of::<_, ROWS>(self.banded, self.vectors)[self.part.clone()];
-        let is_cold = piece.is_cold && band.first == out.rows().start;
-        let ahead = LINES_AHEAD * piece.stride;
+        let is_cold = piece.is_cold && band.first == out.rows.start;
+        let (ahead, first, stride) = (LINES_AHEAD * piece.stride, out.lines.start, out.stride);
+        let out = &mut out.values[(band.first - out.rows.start) * stride..];
         isa.run(
             #[inline(always)]
-            || {
+            move || {
                 for lines in cut(piece.lines.clone(), LINES) {
                     let mut weights = [piece.values; LINES];
                     for l in 0..LINES {
@@ -168,13 +194,10 @@ impl Input<'_> {
                         four[..LINES].copy_from_slice(&totals[r]);
                         sums[r] = isa.sums(four);
                     }
-                    let offset = lines.start - out.cols().start;
-                    for (row, sums) in (band.first..).zip(&sums[..band.rows]) {
-                        for (out, sum) in
-                            out.row_mut(row)[offset..][..lines.len()].iter_mut().zip(sums)
-                        {
-                            *out += sum;
-                        }
+                    for r in 0..ROWS {
+                        let out = &mut out[r * stride + lines.start - first..][..4];
+                        let added: [f32; 4] = core::array::from_fn(|l| out[l] + sums[r][l]);
+                        out.copy_from_slice(&added);
                     }
                 }
             },

@@ -3,13 +3,13 @@
 //! ```text
 //! for each span of 32 steps, and each tile of the pair:
 //!     unpack it into a panel
-//!     for each stack of rows, and each group of the span:
-//!         start the unit on this group
-//!         meanwhile, totals[row] += the last group's sums * weight scales * the row's scale
+//!     for each stack of rows, and each step of the span:
+//!         start the unit on this step
+//!         meanwhile, totals[row] += the last step's sums * weight scales * the row's scale
 //! ```
 //!
-//! The scales change with every group, so its sums must go through memory. That takes longer than the
-//! product, and leaves the unit twice as fast as VNNI.
+//! The scales change with every step, so its sums must go through memory. That takes longer than the
+//! product, and leaves the unit twice as fast as VNNI. With two groups a step it would gain nothing.
 
 use core::arch::x86_64::__m512;
 
@@ -26,7 +26,7 @@ use crate::cpu::isa::avx512::Avx512;
 use crate::cpu::isa::avx512_vnni::Avx512Vnni;
 use crate::cpu::isa::{Isa, STACK};
 use crate::cpu::unpack::{Prefetcher, StepOf};
-use crate::format::{Described, STEP, Spec};
+use crate::format::{Described, Spec};
 
 /// The unit takes signed levels. Only a minimum has the bias of `sums.rs` in its rounding.
 const fn kept_bias(spec: &Spec) -> u8 {
@@ -43,13 +43,13 @@ impl Job<'_> {
         outs: &mut [[Pair; STACK]],
     ) {
         let (isa, len, panel) = (amx.0, self.steps_per_row, Unpacked::panel(scratch));
-        let (groups, bias) = const { (STEP / C::SPEC.group, kept_bias(&C::SPEC)) };
+        let bias = const { kept_bias(&C::SPEC) };
         let (count, mut buffers) = (outs.len(), [Sums::zeroed(); 2]);
         isa.run(
             #[inline(always)]
             || {
                 // SAFETY: nothing below makes another.
-                let mut unit = unsafe { amx.unit(C::SPEC.group) };
+                let mut unit = unsafe { amx.unit() };
                 let [mut earlier, mut later] = buffers.each_mut();
                 for (span, first) in (0..len).step_by(SPAN).enumerate() {
                     let panel = &mut panel[..SPAN.min(len - first)];
@@ -61,21 +61,16 @@ impl Job<'_> {
                             Prefetcher::<C>::new(tile, self.ahead, count).skip(first * count);
                         for (stacks, out) in stacks.chunks_exact(len).zip(&mut *outs) {
                             let stacks = &stacks[first..][..panel.len()];
-                            let (mut totals, end) =
-                                ([[isa.splat(0.0)]; STACK], groups * panel.len());
+                            let (mut totals, end) = ([[isa.splat(0.0)]; STACK], panel.len());
                             for at in 0..end + 1 {
                                 if at < end {
-                                    let (step, group) = (at / groups, at % groups);
-                                    let levels = cast_ref(&panel[step].levels);
-                                    unit.start(&stacks[step].bytes, levels, group, bias > 0);
-                                    if group == 0 {
-                                        prefetcher.request(isa);
-                                    }
+                                    let levels = cast_ref(&panel[at].levels);
+                                    unit.start(&stacks[at].bytes, levels, bias > 0);
+                                    prefetcher.request(isa);
                                 }
                                 if at > 0 {
-                                    let (step, group) = ((at - 1) / groups, (at - 1) % groups);
-                                    let step = (&stacks[step], &panel[step]);
-                                    add_scaled::<C>(isa, earlier, step, group, &mut totals);
+                                    let step = (&stacks[at - 1], &panel[at - 1]);
+                                    add_scaled::<C>(isa, earlier, step, &mut totals);
                                 }
                                 if at < end {
                                     unit.finish(later);
@@ -96,10 +91,9 @@ fn add_scaled<C: Described>(
     isa: Avx512,
     sums: &Sums,
     (stack, step): (&Stack, &Unpacked),
-    group: usize,
     totals: &mut [[__m512; 1]; STACK],
 ) {
-    let (scale, mut minimum) = (isa.load(&step.scales[group].0), isa.load(&step.minimums[group].0));
+    let (scale, mut minimum) = (isa.load(&step.scales[0].0), isa.load(&step.minimums[0].0));
     if let bias @ 1.. = const { kept_bias(&C::SPEC) } {
         minimum = isa.mul_add(scale, isa.splat(bias.into()), minimum);
     }
@@ -111,8 +105,7 @@ fn add_scaled<C: Described>(
             false => isa.mul_add(sum, isa.mul(scale, row_scale), *total),
         };
         if C::SPEC.minimum {
-            *total =
-                isa.mul_add(minimum, isa.splat(f32::from_bits(stack.terms[group][row])), *total);
+            *total = isa.mul_add(minimum, isa.splat(f32::from_bits(stack.terms[row])), *total);
         }
     }
 }

@@ -78,7 +78,8 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
 
     fn rounding(&self) -> Rounding {
         let term = const { term::<D>(&W::Format::SPEC) };
-        let (group, stacked) = (W::Format::SPEC.group, self.dots.has_matrix_unit());
+        let group = W::Format::SPEC.group;
+        let stacked = group == STEP && self.dots.has_matrix_unit();
         Rounding { group, term, coarse: D::COARSE, outliers: self.outliers, stacked }
     }
 
@@ -110,7 +111,8 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
         };
         let (tallest, mut first) = (tallest::<D::Isa>(), rows.start);
         #[cfg(target_arch = "x86_64")]
-        if let count @ 1.. = super::stacks::count(rows.len())
+        if const { W::Format::SPEC.group == STEP }
+            && let count @ 1.. = super::stacks::count(rows.len())
             && let Some(amx) = self.dots.amx()
         {
             use crate::cpu::isa::STACK;

@@ -8,13 +8,13 @@ use crate::cpu::isa::STACK;
 use crate::cpu::threads::fresh;
 use crate::format::STEP;
 
-/// One [`Step`] of sixteen rows.
+/// One [`Step`] of sixteen rows, for a format whose groups are whole steps.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(64))]
 pub struct Stack {
     pub bytes: [[u8; STEP]; STACK],
     pub scales: [f32; STACK],
-    pub terms: [[u32; STACK]; 2],
+    pub terms: [u32; STACK],
 }
 
 /// The stacks that so many rows go to. A last half of one is as fast in bands.
@@ -31,7 +31,7 @@ pub fn of(steps: &[Step], [rows, len]: [usize; 2], tallest: usize, threads: usiz
             for (stack, steps) in stacks.iter_mut().zip(steps) {
                 for (row, step) in (band.first - first..STACK).zip(steps) {
                     (stack.bytes[row], stack.scales[row]) = (cast(step.quads), step.scale);
-                    [stack.terms[0][row], stack.terms[1][row]] = step.terms;
+                    stack.terms[row] = step.terms[0];
                 }
             }
         }

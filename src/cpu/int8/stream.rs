@@ -52,12 +52,12 @@ impl Job<'_> {
             1 if const { D::Isa::VECTORS >= 8 } => self.pair::<D, C, 1, 2>(dots, run, finish),
             2 if const { D::Isa::VECTORS >= 32 } => self.pair::<D, C, 2, 2>(dots, run, finish),
             4 if const { D::Isa::VECTORS >= 32 } => self.pair::<D, C, 4, 2>(dots, run, finish),
-            8 if const { D::Isa::VECTORS >= 32 && takes_two_tiles::<D>(&C::SPEC) } => {
+            8 if const { D::Isa::VECTORS >= 32 && takes_two_tiles::<D>(&C::SPEC) }
+                && !dots.has_loads_to_spare() =>
+            {
                 self.pair::<D, C, 8, 2>(dots, run, finish)
             }
-            8 if const { D::Isa::VECTORS >= 32 && !takes_two_tiles::<D>(&C::SPEC) } => {
-                self.pair::<D, C, 8, 1>(dots, run, finish)
-            }
+            8 if const { D::Isa::VECTORS >= 32 } => self.pair::<D, C, 8, 1>(dots, run, finish),
             1 if const { D::Isa::VECTORS < 8 } => self.pair::<D, C, 1, 1>(dots, run, finish),
             2 if const { D::Isa::VECTORS < 32 } => self.pair::<D, C, 2, 1>(dots, run, finish),
             4 if const { D::Isa::VECTORS < 32 && D::Isa::VECTORS >= 8 } => {

@@ -10,7 +10,8 @@
 //!     totals[row] += sums[row] * weight scales * the row's scale - minimums * sum(activations)
 //! ```
 //!
-//! A format with a scale for each sixteen values takes the last line twice a step.
+//! A format with a scale for each sixteen values has two sums a step. Each meets its weight scales,
+//! and they meet the row's scale together.
 
 use super::Pair;
 use super::activations::{FLOAT_BASE, Step, Term};
@@ -125,6 +126,7 @@ pub fn multiply<
     for (index, input) in input.iter().enumerate() {
         let steps = operands(index);
         let mut sums = [[dots.start_sum(zero); WIDTH]; ROWS];
+        let mut first_halves = [[isa.splat(0.0); WIDTH]; ROWS];
         unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
             let group = quad / group_quads;
             let mut weights = [zero; WIDTH];
@@ -185,9 +187,21 @@ pub fn multiply<
                     let base = isa.mul(scale, isa.splat(-FLOAT_BASE));
                     for r in 0..ROWS {
                         let (sum, row_scale) = (dots.finish_sum(sums[r][t]), isa.splat(input[r].scale));
-                        let [a, b] = match as_floats {
-                            true => [isa.mul_add(isa.reinterpret(sum), scale, base), row_scale],
-                            false => [isa.to_float(sum), isa.mul(scale, row_scale)],
+                        let (float, scaled) = match as_floats {
+                            true => {
+                                let raised = isa.reinterpret(sum);
+                                (isa.add(raised, isa.splat(-FLOAT_BASE)), isa.mul_add(raised, scale, base))
+                            }
+                            false => (isa.to_float(sum), isa.mul(isa.to_float(sum), scale)),
+                        };
+                        let [a, b] = match (group_quads < QUADS, group) {
+                            (true, 0) => {
+                                first_halves[r][t] = scaled;
+                                continue;
+                            }
+                            (true, _) => [isa.mul_add(float, scale, first_halves[r][t]), row_scale],
+                            (false, _) if as_floats => [scaled, row_scale],
+                            (false, _) => [float, isa.mul(scale, row_scale)],
                         };
                         totals[r][t] = isa.mul_add(a, b, totals[r][t]);
                     }

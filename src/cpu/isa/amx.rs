@@ -23,9 +23,8 @@ pub struct Amx(pub Avx512);
 #[repr(C, align(64))]
 pub struct Sums(pub [Line; STACK]);
 
-/// The unit, set up on this thread for groups of `group` inputs.
+/// The unit, set up on this thread for the inputs of a step.
 pub struct Unit {
-    group: usize,
     thread: PhantomData<*const ()>,
 }
 
@@ -60,39 +59,31 @@ impl Amx {
         GRANTED.then_some(Self(isa))
     }
 
-    /// Sets the unit up for groups of a step or half of one.
-    ///
     /// # Safety
     /// No other `Unit` may be made on this thread while this one is in use.
     #[inline(always)]
-    pub unsafe fn unit(self, group: usize) -> Unit {
-        assert!(group == STEP || group == STEP / 2);
+    pub unsafe fn unit(self) -> Unit {
         let mut shapes = Shapes { palette: [0; 16], bytes: [0; 16], rows: [0; 16] };
         shapes.palette[0] = 1;
         // The registers hold the sums, the inputs and the levels.
-        shapes.bytes[..3].copy_from_slice(&[4 * LANES, group, 4 * LANES].map(|n| n as u16));
-        shapes.rows[..3].copy_from_slice(&[STACK, STACK, group / 4].map(|n| n as u8));
+        shapes.bytes[..3].copy_from_slice(&[4 * LANES, STEP, 4 * LANES].map(|n| n as u16));
+        shapes.rows[..3].copy_from_slice(&[STACK, STACK, STEP / 4].map(|n| n as u8));
         // SAFETY: the token proves that the unit may be used, and these shapes are valid.
         unsafe { asm!("ldtilecfg [{}]", in(reg) &shapes, options(nostack, readonly)) };
-        Unit { group, thread: PhantomData }
+        Unit { thread: PhantomData }
     }
 }
 
 impl Unit {
-    /// Starts on the sums of one group of a step. The inputs are signed, and the levels as `unsigned` says.
+    /// Starts on the sums of a step. The inputs are signed, and the levels as `unsigned` says.
     #[inline(always)]
     pub fn start(
         &mut self,
         inputs: &[[u8; STEP]; STACK],
         levels: &[Line; STEP / 4],
-        group: usize,
         unsigned: bool,
     ) {
-        assert!(group < STEP / self.group);
-        let first = group * self.group;
-        let (inputs, levels) =
-            (inputs.as_flattened()[first..].as_ptr(), levels[first / 4..].as_ptr());
-        // SAFETY: the unit is set up, with shapes that read only that group of both arrays.
+        // SAFETY: the unit is set up, with the shapes of these two arrays.
         unsafe {
             asm!("tilezero tmm0", "tileloadd tmm1, [{} + {}]", "tileloadd tmm2, [{} + {}]",
                 in(reg) inputs, in(reg) STEP, in(reg) levels, in(reg) size_of::<Line>(),

@@ -5,7 +5,7 @@ use core::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::avx2::Avx2;
-use super::{Dots, Isa, intrinsics};
+use super::{Dots, Entries, Halves, Isa, intrinsics, look_up_singly};
 use crate::format::{LANES, Lanes, Line};
 
 #[derive(Clone, Copy, Debug)]
@@ -120,6 +120,26 @@ impl Isa for Avx512 {
         }
         fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), indices)
+        }
+        fn look_up_entries(entries: &Entries, len: usize, indices: &mut [Halves]) {
+            // One instruction looks among 64 entries. Sixteen of them are still faster than loads.
+            if len > 16 * 64 {
+                return look_up_singly(entries, indices);
+            }
+            for halves in indices {
+                let (indices, mut found) = (cast(*halves), [_mm512_setzero_si512(); 16]);
+                for (found, part) in found.iter_mut().zip(entries[..len].as_chunks::<64>().0) {
+                    let [low, high]: [__m512i; 2] = cast(*part);
+                    *found = _mm512_permutex2var_epi16(low, indices, high);
+                }
+                for bit in 6..len.ilog2() {
+                    let is_set = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit));
+                    for i in 0..len >> (bit + 1) {
+                        found[i] = _mm512_mask_blend_epi16(is_set, found[2 * i], found[2 * i + 1]);
+                    }
+                }
+                *halves = cast(found[0]);
+            }
         }
         fn look_up_float(table: &Lanes, indices: __m512i) -> __m512 {
             _mm512_permutexvar_ps(indices, cast(*table))

@@ -10,6 +10,8 @@ use super::{Dots, intrinsics};
 pub struct Avx512Vnni {
     isa: Avx512,
     amx: bool,
+    /// It takes a cycle for each product of 512 bits, where others do two.
+    is_zen_4: bool,
 }
 
 impl Dots for Avx512Vnni {
@@ -20,9 +22,13 @@ impl Dots for Avx512Vnni {
     type Sum = __m512i;
 
     fn detect() -> Option<Self> {
-        Avx512::detect()
-            .filter(|_| is_x86_feature_detected!("avx512vnni"))
-            .map(|isa| Self { isa, amx: false })
+        // Only AMD has the first, and from Zen 5 on it has the second.
+        let is_zen_4 = is_x86_feature_detected!("sse4a") && !is_x86_feature_detected!("avxvnni");
+        Avx512::detect().filter(|_| is_x86_feature_detected!("avx512vnni")).map(|isa| Self {
+            isa,
+            amx: false,
+            is_zen_4,
+        })
     }
 
     fn with_matrix_unit(self) -> Option<Self> {
@@ -35,6 +41,11 @@ impl Dots for Avx512Vnni {
 
     fn has_matrix_unit(self) -> bool {
         self.amx
+    }
+
+    #[inline(always)]
+    fn has_loads_to_spare(self) -> bool {
+        self.is_zen_4
     }
 
     fn amx(self) -> Option<Amx> {

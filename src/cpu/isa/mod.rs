@@ -26,6 +26,24 @@ use crate::format::{LANES, Lanes, Line, block::search::low_byte};
 /// The rows that a matrix unit multiplies at once.
 pub const STACK: usize = 16;
 
+/// The most entries that [`Isa::look_up_entries`] takes.
+pub const MAX_ENTRIES: usize = 2048;
+
+pub type Entries = [u16; MAX_ENTRIES];
+
+/// A vector whose lanes are cut in two.
+pub type Halves = [u16; 2 * LANES];
+
+/// Not inlined, so that it stays scalar: on most processors a gather instruction is slower.
+#[inline(never)]
+fn look_up_singly(entries: &Entries, indices: &mut [Halves]) {
+    for halves in indices {
+        for index in halves {
+            *index = entries[usize::from(*index) % MAX_ENTRIES];
+        }
+    }
+}
+
 /// A token whose existence proves that the processor has an instruction set.
 ///
 /// A vector has sixteen 32-bit lanes everywhere, in however many registers that takes. The methods
@@ -75,6 +93,13 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn shift_right(self, a: Self::Int, bits: u32) -> Self::Int;
     /// Replaces each byte, which is below 16, by its table entry.
     fn look_up(self, table: &[u8; 16], indices: Self::Int) -> Self::Int;
+
+    /// Replaces each 16-bit half of a lane by the entry that it names, which is among the first `len`.
+    /// That is a power of two from 64 on.
+    #[inline(always)]
+    fn look_up_entries(self, entries: &Entries, _len: usize, indices: &mut [Halves]) {
+        look_up_singly(entries, indices);
+    }
 
     /// The table entry that the low four bits of each lane name.
     fn look_up_float(self, table: &Lanes, indices: Self::Int) -> Self::Float;
@@ -196,6 +221,11 @@ pub trait Dots: Copy + Send + Sync + 'static {
         Self::NAME
     }
     fn has_matrix_unit(self) -> bool {
+        false
+    }
+    /// Whether every product can load its own activations at no cost.
+    #[inline(always)]
+    fn has_loads_to_spare(self) -> bool {
         false
     }
     /// The matrix unit, if it has one and the system grants it.

@@ -147,6 +147,7 @@ pub fn multiply(
         Kernel::Tiled(tiled) => return tiled.multiply(&input, words, view, out),
         Kernel::Panels { bytes } => return by_panel(input, words, view, sums_rows, bytes, out),
         Kernel::Staged => {
+            let input = into_contiguous(input);
             for (cubes, grid) in launches(client, rows.div_ceil(SIDE), outputs.len.div_ceil(SIDE)) {
                 many_rows::launch(
                     client,
@@ -167,7 +168,7 @@ pub fn multiply(
             let band = if rows == 1 { 1 } else { FLOAT_BAND };
             let options = BandOptions { rows: band, planes, sliced: view.regions.first_major > 0 };
             let pitch = inputs.len.next_multiple_of(STEP);
-            let input = padded(input, pitch);
+            let input = into_contiguous(padded(input, pitch));
             for (cubes, grid) in launches(client, rows.div_ceil(band), outputs.len.div_ceil(LANES))
             {
                 match view.decoder {

@@ -1,14 +1,38 @@
 //! A block from each of sixteen rows, turned so that a lane is a row.
 
 use crate::cpu::isa::Isa;
+use crate::cpu::unpack::unroll;
 use crate::format::LANES;
 use crate::format::codebook::spec::{CodebookSpec, Field};
 
 /// No block has more.
 const WORDS: usize = 32;
 
+/// Rows that the compiler knows to have one length, so that a single check serves all.
+pub struct Rows<'a>([&'a [u8]; LANES]);
+
+impl<'a> Rows<'a> {
+    #[inline(always)]
+    pub fn new(mut rows: [&'a [u8]; LANES]) -> Self {
+        unroll!(lane in [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] {
+            rows[lane] = &rows[lane][..rows[0].len()];
+        });
+        Self(rows)
+    }
+
+    /// Four words of each, from byte `first` on.
+    #[inline(always)]
+    fn columns<I: Isa>(&self, isa: I, first: usize) -> [I::Int; 4] {
+        let mut parts = [&[0; 16]; LANES];
+        unroll!(lane in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15] {
+            parts[lane] = self.0[lane][first..].first_chunk().expect("a row holds its blocks");
+        });
+        isa.load_columns(parts)
+    }
+}
+
 pub struct Blocks<I: Isa> {
-    /// All but a leading scale. So no field lies in two words.
+    /// All but a scale at either end. So no field lies in two words.
     pub words: [I::Int; WORDS],
     pub scales: I::Float,
 }
@@ -27,21 +51,27 @@ impl<I: Isa> Blocks<I> {
 
     /// Reads the block with this index from each row.
     #[inline(always)]
-    pub fn read(&mut self, isa: I, spec: &CodebookSpec, rows: &[&[u8]; LANES], index: usize) {
-        let (mut blocks, mut scales) = (*rows, [half::f16::ZERO; LANES]);
-        for (block, scale) in blocks.iter_mut().zip(&mut scales) {
-            *block = &block[index * spec.bytes..][..spec.bytes];
-            *scale = spec.scale(block);
-        }
-        let words = (spec.bytes - origin(spec)) / 4;
+    pub fn read(&mut self, isa: I, spec: &CodebookSpec, rows: &Rows<'_>, index: usize) {
+        let (start, words) = (index * spec.bytes, (spec.bytes - origin(spec)) / 4);
         for four in 0..words.div_ceil(4) {
-            let (first, mut parts) = ((4 * four).min(words - 4), [&[0; 16]; LANES]);
-            for (part, block) in parts.iter_mut().zip(blocks) {
-                *part = &block[origin(spec) + 4 * first..].as_chunks().0[0];
-            }
-            self.words[first..][..4].copy_from_slice(&isa.load_columns(parts));
+            let first = (4 * four).min(words - 4);
+            let columns = rows.columns(isa, start + origin(spec) + 4 * first);
+            unroll!(word in [0, 1, 2, 3] {
+                self.words[first + word] = columns[word];
+            });
         }
-        self.scales = isa.load_f16(bytemuck::cast_ref(&scales));
+        let mut scales = isa.splat_int(0);
+        if spec.scale.at == 0 {
+            scales = rows.columns(isa, start)[0];
+        } else if spec.scale.at == 8 * (spec.bytes - 2) {
+            scales = isa.shift_right(rows.columns(isa, start + spec.bytes - 16)[3], 16);
+        } else {
+            unroll!(nibble in [0, 1, 2, 3] {
+                let bits = self.field(isa, spec, spec.scale, nibble);
+                scales = isa.xor(scales, isa.shift_left(bits, 4 * nibble as u32));
+            });
+        }
+        self.scales = widen(isa, scales);
     }
 
     /// The field that belongs to a value of the block.
@@ -54,9 +84,38 @@ impl<I: Isa> Blocks<I> {
     }
 }
 
+/// The finite f16 in each lane's low half, by the method of [`e4m3_over_256`](crate::cpu::unpack::e4m3_over_256).
+#[inline(always)]
+fn widen<I: Isa>(isa: I, halves: I::Int) -> I::Float {
+    let bits = isa.shift_left(isa.and(halves, isa.splat_int(0x7fff)), 13);
+    let normal = isa.reinterpret(isa.add_int(bits, isa.splat_int(112 << 23)));
+    let size = isa.min(normal, isa.mul_add(normal, isa.splat(2.0), isa.splat(-1.0 / 16384.0)));
+    let sign = isa.and(isa.shift_left(halves, 16), isa.splat_int(1 << 31));
+    isa.reinterpret(isa.xor(isa.bits(size), sign))
+}
+
 /// Copies a byte three times, each `shift` bits further up. Where copies overlap, the bits are spoilt.
 #[inline(always)]
 pub fn spread<I: Isa>(isa: I, byte: I::Int, shift: u32) -> I::Int {
     let two = isa.xor(byte, isa.shift_left(byte, shift));
     isa.xor(two, isa.shift_left(two, 2 * shift))
+}
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+
+    use super::*;
+    use crate::cpu::isa::{AnyIsa, with_isa};
+
+    #[test]
+    fn every_finite_scale_widens_to_its_own_value() {
+        for any in AnyIsa::available() {
+            for scale in (0..=u16::MAX).map(f16::from_bits).filter(|scale| scale.is_finite()) {
+                let lane = 0xabcd_0000 | u32::from(scale.to_bits());
+                let wide = with_isa!(any, isa => isa.store(widen(isa, isa.splat_int(lane))));
+                assert_eq!(wide.map(f32::to_bits), [scale.to_f32().to_bits(); LANES]);
+            }
+        }
+    }
 }

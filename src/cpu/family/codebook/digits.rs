@@ -13,7 +13,7 @@ impl Described for Digits {
     const SPEC: Spec = Spec { levels: Levels::Linear { offset: 1 }, ..Spec::widened(2, false) };
 }
 
-/// Writes two lines and a header for each step of the blocks.
+/// Writes two lines for each step of the blocks, and one header.
 #[inline(always)]
 pub fn unpack<I: Isa>(
     isa: I,
@@ -31,9 +31,9 @@ pub fn unpack<I: Isa>(
                 two[quad % 2] = isa.xor(two[quad % 2], isa.shift_left(codes, quad as u32 / 2 * 2));
             });
             lines[step] = [isa.store_int(two[0]), isa.store_int(two[1])];
-            headers[step] = bytemuck::cast(isa.store(blocks.scales));
         }
     });
+    headers[0] = bytemuck::cast(isa.store(blocks.scales));
 }
 
 /// Four levels plus one, a byte each. The quads of a block must be taken in order.

@@ -2,26 +2,26 @@
 //!
 //! ```text
 //! for each entry of the blocks: read its index
-//! for each index: replace it by the entry's ranks, a nibble each
-//! for each step: add the signs, move the nibbles to their lines, and work out the scales
+//! for each index: replace it by the entry's ranks
+//! for each step: add the signs, move the nibbles to their places, and work out the scales
 //! ```
+//!
+//! A line holds four values, and the four that lie half a step later. Until the last move, the two
+//! halves of a lane serve one four each, with their nibbles in the order 0, 2, 1, 3.
 
 use core::marker::PhantomData;
 
 use bytemuck::{cast, cast_slice_mut};
 
-use super::blocks::{Blocks, spread};
-use crate::cpu::isa::Isa;
+use super::blocks::Blocks;
+use crate::cpu::isa::{Entries, Isa, MAX_ENTRIES};
 use crate::cpu::unpack::unroll;
 use crate::format::block::{MAX_BLOCK, Table};
-use crate::format::codebook::spec::{Codebook, CodebookCodec, CodebookSpec, Codes};
+use crate::format::codebook::spec::{Codebook, CodebookCodec, CodebookSpec, Codes, Field};
 use crate::format::{Described, Levels, Line, STEP, Spec};
 
-/// No codebook has more.
-const ENTRIES: usize = 2048;
-
 /// The indices of a block.
-pub type Indices = [Line; MAX_BLOCK / 4];
+pub type Indices = [Line; MAX_BLOCK / 8];
 
 const fn book_of(spec: &CodebookSpec) -> Codebook {
     match spec.codes {
@@ -55,17 +55,17 @@ impl<C: CodebookCodec> Ranks<C> {
         Table::new(levels)
     };
 
-    /// Each entry with its first four ranks in the low nibbles of a word, and any others in the high ones.
-    const WORDS: &'static [u32; ENTRIES] = &{
-        let (entries, span) = (Self::BOOK.entries.as_chunks::<2>().0, Self::BOOK.index.0.span);
-        let (mut words, width, mut at) = ([0; ENTRIES], 16 / span, 0);
-        while at < entries.len() * span {
-            let (entry, value) = (u16::from_le_bytes(entries[at / span]) as u32, at % span);
+    /// A nibble holds a rank. An entry of eight has two in each, with those of its last four above.
+    const ENTRIES: &'static Entries = &{
+        let (stored, span) = (Self::BOOK.entries.as_chunks::<2>().0, Self::BOOK.index.0.span);
+        let (mut entries, width, mut at) = ([0; MAX_ENTRIES], 16 / span, 0);
+        while at < stored.len() * span {
+            let (entry, value) = (u16::from_le_bytes(stored[at / span]), at % span);
             let rank = (entry >> (width * value)) & ((1 << width) - 1) & 7;
-            words[at / span] |= rank << (value % 4 * 8 + value / 4 * 4);
+            entries[at / span] |= rank << (4 * [0, 2, 1, 3][value % 4] + value / 4 * 2);
             at += 1;
         }
-        words
+        entries
     };
 }
 
@@ -75,16 +75,6 @@ impl<C: CodebookCodec> Described for Ranks<C> {
         group: Self::BOOK.sub_scale.span,
         ..Spec::widened(4, false)
     };
-}
-
-/// Not inlined, so that it stays scalar: on most processors a gather instruction is slower.
-#[inline(never)]
-fn look_up(words: &[u32; ENTRIES], indices: &mut [[[u8; 4]; 16]]) {
-    for line in indices {
-        for index in line {
-            *index = words[u32::from_ne_bytes(*index) as usize % ENTRIES].to_ne_bytes();
-        }
-    }
 }
 
 /// Writes four lines and a header of `T` for each step of the blocks.
@@ -98,46 +88,69 @@ pub fn unpack<I: Isa, C: CodebookCodec, T: Described>(
 ) {
     let (spec, book) = (&C::SPEC, &Ranks::<C>::BOOK);
     let (low, high) = book.index;
-    let indices = &mut indices[..spec.block / low.span];
-    for (four, out) in indices.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+    let count = STEP / 2 / low.span;
+    let indices = &mut indices[..count * spec.block / STEP];
+    unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
         unroll!(entry in [0, 1, 2, 3] {
-            let value = (4 * four + entry) * low.span;
-            let mut index = blocks.field(isa, spec, low, value);
-            if let Some(high) = high {
-                index = isa.xor(index, isa.shift_left(blocks.field(isa, spec, high, value), 8));
+            if entry < count {
+                let value = step * STEP + entry * low.span;
+                let mut index = halves(isa, spec, blocks, low, value);
+                if let Some(high) = high {
+                    index = isa.xor(index, isa.shift_left(halves(isa, spec, blocks, high, value), 8));
+                }
+                indices[step * count + entry] = isa.store_int(index);
             }
-            out[entry] = isa.store_int(index);
         });
-    }
-    look_up(Ranks::<C>::WORDS, cast_slice_mut(indices));
+    });
+    isa.look_up_entries(Ranks::<C>::ENTRIES, book.entries.len() / 2, cast_slice_mut(indices));
 
     let unit = isa.mul(blocks.scales, isa.splat(1.0 / f32::from(book.divisor)));
-    let steps = indices.chunks_exact(STEP / low.span).zip(lines.as_chunks_mut::<4>().0);
-    for (step, (ranks, out)) in steps.enumerate() {
-        let mut eights = [isa.splat_int(0); 4];
-        unroll!(eight in [0, 1, 2, 3] {
-            let mut codes = isa.load_int(&ranks[eight * 8 / low.span]);
-            if low.span == 4 {
-                codes = isa.xor(codes, isa.shift_left(isa.load_int(&ranks[2 * eight + 1]), 4));
-            }
-            eights[eight] = isa.xor(codes, top_bits(isa, spec, book, blocks, step * STEP + 8 * eight));
-        });
-        let (lows, highs) = (isa.splat_int(0x0f0f_0f0f), isa.splat_int(0xf0f0_f0f0));
+    let (lines, headers) =
+        (&mut lines.as_chunks_mut::<4>().0[..8], &mut headers[..8 * T::SPEC.groups()]);
+    unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+        let (entries, out) = (&indices[step * count..], &mut lines[step]);
         unroll!(eight in [0, 1] {
-            let (early, late) = (eights[eight], eights[eight + 2]);
-            let first = isa.xor(isa.and(early, lows), isa.and(isa.shift_left(late, 4), highs));
-            let second = isa.xor(isa.and(isa.shift_right(early, 4), lows), isa.and(late, highs));
-            (out[2 * eight], out[2 * eight + 1]) = (isa.store_int(first), isa.store_int(second));
+            let tops = top_bits(isa, spec, book, blocks, step * STEP + 8 * eight);
+            unroll!(four in [0, 1] {
+                let ranks = match low.span {
+                    4 => isa.load_int(&entries[2 * eight + four]),
+                    _ => {
+                        let both = isa.load_int(&entries[eight]);
+                        isa.and(isa.shift_right(both, 2 * four as u32), isa.splat_int(0x3333_3333))
+                    }
+                };
+                out[2 * eight + four] = isa.store_int(interleave(isa, isa.xor(ranks, tops[four])));
+            });
         });
         for group in 0..T::SPEC.groups() {
             let sub = blocks.field(isa, spec, book.sub_scale, step * STEP + group * T::SPEC.group);
             let odd = isa.to_float(isa.xor(isa.shift_left(sub, 1), isa.splat_int(1)));
             headers[step * T::SPEC.groups() + group] = cast(isa.store(isa.mul(unit, odd)));
         }
-    }
+    });
 }
 
-/// The top bit of each nibble, for the eight values from `first` on.
+/// The field of a value in a lane's low half, and that of the value half a step later in its high one.
+#[inline(always)]
+fn halves<I: Isa>(
+    isa: I,
+    spec: &CodebookSpec,
+    blocks: &Blocks<I>,
+    field: Field,
+    value: usize,
+) -> I::Int {
+    let later = blocks.field(isa, spec, field, value + STEP / 2);
+    isa.xor(blocks.field(isa, spec, field, value), isa.shift_left(later, 16))
+}
+
+/// Gives each byte a nibble of the low half, and above it the same nibble of the high half.
+#[inline(always)]
+fn interleave<I: Isa>(isa: I, halves: I::Int) -> I::Int {
+    let changes = isa.and(isa.xor(halves, isa.shift_right(halves, 12)), isa.splat_int(0xf0f0));
+    isa.xor(halves, isa.xor(changes, isa.shift_left(changes, 12)))
+}
+
+/// The top bit of each nibble, for the two lines of the eight values from `first` on.
 #[inline(always)]
 fn top_bits<I: Isa>(
     isa: I,
@@ -145,23 +158,30 @@ fn top_bits<I: Isa>(
     book: &Codebook,
     blocks: &Blocks<I>,
     first: usize,
-) -> I::Int {
+) -> [I::Int; 2] {
+    /// Moves bits 0 and 2 of a byte to the tops of its nibbles.
+    const TO_TOPS: [u8; 16] = [0, 0x08, 0, 0, 0x80, 0x88, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+
     let bits = match (book.signs, book.lowered) {
         (Some(field), _) => {
-            let mut signs = blocks.field(isa, spec, field, first);
+            let mut signs = halves(isa, spec, blocks, field, first);
             if field.width == 7 {
                 let mut parity = signs;
                 unroll!(shift in [4, 2, 1] {
                     parity = isa.xor(parity, isa.shift_left(parity, shift as u32));
                 });
-                signs = isa.xor(signs, isa.and(parity, isa.splat_int(0x80)));
+                signs = isa.xor(signs, isa.and(parity, isa.splat_int(0x0080_0080)));
             }
-            isa.shift_left(spread(isa, signs, 7), 3)
+            let bytes = isa.xor(signs, isa.shift_left(signs, 7));
+            [bytes, isa.shift_right(bytes, 4)]
         }
         (None, Some(field)) => {
-            isa.shift_right(isa.shift_left(blocks.field(isa, spec, field, first), 31), 31)
+            let lowered = halves(isa, spec, blocks, field, first);
+            let bytes = isa.xor(lowered, isa.shift_left(lowered, 8));
+            [isa.xor(bytes, isa.shift_left(bytes, 2)); 2]
         }
-        (None, None) => isa.splat_int(0),
+        (None, None) => [isa.splat_int(0); 2],
     };
-    isa.and(bits, isa.splat_int(0x8888_8888))
+    let mask = isa.splat_int(0x0505_0505);
+    [isa.look_up(&TO_TOPS, isa.and(bits[0], mask)), isa.look_up(&TO_TOPS, isa.and(bits[1], mask))]
 }

@@ -2,14 +2,14 @@
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 
-use super::blocks::Blocks;
+use super::blocks::{Blocks, Rows};
 use super::digits::{self, Digits};
 use super::entries::{self, Indices, Ranks};
 use crate::cpu::float::Vector;
 use crate::cpu::int8::{Multiplier, Weights, kernel};
 use crate::cpu::isa::{Dots, Isa};
 use crate::format::codebook::codecs;
-use crate::format::codebook::spec::CodebookCodec;
+use crate::format::codebook::spec::{CodebookCodec, CodebookSpec, Codes};
 use crate::format::{CodebookFormat, CodebookLayout, Compute, Described, LANES, Line, STEP, Tile};
 
 /// Writes the lines and headers of the tile of some rows, and prefetches from the last argument on.
@@ -63,8 +63,10 @@ impl<I: Isa, T: Described> Weights for Tiles<'_, I, T> {
 
     fn pair<'a>(&'a self, first: usize, scratch: &'a mut Vec<Vector>) -> [Tile<'a>; 2] {
         let (layout, row_bytes) = (self.layout, self.layout.row_bytes());
-        let steps = layout.cols.next_multiple_of(layout.format.spec().block) / STEP;
-        let (lines, len) = (steps * T::SPEC.bits, steps * (T::SPEC.bits + T::SPEC.groups()));
+        let spec = &layout.format.spec();
+        let (steps, sharing) = (layout.cols.next_multiple_of(spec.block) / STEP, sharing(spec));
+        let lines = steps * T::SPEC.bits;
+        let len = lines + (steps >> sharing) * T::SPEC.groups();
         scratch.resize(2 * len, Vector::zeroed());
         for (first, tile) in
             (first * LANES..layout.rows).step_by(LANES).zip(scratch.chunks_mut(len))
@@ -80,9 +82,15 @@ impl<I: Isa, T: Described> Weights for Tiles<'_, I, T> {
         let scratch = &*scratch;
         [0, len].map(|at| {
             let (lines, headers) = scratch[at..][..len].split_at(lines);
-            Tile::new(cast_slice(lines), cast_slice(headers))
+            Tile { sharing, ..Tile::new(cast_slice(lines), cast_slice(headers)) }
         })
     }
+}
+
+/// As [`Tile::sharing`]. Only a codebook has sub-scales.
+#[inline(always)]
+fn sharing(spec: &CodebookSpec) -> u32 {
+    if matches!(spec.codes, Codes::Codebook(_)) { 0 } else { (spec.block / STEP).ilog2() }
 }
 
 #[inline(always)]
@@ -96,14 +104,15 @@ fn for_each_block<I: Isa, C: CodebookCodec, T: Described>(
     isa.run(
         #[inline(always)]
         || {
+            let rows = Rows::new(*rows);
             let (mut blocks, steps) = (Blocks::new(isa), C::SPEC.block / STEP);
             let lines = lines.chunks_exact_mut(steps * T::SPEC.bits);
-            let headers = headers.chunks_exact_mut(steps * T::SPEC.groups());
+            let headers = headers.chunks_exact_mut((steps >> sharing(&C::SPEC)) * T::SPEC.groups());
             for (index, (lines, headers)) in lines.zip(headers).enumerate() {
                 for offset in (0..LANES * C::SPEC.bytes).step_by(size_of::<Line>()) {
                     isa.prefetch(next.wrapping_add(index * LANES * C::SPEC.bytes + offset));
                 }
-                blocks.read(isa, &C::SPEC, rows, index);
+                blocks.read(isa, &C::SPEC, &rows, index);
                 unpack(&mut blocks, lines, headers);
             }
         },

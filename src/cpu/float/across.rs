@@ -3,14 +3,14 @@
 //! ```text
 //! for each patch of the output, on any thread:
 //!     for each piece of the source that it needs:
-//!         decode the piece into the level 1 cache
+//!         decode the piece into the cache
 //!         for each band, and each line of the piece:
 //!             totals[row] += input[row][line] * the line's vectors
 //! ```
 
 use core::ops::Range;
 
-use bytemuck::{cast_slice, zeroed_vec};
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut, zeroed_vec};
 
 use super::{Source, Vector, WIDEST, cut, vectors_over};
 use crate::cpu::bands::{self, Band};
@@ -23,6 +23,9 @@ const SPAN: usize = 128;
 
 /// The vectors in a piece: 16 KiB, half of the smallest level 1 cache.
 const PIECE: usize = 256;
+
+/// Where each line has a cost of its own to decode, longer ones gain more than leaving that cache loses.
+const WIDE_PIECE: usize = 8 * SPAN;
 
 const PATCH_ROWS: usize = 144;
 
@@ -48,53 +51,55 @@ pub fn product<I: Isa>(isa: I, source: &dyn Source<I>, input: &[f32], out: &mut 
 
     let threads = threads_for(out.len().saturating_mul(lines));
     // Few rows are bound by memory, which wants long runs. Many want long sums in registers.
-    let (piece_vectors, patch_vectors) = match (source.runs_down(), rows <= 4) {
-        (true, _) => (WIDEST, WIDEST),
-        (false, true) => (32, 256),
-        (false, false) => (WIDEST, 16),
+    let (piece, piece_vectors, patch_vectors) = match (source.runs_down(), rows <= 4) {
+        (true, _) => (PIECE, WIDEST, WIDEST),
+        (false, true) => (PIECE, 32, 256),
+        (false, false) => (WIDE_PIECE, WIDE_PIECE / SPAN, 16),
     };
     let share = width.div_ceil(LANES * threads).next_multiple_of(WIDEST);
     let stride = patch_vectors.min(share);
     let piece_vectors = piece_vectors.min(stride);
-    let piece_lines = 1 << (PIECE / piece_vectors).ilog2();
+    let piece_lines = 1 << (piece / piece_vectors).ilog2();
 
-    let scratch =
-        || (zeroed_vec(PIECE), zeroed_vec(Band::padded(rows.min(PATCH_ROWS), tallest) * stride));
+    let len = Band::padded(rows.min(PATCH_ROWS), tallest) * stride;
+    let scratch = || (zeroed_vec(piece), zeroed_vec(len), zeroed_vec(len));
     let size = [PATCH_ROWS, stride * LANES];
-    for_each_patch(out, width, size, threads, scratch, |(piece, sums), mut patch| {
+    for_each_patch(out, width, size, threads, scratch, |(piece, sums, totals), mut patch| {
         let (all, first_row) = (vectors_over(patch.cols()), patch.rows().start);
-        patch.rows().for_each(|row| patch.row_mut(row).fill(0.0));
+        totals.fill(Vector::zeroed());
         for span in cut(0..lines, SPAN) {
-            sums.fill(Vector([0.0; LANES]));
-            let is_done = rows == 1
-                && stride == WIDEST
-                && sums.first_chunk_mut().is_some_and(|sums| {
-                    source.add_lines(isa, span.clone(), &input[span.clone()], all.start, sums)
-                });
-            for part in cut(span, piece_lines).filter(|_| !is_done) {
+            if rows == 1 {
+                sums.fill(Vector::zeroed());
+                if source.add_lines(isa, span.clone(), &input[span.clone()], all.start, sums) {
+                    let totals = cast_slice_mut::<Vector, f32>(totals).iter_mut();
+                    totals.zip(cast_slice::<_, f32>(sums)).for_each(|(total, sum)| *total += sum);
+                    continue;
+                }
+            }
+            for part in cut(span.clone(), piece_lines) {
                 for vectors in cut(all.clone(), piece_vectors) {
                     source.decode(isa, part.clone(), vectors.clone(), piece, piece_vectors);
+                    let operands = Operands {
+                        banded: &banded,
+                        lines,
+                        part: part.clone(),
+                        starts_span: part.start == span.start,
+                        ends_span: part.end == span.end,
+                        piece,
+                        piece_stride: piece_vectors,
+                        vectors: vectors.len(),
+                        sums_stride: stride,
+                    };
                     for band in Band::over(patch.rows(), tallest) {
-                        let sums = &mut sums
-                            [(band.first - first_row) * stride + vectors.start - all.start..];
-                        let operands = Operands {
-                            banded: &banded,
-                            lines,
-                            part: part.clone(),
-                            piece,
-                            piece_stride: piece_vectors,
-                            vectors: vectors.len(),
-                            sums_stride: stride,
-                        };
-                        operands.add_to(isa, band, sums);
+                        let first = (band.first - first_row) * stride + vectors.start - all.start;
+                        operands.add_to(isa, band, [&mut sums[first..], &mut totals[first..]]);
                     }
                 }
             }
-            for (row, sums) in patch.rows().zip(sums.chunks(stride)) {
-                for (out, sum) in patch.row_mut(row).iter_mut().zip(cast_slice::<_, f32>(sums)) {
-                    *out += sum;
-                }
-            }
+        }
+        for (row, totals) in patch.rows().zip(totals.chunks(stride)) {
+            let out = patch.row_mut(row);
+            out.copy_from_slice(&cast_slice(totals)[..out.len()]);
         }
     });
 }
@@ -104,6 +109,8 @@ struct Operands<'a> {
     banded: &'a [f32],
     lines: usize,
     part: Range<usize>,
+    starts_span: bool,
+    ends_span: bool,
     piece: &'a [Vector],
     piece_stride: usize,
     vectors: usize,
@@ -111,7 +118,8 @@ struct Operands<'a> {
 }
 
 impl Operands<'_> {
-    fn add_to<I: Isa>(&self, isa: I, band: Band, sums: &mut [Vector]) {
+    /// Takes the band's sums for the span, and its totals for the spans before.
+    fn add_to<I: Isa>(&self, isa: I, band: Band, sums: [&mut [Vector]; 2]) {
         let roomy = I::VECTORS >= 32;
         match band.height {
             1 => self.multiply::<I, 1, 4>(isa, band, sums),
@@ -130,7 +138,7 @@ impl Operands<'_> {
         &self,
         isa: I,
         band: Band,
-        sums: &mut [Vector],
+        [sums, earlier]: [&mut [Vector]; 2],
     ) {
         let input = &band.of::<_, ROWS>(self.banded, self.lines)[self.part.clone()];
         let (piece, piece_stride, sums_stride) = (self.piece, self.piece_stride, self.sums_stride);
@@ -139,10 +147,12 @@ impl Operands<'_> {
             move || {
                 for first in (0..self.vectors).step_by(WIDTH) {
                     let mut totals = [[isa.splat(0.0); WIDTH]; ROWS];
-                    for r in 0..ROWS {
-                        let sums = &sums[r * sums_stride + first..][..WIDTH];
-                        for v in 0..WIDTH {
-                            totals[r][v] = isa.load(&sums[v].0);
+                    if !self.starts_span {
+                        for r in 0..ROWS {
+                            let sums = &sums[r * sums_stride + first..][..WIDTH];
+                            for v in 0..WIDTH {
+                                totals[r][v] = isa.load(&sums[v].0);
+                            }
                         }
                     }
                     for (input, line) in input.iter().zip(piece.chunks_exact(piece_stride)) {
@@ -155,10 +165,14 @@ impl Operands<'_> {
                             }
                         }
                     }
+                    let out = if self.ends_span { &mut *earlier } else { &mut *sums };
                     for r in 0..ROWS {
-                        let sums = &mut sums[r * sums_stride + first..][..WIDTH];
+                        let out = &mut out[r * sums_stride + first..][..WIDTH];
                         for v in 0..WIDTH {
-                            sums[v].0 = isa.store(totals[r][v]);
+                            out[v].0 = isa.store(match self.ends_span {
+                                true => isa.add(isa.load(&out[v].0), totals[r][v]),
+                                false => totals[r][v],
+                            });
                         }
                     }
                 }

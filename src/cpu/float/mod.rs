@@ -57,7 +57,7 @@ pub trait Source<I>: Sync {
         _lines: Range<usize>,
         _input: &[f32],
         _first: usize,
-        _sums: &mut [Vector; WIDEST],
+        _sums: &mut [Vector],
     ) -> bool {
         false
     }

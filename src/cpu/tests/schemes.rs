@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::oracle::{Matrix, activations};
 use super::{ADAPTIVE, EXACT, INT8, LAYER_SHAPES, TRANSPOSED, assert_product};
+use crate::cpu::AnyIsa;
 use crate::cpu::scheme::INTEGER_ROWS;
 use crate::format::{Compute, Format, Product};
 
@@ -36,6 +37,27 @@ fn blocks_along_either_axis_match_the_reference() {
             let weight = Matrix::random(format(value, options), rows, cols, rng);
             assert_exact(&weight, &[50, 2, 1], rng);
             assert_exact(&weight.transposed(), &[7, 1], rng);
+        }
+    }
+}
+
+#[test]
+fn one_row_gives_the_bits_that_it_gives_among_others() {
+    let rng = &mut Rng::with_seed(33);
+    let scales =
+        ["", ":block=32", ":block=16:scale=ue4m3:global=f32", ":block=3x48:scale=f16", ":block=8"];
+    for (value, options) in VALUES.iter().flat_map(|value| scales.map(|options| (value, options))) {
+        // Whole fours of lines and vectors are decoded in registers, and the rest is not.
+        for (rows, cols) in [(8, 64), (134, 2240), (12, 4160), (132, 80)] {
+            let weight = Matrix::random(format(value, options), rows, cols, rng);
+            let input = activations(5, rows, rng);
+            assert_product(&weight, TRANSPOSED, &input, &[1]);
+            for isa in AnyIsa::available() {
+                let alone =
+                    input.chunks(rows).flat_map(|row| weight.multiply(isa, TRANSPOSED, row));
+                let together = weight.multiply(isa, TRANSPOSED, &input);
+                assert_eq!(Vec::from_iter(alone), together, "{value}{options}, {}", isa.name());
+            }
         }
     }
 }

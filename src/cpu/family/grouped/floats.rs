@@ -181,8 +181,9 @@ impl<I: Isa> Source<I> for Typed<'_, GroupedLayout, ()> {
         lines: Range<usize>,
         input: &[f32],
         first: usize,
-        sums: &mut [Vector; WIDEST],
+        sums: &mut [Vector],
     ) -> bool {
+        let Ok(sums) = sums.try_into() else { return false };
         let (layout, (steps, rest)) = (self.layout, input.as_chunks());
         let fits = layout.format.codes == Codes::E4M3
             && layout.group().is_multiple_of(STEP)

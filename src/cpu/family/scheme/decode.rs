@@ -15,6 +15,7 @@ pub struct Reader<'a> {
     pub(super) spec: SchemeSpec,
     pub(super) codes: &'a [u8],
     pub(super) scales: &'a [u8],
+    pub(super) scale_bytes: usize,
     pub global: f32,
 }
 
@@ -22,20 +23,21 @@ impl<'a> Reader<'a> {
     pub fn new(layout: &'a SchemeLayout, bytes: &'a [u8]) -> Self {
         let (codes, scales) = bytes[..layout.global_at()].split_at(layout.scales_at());
         let global = bytemuck::pod_read_unaligned(&bytes[layout.global_at()..][..4]);
-        Self { layout, spec: layout.spec(), codes, scales, global }
+        let spec = layout.spec();
+        Self { layout, spec, codes, scales, scale_bytes: spec.scale_bytes(), global }
     }
 
     #[inline]
     fn stored_scale(&self, index: usize) -> f32 {
         let mut scale = [0.0];
-        self.spec.read_scales(&self.scales[index * self.spec.scale_bytes()..], &mut scale);
+        self.spec.read_scales(&self.scales[index * self.scale_bytes..], &mut scale);
         scale[0]
     }
 
     /// The whole scales from index `first` on.
     #[inline(always)]
     pub(super) fn scale_run(&self, first: usize, out: &mut [f32]) {
-        self.spec.read_scales(&self.scales[first * self.spec.scale_bytes()..], out);
+        self.spec.read_scales(&self.scales[first * self.scale_bytes..], out);
         if self.spec.two_level {
             out.iter_mut().for_each(|scale| *scale *= self.global);
         }

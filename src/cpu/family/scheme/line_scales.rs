@@ -20,6 +20,13 @@ pub enum Sharing {
     Lanes,
 }
 
+impl Sharing {
+    /// Whether no span along this axis has [`Sharing::Lanes`].
+    pub fn holds_for_vectors(lanes: &Axis) -> bool {
+        lanes.blocks() == 1 || (lanes.scale_stride == 1 && lanes.block.is_multiple_of(LANES))
+    }
+}
+
 pub struct LineScales<'a> {
     reader: &'a Reader<'a>,
     lanes: &'a Axis,
@@ -37,10 +44,9 @@ impl<'a> LineScales<'a> {
     pub fn new(reader: &'a Reader<'a>, lanes: &'a Axis, span: Range<usize>) -> Self {
         let first_block = span.start / lanes.block;
         let blocks = (span.end - 1) / lanes.block + 1 - first_block;
-        let in_a_run = lanes.scale_stride == 1;
         let sharing = match lanes.block {
-            32 if in_a_run && span.start.is_multiple_of(32) => Sharing::Pairs,
-            block if blocks == 1 || (in_a_run && block.is_multiple_of(LANES)) => Sharing::Vectors,
+            32 if lanes.scale_stride == 1 && span.start.is_multiple_of(32) => Sharing::Pairs,
+            _ if blocks == 1 || Sharing::holds_for_vectors(lanes) => Sharing::Vectors,
             _ => Sharing::Lanes,
         };
         let per_lane = vec![
@@ -55,7 +61,7 @@ impl<'a> LineScales<'a> {
     pub fn read<I: Isa>(&mut self, isa: I, start: Place, ahead: usize) {
         let (reader, lanes) = (self.reader, self.lanes);
         let first = start.scale + self.first_block * lanes.scale_stride;
-        let size = reader.spec.scale_bytes();
+        let size = reader.scale_bytes;
         isa.prefetch_all(&reader.scales[first * size..][..self.blocks * size], ahead * size);
         match self.sharing {
             Sharing::Lanes => reader.line_scales(
@@ -84,9 +90,14 @@ impl<'a> LineScales<'a> {
     #[inline(always)]
     pub fn of<I: Isa>(&self, isa: I, sharing: Sharing, vector: usize) -> I::Float {
         match sharing {
-            Sharing::Pairs => isa.splat(self.shared[vector / 2 % BATCH]),
-            Sharing::Vectors => isa.splat(self.shared[vector % BATCH]),
+            Sharing::Pairs | Sharing::Vectors => self.of_vector(isa, sharing, vector),
             Sharing::Lanes => isa.load(&self.per_lane[vector]),
         }
+    }
+
+    /// The same without a branch, unless lanes have scales of their own.
+    #[inline(always)]
+    pub fn of_vector<I: Isa>(&self, isa: I, sharing: Sharing, vector: usize) -> I::Float {
+        isa.splat(self.shared[(vector >> u8::from(sharing == Sharing::Pairs)) % BATCH])
     }
 }

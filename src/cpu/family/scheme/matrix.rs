@@ -11,6 +11,9 @@ use crate::format::scheme::QuantValue;
 use crate::format::scheme::{Axis, Place, locate_code};
 use crate::format::{DOUBLED_E2M1, LANES, SchemeLayout};
 
+/// How far codes are prefetched. Lines often lie a power of two apart, and then few fit the cache.
+pub const LINES_AHEAD: usize = 16;
+
 /// A matrix whose lanes run along the axis that is contiguous in memory, if one is.
 pub struct SchemeMatrix<'a> {
     pub(super) reader: Reader<'a>,
@@ -54,8 +57,9 @@ impl<'a> SchemeMatrix<'a> {
         levels: impl Fn(&[u8; LANES], u32) -> I::Float,
     ) {
         let span = vectors.start * LANES..self.lanes.len.min(vectors.end * LANES);
-        let ahead = lines.len() * self.lines.code_stride * BITS / 8;
-        let scales_ahead = lines.len().div_ceil(self.lines.block) * self.lines.scale_stride;
+        let lines_ahead = lines.len().min(LINES_AHEAD);
+        let ahead = lines_ahead * self.lines.code_stride * BITS / 8;
+        let scales_ahead = lines_ahead.div_ceil(self.lines.block) * self.lines.scale_stride;
         let (mut scales, mut scales_end) =
             (LineScales::new(&self.reader, &self.lanes, span.clone()), 0);
         for (line, out) in lines.zip(out.chunks_mut(stride)) {
@@ -173,7 +177,7 @@ fn decode_fours<I: Isa, const BITS: usize>(
 }
 
 #[inline(always)]
-fn signed_field<I: Isa, const BITS: usize>(isa: I, bytes: I::Int, shift: u32) -> I::Int {
+pub(super) fn signed_field<I: Isa, const BITS: usize>(isa: I, bytes: I::Int, shift: u32) -> I::Int {
     let spare = 32 - BITS as u32;
     if BITS == 8 { bytes } else { isa.shift_right(isa.shift_left(bytes, spare - shift), spare) }
 }
@@ -192,6 +196,23 @@ impl<I: Isa> Source<I> for SchemeMatrix<'_> {
 
     fn runs_down(&self) -> bool {
         false
+    }
+
+    fn add_lines(
+        &self,
+        isa: I,
+        lines: Range<usize>,
+        input: &[f32],
+        first: usize,
+        sums: &mut [Vector],
+    ) -> bool {
+        let add = match self.reader.spec.value {
+            QuantValue::Q8F | QuantValue::Q8S => Self::add_integers::<I, 8>,
+            QuantValue::Q4F | QuantValue::Q4S => Self::add_integers::<I, 4>,
+            QuantValue::Q2F | QuantValue::Q2S => Self::add_integers::<I, 2>,
+            QuantValue::E2M1 | QuantValue::E5M2 | QuantValue::E4M3 => return false,
+        };
+        add(self, isa, lines, input, first, sums)
     }
 
     fn decode(

@@ -7,6 +7,7 @@ mod gather;
 mod grid;
 mod line_scales;
 mod matrix;
+mod one_row;
 mod summary;
 mod tiles;
 mod transfer;

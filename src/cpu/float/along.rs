@@ -18,12 +18,13 @@ use super::{InPlace, Source, Vector, cut};
 use crate::cpu::bands::{self, Band};
 use crate::cpu::isa::Isa;
 use crate::cpu::threads::{for_each_patch, threads_for};
+use crate::cpu::unpack::unroll;
 use crate::format::{LANES, Lanes};
 
 /// The vectors in a piece. Long lines pay for the sums across lanes that end them.
 const PIECE: usize = 512;
 
-/// The vectors of a line that a tall band takes at once from floats in place: 32 KiB of its input.
+/// The vectors of a line that a tall band takes at once from floats in place: 4 KiB of each row.
 const PART_IN_PLACE: usize = 64;
 
 const PATCH_ROWS: usize = 128;
@@ -31,15 +32,20 @@ const PATCH_ROWS: usize = 128;
 /// How many lines ahead floats are prefetched where they lie. Every kernel's lines divide it.
 const LINES_AHEAD: usize = 12;
 
+/// The running totals that the registers hold.
+const fn totals<I: Isa>() -> usize {
+    I::VECTORS * I::PARTS
+}
+
 /// Writes `input · sourceᵀ` to `out`. No dimension is zero.
 pub fn product<I: Isa>(isa: I, source: &dyn Source<I>, input: &[f32], out: &mut [f32]) {
-    let ([lines, width], roomy) = (source.extent(), I::VECTORS >= 32);
+    let ([lines, width], roomy) = (source.extent(), totals::<I>() >= 16);
     // Each band widens such floats again, which short bands do too often.
     let in_place = source.in_place().filter(|_| roomy || input.len() <= 4 * width);
-    let tallest = match (roomy, in_place) {
-        (true, Some(_)) => 8,
-        (true, None) => 4,
-        (false, _) => 2,
+    let tallest = match totals::<I>() {
+        32.. if in_place.is_some() => 8,
+        16.. => 4,
+        _ => 2,
     };
     let (rows, vectors) = (input.len() / width, width.div_ceil(LANES));
     let banded = bands::build(
@@ -137,9 +143,13 @@ impl Input<'_> {
         for band in Band::over(out.rows.clone(), self.tallest) {
             match band.height {
                 1 => self.multiply::<I, T, 1, 4>(isa, band, piece, out),
+                2 if const { I::PARTS > 1 } => self.multiply::<I, T, 2, 4>(isa, band, piece, out),
                 2 => self.multiply::<I, T, 2, 2>(isa, band, piece, out),
                 4 if const { I::VECTORS >= 32 } => {
                     self.multiply::<I, T, 4, 4>(isa, band, piece, out)
+                }
+                4 if const { totals::<I>() >= 16 } => {
+                    self.multiply::<I, T, 4, 3>(isa, band, piece, out)
                 }
                 8 if const { I::VECTORS >= 32 } => {
                     self.multiply::<I, T, 8, 3>(isa, band, piece, out)
@@ -172,21 +182,23 @@ impl Input<'_> {
                     }
                     let mut totals = [[isa.splat(0.0); LINES]; ROWS];
                     for (index, input) in input.iter().enumerate() {
-                        let mut weight = [isa.splat(0.0); LINES];
-                        for l in 0..LINES {
-                            weight[l] = weights[l][index].load(isa);
-                            if is_cold {
-                                isa.prefetch(
-                                    weights[l].as_ptr().wrapping_add(index + ahead).cast(),
-                                );
+                        unroll!(part in [0, 1] {
+                            if part < I::PARTS {
+                                let mut weight = [isa.splat(0.0); LINES];
+                                for l in 0..LINES {
+                                    weight[l] = weights[l][index].load(isa);
+                                    if is_cold && part == 0 {
+                                        isa.prefetch(weights[l].as_ptr().wrapping_add(index + ahead).cast());
+                                    }
+                                }
+                                for r in 0..ROWS {
+                                    let value = isa.load(&input[r].0);
+                                    for l in 0..LINES {
+                                        totals[r][l] = isa.add_products(part, value, weight[l], totals[r][l]);
+                                    }
+                                }
                             }
-                        }
-                        for r in 0..ROWS {
-                            let value = isa.load(&input[r].0);
-                            for l in 0..LINES {
-                                totals[r][l] = isa.mul_add(value, weight[l], totals[r][l]);
-                            }
-                        }
+                        });
                     }
                     let mut sums = [[0.0; 4]; ROWS];
                     for r in 0..ROWS {
@@ -194,9 +206,11 @@ impl Input<'_> {
                         four[..LINES].copy_from_slice(&totals[r]);
                         sums[r] = isa.sums(four);
                     }
+                    // A short group repeats its last line, where the next piece has its outputs.
+                    let keep = |l, sum| if l < lines.len() { sum } else { 0.0 };
                     for r in 0..ROWS {
                         let out = &mut out[r * stride + lines.start - first..][..4];
-                        let added: [f32; 4] = core::array::from_fn(|l| out[l] + sums[r][l]);
+                        let added: [f32; 4] = core::array::from_fn(|l| out[l] + keep(l, sums[r][l]));
                         out.copy_from_slice(&added);
                     }
                 }

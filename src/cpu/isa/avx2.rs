@@ -50,6 +50,7 @@ fn pin(mut sum: __m256i) -> __m256i {
 
 impl Isa for Avx2 {
     const VECTORS: usize = 8;
+    const PARTS: usize = 2;
 
     type Int = Int;
     type Float = Float;
@@ -115,6 +116,17 @@ impl Isa for Avx2 {
         }
         fn shift_right(a: Int, bits: u32) -> Int {
             both!(i => _mm256_srav_epi32(a[i], _mm256_set1_epi32(bits as i32)))
+        }
+        fn triple_bytes(a: Int) -> [Int; 2] {
+            // Bytes compare as signed ones, so both sides are lowered by 128.
+            let lowered = both!(i => _mm256_xor_si256(a[i], _mm256_set1_epi8(i8::MIN)));
+            let [once, twice] = both!(j => {
+                both!(i => _mm256_cmpgt_epi8(lowered[i], _mm256_set1_epi8([-43, 42][j])))
+            });
+            [
+                both!(i => _mm256_add_epi8(a[i], pin(_mm256_add_epi8(a[i], a[i])))),
+                both!(i => _mm256_abs_epi8(pin(_mm256_add_epi8(once[i], twice[i])))),
+            ]
         }
         fn look_up(table: &[u8; 16], indices: Int) -> Int {
             let table = _mm256_broadcastsi128_si256(cast(*table));
@@ -184,6 +196,17 @@ impl Isa for Avx2 {
         fn mul(a: Float, b: Float) -> Float { both!(i => _mm256_mul_ps(a[i], b[i])) }
         fn mul_add(a: Float, b: Float, c: Float) -> Float {
             both!(i => _mm256_fmadd_ps(a[i], b[i], c[i]))
+        }
+        fn add_products(part: usize, a: Float, b: Float, total: Float) -> Float {
+            [_mm256_fmadd_ps(a[part], b[part], total[0]), total[1]]
+        }
+        fn sums(vectors: [Float; 4]) -> [f32; 4] {
+            let pairs = both!(i => {
+                let [a, b] = both!(j => _mm256_add_ps(vectors[2 * i + j][0], vectors[2 * i + j][1]));
+                _mm256_hadd_ps(a, b)
+            });
+            let [low, high]: [__m128; 2] = cast(_mm256_hadd_ps(pairs[0], pairs[1]));
+            cast(_mm_add_ps(low, high))
         }
     }
 }

@@ -51,6 +51,8 @@ fn look_up_singly(entries: &Entries, indices: &mut [Halves]) {
 pub trait Isa: Copy + Send + Sync + 'static {
     /// The vectors that the registers hold, which sizes the kernels' tiles.
     const VECTORS: usize;
+    /// The parts that [`Isa::add_products`] takes a vector in: one or two.
+    const PARTS: usize = 1;
 
     type Int: Copy;
     type Float: Copy;
@@ -91,6 +93,18 @@ pub trait Isa: Copy + Send + Sync + 'static {
     fn shift_left(self, a: Self::Int, bits: u32) -> Self::Int;
     /// Shifts in copies of the sign bit.
     fn shift_right(self, a: Self::Int, bits: u32) -> Self::Int;
+    /// Triples each byte. Gives what is left in it, and what overflows it.
+    #[inline(always)]
+    fn triple_bytes(self, a: Self::Int) -> [Self::Int; 2] {
+        let (low, high) = (self.splat_int(0x00ff_00ff), self.splat_int(0xff00_ff00));
+        let (even, odd) = (self.and(a, low), self.and(self.shift_right(a, 8), low));
+        let even = self.add_int(even, self.shift_left(even, 1));
+        let odd = self.add_int(odd, self.shift_left(odd, 1));
+        [
+            self.xor(self.and(even, low), self.and(self.shift_left(odd, 8), high)),
+            self.xor(self.and(self.shift_right(even, 8), low), self.and(odd, high)),
+        ]
+    }
     /// Replaces each byte, which is below 16, by its table entry.
     fn look_up(self, table: &[u8; 16], indices: Self::Int) -> Self::Int;
 
@@ -136,6 +150,19 @@ pub trait Isa: Copy + Send + Sync + 'static {
     ) -> Self::Float;
     /// `a * b + c`, fused where the processor can.
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
+
+    /// Adds the products of a part's lanes to `total`, of which only the [sum](Isa::sums) has a meaning.
+    /// All parts may meet in one register, which leaves room for more totals.
+    #[inline(always)]
+    fn add_products(
+        self,
+        _part: usize,
+        a: Self::Float,
+        b: Self::Float,
+        total: Self::Float,
+    ) -> Self::Float {
+        self.mul_add(a, b, total)
+    }
 
     /// The sum of each vector's lanes.
     #[inline(always)]

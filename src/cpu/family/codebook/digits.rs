@@ -57,19 +57,10 @@ fn next_codes<I: Isa>(isa: I, spec: &CodebookSpec, blocks: &mut Blocks<I>, quad:
                 40..60 => 8 + quad % 4,
                 _ => 12,
             };
-            take_trits(isa, &mut blocks.words[word])
+            let [rest, trits] = isa.triple_bytes(blocks.words[word]);
+            blocks.words[word] = rest;
+            trits
         }
         Codes::Codebook(_) | Codes::Float(_) => unreachable!("they have no digits"),
     }
-}
-
-/// Triples each byte, and gives what overflows it.
-#[inline(always)]
-fn take_trits<I: Isa>(isa: I, fractions: &mut I::Int) -> I::Int {
-    let (low, high) = (isa.splat_int(0x00ff_00ff), isa.splat_int(0xff00_ff00));
-    let (even, odd) = (isa.and(*fractions, low), isa.and(isa.shift_right(*fractions, 8), low));
-    let even = isa.add_int(even, isa.shift_left(even, 1));
-    let odd = isa.add_int(odd, isa.shift_left(odd, 1));
-    *fractions = isa.xor(isa.and(even, low), isa.and(isa.shift_left(odd, 8), high));
-    isa.xor(isa.and(isa.shift_right(even, 8), low), isa.and(odd, high))
 }

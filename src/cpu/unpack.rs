@@ -3,6 +3,7 @@
 use core::marker::PhantomData;
 
 use super::isa::Isa;
+use crate::format::block::Table;
 use crate::format::{Described, Levels, Line, STEP, Scale, Spec, Subs, Tile};
 
 /// The groups of four codes in a step.
@@ -43,6 +44,16 @@ pub fn e4m3_over_256<I: Isa>(isa: I, codes: I::Int) -> I::Float {
     isa.min(normal, isa.mul_add(normal, isa.splat(2.0), isa.splat(-1.0 / 16384.0)))
 }
 
+/// The level of each byte's code, plus `bias`.
+#[inline(always)]
+pub fn look_up_levels<I: Isa>(isa: I, table: &Table, codes: I::Int, bias: u8) -> I::Int {
+    let mut raised = [0; 16];
+    for (raised, level) in raised.iter_mut().zip(table.levels) {
+        *raised = bias.wrapping_add_signed(level);
+    }
+    isa.look_up(&raised, codes)
+}
+
 /// One step of a tile.
 #[derive(Clone, Copy)]
 pub struct StepOf<'a, C> {
@@ -80,13 +91,7 @@ impl<'a, C: Described> StepOf<'a, C> {
     pub fn levels<I: Isa>(&self, isa: I, quad: usize, bias: u8) -> I::Int {
         let codes = self.codes(isa, quad);
         match C::SPEC.levels {
-            Levels::Table(table) => {
-                let mut raised = [0; 16];
-                for (raised, level) in raised.iter_mut().zip(table.levels) {
-                    *raised = bias.wrapping_add_signed(level);
-                }
-                isa.look_up(&raised, codes)
-            }
+            Levels::Table(table) => look_up_levels(isa, table, codes, bias),
             Levels::Linear { offset } if offset == bias => codes,
             Levels::Linear { offset } => {
                 debug_assert!(bias == 0);

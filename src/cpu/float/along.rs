@@ -33,16 +33,16 @@ const PATCH_ROWS: usize = 128;
 const LINES_AHEAD: usize = 12;
 
 /// The running totals that the registers hold.
-const fn totals<I: Isa>() -> usize {
+const fn room<I: Isa>() -> usize {
     I::VECTORS * I::PARTS
 }
 
 /// Writes `input · sourceᵀ` to `out`. No dimension is zero.
 pub fn product<I: Isa>(isa: I, source: &dyn Source<I>, input: &[f32], out: &mut [f32]) {
-    let ([lines, width], roomy) = (source.extent(), totals::<I>() >= 16);
+    let ([lines, width], roomy) = (source.extent(), room::<I>() >= 16);
     // Each band widens such floats again, which short bands do too often.
     let in_place = source.in_place().filter(|_| roomy || input.len() <= 4 * width);
-    let tallest = match totals::<I>() {
+    let tallest = match room::<I>() {
         32.. if in_place.is_some() => 8,
         16.. => 4,
         _ => 2,
@@ -145,13 +145,13 @@ impl Input<'_> {
                 1 => self.multiply::<I, T, 1, 4>(isa, band, piece, out),
                 2 if const { I::PARTS > 1 } => self.multiply::<I, T, 2, 4>(isa, band, piece, out),
                 2 => self.multiply::<I, T, 2, 2>(isa, band, piece, out),
-                4 if const { I::VECTORS >= 32 } => {
+                4 if const { room::<I>() >= 32 } => {
                     self.multiply::<I, T, 4, 4>(isa, band, piece, out)
                 }
-                4 if const { totals::<I>() >= 16 } => {
+                4 if const { room::<I>() >= 16 } => {
                     self.multiply::<I, T, 4, 3>(isa, band, piece, out)
                 }
-                8 if const { I::VECTORS >= 32 } => {
+                8 if const { room::<I>() >= 32 } => {
                     self.multiply::<I, T, 8, 3>(isa, band, piece, out)
                 }
                 height => unreachable!("no band has {height} rows"),
@@ -184,19 +184,9 @@ impl Input<'_> {
                     for (index, input) in input.iter().enumerate() {
                         unroll!(part in [0, 1] {
                             if part < I::PARTS {
-                                let mut weight = [isa.splat(0.0); LINES];
-                                for l in 0..LINES {
-                                    weight[l] = weights[l][index].load(isa);
-                                    if is_cold && part == 0 {
-                                        isa.prefetch(weights[l].as_ptr().wrapping_add(index + ahead).cast());
-                                    }
-                                }
-                                for r in 0..ROWS {
-                                    let value = isa.load(&input[r].0);
-                                    for l in 0..LINES {
-                                        totals[r][l] = isa.add_products(part, value, weight[l], totals[r][l]);
-                                    }
-                                }
+                                let ahead = (is_cold && part == 0).then_some(ahead);
+                                let weights = load_lines(isa, weights, index, ahead);
+                                add_products(isa, part, input, weights, &mut totals);
                             }
                         });
                     }
@@ -210,11 +200,48 @@ impl Input<'_> {
                     let keep = |l, sum| if l < lines.len() { sum } else { 0.0 };
                     for r in 0..ROWS {
                         let out = &mut out[r * stride + lines.start - first..][..4];
-                        let added: [f32; 4] = core::array::from_fn(|l| out[l] + keep(l, sums[r][l]));
+                        let added: [f32; 4] =
+                            core::array::from_fn(|l| out[l] + keep(l, sums[r][l]));
                         out.copy_from_slice(&added);
                     }
                 }
             },
         );
+    }
+}
+
+/// One vector of each line. It may prefetch the one that lies some vectors `ahead`.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn load_lines<I: Isa, T: Stored, const LINES: usize>(
+    isa: I,
+    lines: [&[T]; LINES],
+    index: usize,
+    ahead: Option<usize>,
+) -> [I::Float; LINES] {
+    let mut vectors = [isa.splat(0.0); LINES];
+    for l in 0..LINES {
+        vectors[l] = lines[l][index].load(isa);
+        if let Some(ahead) = ahead {
+            isa.prefetch(lines[l].as_ptr().wrapping_add(index + ahead).cast());
+        }
+    }
+    vectors
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+fn add_products<I: Isa, const ROWS: usize, const LINES: usize>(
+    isa: I,
+    part: usize,
+    input: &[Vector; ROWS],
+    weights: [I::Float; LINES],
+    totals: &mut [[I::Float; LINES]; ROWS],
+) {
+    for r in 0..ROWS {
+        let value = isa.load(&input[r].0);
+        for l in 0..LINES {
+            totals[r][l] = isa.add_products(part, value, weights[l], totals[r][l]);
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use super::activations::{Rounded, Rounding};
+use super::activations::{Rounded, Rounding, Step};
 use super::stream::{Job, Run};
 use super::sums::term;
 use super::{Finish, Multiplier, Pair, Scratch, outliers};
@@ -34,6 +34,11 @@ pub trait Weights: Sync {
 
     /// The tiles from `first` on, which may be built in `scratch`. Past the end any tile will do.
     fn pair<'a>(&'a self, first: usize, scratch: &'a mut Vec<Vector>) -> [Tile<'a>; 2];
+
+    /// One row's outputs for the same tiles, if it is faster without them. Only for narrow levels.
+    fn times_row(&self, _first: usize, _input: &[Step]) -> Option<Pair> {
+        None
+    }
 
     /// How many bytes beyond a tile's codes and headers those of the next pair lie.
     fn ahead(&self) -> (usize, usize) {
@@ -95,8 +100,14 @@ impl<D: Dots, W: Weights> Multiplier for Kernel<D, W> {
         scratch: &mut Scratch,
         finish: Finish<'_>,
     ) {
-        let (tiles, steps_per_row) =
-            (self.weights.pair(tile, &mut scratch.tiles), self.extent()[1].div_ceil(STEP));
+        let steps_per_row = self.extent()[1].div_ceil(STEP);
+        if rows.len() == 1
+            && let input = &input.steps[rows.start * steps_per_row..][..steps_per_row]
+            && let Some(sums) = self.weights.times_row(tile, input)
+        {
+            return finish(&mut [sums]);
+        }
+        let tiles = self.weights.pair(tile, &mut scratch.tiles);
         let job = Job { tiles, steps: &input.steps, steps_per_row, ahead: self.weights.ahead() };
         let mut finish = |first: usize, sums: &mut [Pair]| {
             if const { is_wide(&W::Format::SPEC) } && self.outliers {

@@ -31,9 +31,11 @@ use super::threads::fresh::{self, Blank};
 use super::threads::threads_for;
 use crate::format::{LANES, STEP};
 
+pub use activations::Step;
 pub use experts::{Expert, expert_products};
 pub use kernel::{Weights, kernel};
 pub use projection::{Multiplier, Outputs, Projection, Scaled};
+pub use sums::{Operand, SPAN, Totals, add_step, add_to};
 
 /// The activations that one pass over the weights serves, sized to stay in the level 2 cache.
 const PASS_BYTES: usize = 400 * 1024;
@@ -45,7 +47,7 @@ const PATCH_WORK: usize = 64 * 1024;
 const ROWS_AHEAD: usize = 8;
 
 /// One row's outputs for two tiles.
-type Pair = [Vector; 2];
+pub type Pair = [Vector; 2];
 
 /// Takes rows' outputs, in order and as soon as they are whole. Writing them out then overlaps
 /// with the work on the next.

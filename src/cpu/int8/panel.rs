@@ -51,7 +51,7 @@ impl Unpacked {
 
 impl<I: Isa> Operand<I> for &Unpacked {
     #[inline(always)]
-    fn levels(&self, isa: I, quad: usize, _: u8) -> I::Int {
+    fn levels(&mut self, isa: I, quad: usize, _: u8) -> I::Int {
         isa.load_int(cast_ref(&self.levels[quad]))
     }
 

@@ -24,15 +24,17 @@ pub const SPAN: usize = 32;
 
 /// One step of a tile.
 pub trait Operand<I: Isa> {
-    /// Four levels of each output, each plus `bias`.
-    fn levels(&self, isa: I, quad: usize, bias: u8) -> I::Int;
+    /// Four levels of each output, each plus `bias`. One row asks for each quad of narrow levels once, in order.
+    fn levels(&mut self, isa: I, quad: usize, bias: u8) -> I::Int;
     fn scale(&self, isa: I, group: usize) -> I::Float;
-    fn minimum(&self, isa: I, group: usize) -> I::Float;
+    fn minimum(&self, _isa: I, _group: usize) -> I::Float {
+        unreachable!("the format has no minimum")
+    }
 }
 
 impl<I: Isa, C: Described> Operand<I> for StepOf<'_, C> {
     #[inline(always)]
-    fn levels(&self, isa: I, quad: usize, bias: u8) -> I::Int {
+    fn levels(&mut self, isa: I, quad: usize, bias: u8) -> I::Int {
         StepOf::levels(self, isa, quad, bias)
     }
 
@@ -99,10 +101,11 @@ pub const fn sum_registers<D: Dots>(spec: &Spec) -> usize {
     1 + (D::NARROW_SUMS && carries > 1 && carries < QUADS * spec.group / STEP) as usize
 }
 
-/// The product of `ROWS` rows with `WIDTH` tiles. Each output sees the same operations in the same
-/// order whatever the two are, so a row's result does not depend on its neighbours.
+pub type Totals<D, const ROWS: usize, const WIDTH: usize> =
+    [[<<D as Dots>::Isa as Isa>::Float; WIDTH]; ROWS];
+
+/// The product of `ROWS` rows with `WIDTH` tiles.
 #[inline(always)]
-#[allow(clippy::needless_range_loop)]
 pub fn multiply<
     D: Dots,
     C: Described,
@@ -113,7 +116,30 @@ pub fn multiply<
     dots: D,
     input: &[[Step; ROWS]],
     mut operands: impl FnMut(usize) -> [O; WIDTH],
-) -> [[<D::Isa as Isa>::Float; WIDTH]; ROWS] {
+) -> Totals<D, ROWS, WIDTH> {
+    let mut totals = [[dots.isa().splat(0.0); WIDTH]; ROWS];
+    for (index, input) in input.iter().enumerate() {
+        add_step::<D, C, O, ROWS, WIDTH>(dots, input, operands(index), &mut totals);
+    }
+    totals
+}
+
+/// Each output sees the same operations in the same order whatever `ROWS` and `WIDTH` are, so a row's
+/// result does not depend on its neighbours.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+pub fn add_step<
+    D: Dots,
+    C: Described,
+    O: Operand<D::Isa>,
+    const ROWS: usize,
+    const WIDTH: usize,
+>(
+    dots: D,
+    input: &[Step; ROWS],
+    mut steps: [O; WIDTH],
+    totals: &mut Totals<D, ROWS, WIDTH>,
+) {
     let isa = dots.isa();
     let (bias, term) = const { (bias::<D>(&C::SPEC), term::<D>(&C::SPEC)) };
     let narrow = const { narrow_offset(&C::SPEC).is_some() };
@@ -122,105 +148,100 @@ pub fn multiply<
     let carry_quads = const { quads_per_carry(&C::SPEC) };
 
     let zero = isa.splat_int(0);
-    let mut totals = [[isa.splat(0.0); WIDTH]; ROWS];
-    for (index, input) in input.iter().enumerate() {
-        let steps = operands(index);
-        let mut sums = [[dots.start_sum(zero); WIDTH]; ROWS];
-        let mut first_halves = [[isa.splat(0.0); WIDTH]; ROWS];
-        unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
-            let group = quad / group_quads;
-            let mut weights = [zero; WIDTH];
+    let mut sums = [[dots.start_sum(zero); WIDTH]; ROWS];
+    let mut first_halves = [[isa.splat(0.0); WIDTH]; ROWS];
+    unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+        let group = quad / group_quads;
+        let mut weights = [zero; WIDTH];
+        for t in 0..WIDTH {
+            weights[t] = steps[t].levels(isa, quad, bias);
+        }
+        for r in 0..ROWS {
+            if quad.is_multiple_of(group_quads) {
+                let initial = isa.splat_int(input[r].terms[group]);
+                sums[r] = [match term {
+                    Term::Offset(1..) | Term::FloatOffset(_) => dots.start_sum(initial),
+                    Term::PairOffsets(_) => dots.start_pairs(initial),
+                    _ if as_floats => dots.start_sum(isa.splat_int(FLOAT_BASE.to_bits())),
+                    _ => dots.start_sum(zero),
+                }; WIDTH];
+            }
+            if D::TWO_ROWS && ROWS > 1 {
+                if r % 2 == 1 && quad % 2 == 1 {
+                    let inputs = [input[r - 1].two_quads(quad / 2), input[r].two_quads(quad / 2)];
+                    for t in 0..WIDTH {
+                        let mut both = [sums[r - 1][t], sums[r][t]];
+                        if quad % group_quads == 1 {
+                            both = dots.mix(both);
+                        }
+                        let levels = [steps[t].levels(isa, quad & !1, bias), weights[t]];
+                        both = dots.dot_two_rows(both, levels, inputs);
+                        if (quad + 1).is_multiple_of(group_quads) {
+                            both = dots.mix(both);
+                        }
+                        [sums[r - 1][t], sums[r][t]] = both;
+                    }
+                }
+                continue;
+            }
+            // Both quads of a 16-bit sum go in at once, so that it holds no register between.
+            if D::COARSE && quad.is_multiple_of(2) {
+                continue;
+            }
+            let four = isa.splat_int(input[r].quads[quad]);
             for t in 0..WIDTH {
-                weights[t] = steps[t].levels(isa, quad, bias);
+                if D::COARSE {
+                    let earlier = isa.splat_int(input[r].quads[quad & !1]);
+                    let levels = steps[t].levels(isa, quad & !1, bias);
+                    sums[r][t] = dots.dot(sums[r][t], levels, earlier);
+                }
+                sums[r][t] = match narrow {
+                    true => dots.dot(sums[r][t], weights[t], four),
+                    false => dots.dot_wide(sums[r][t], weights[t], four),
+                };
+                if narrow && D::NARROW_SUMS && (quad + 1).is_multiple_of(carry_quads) {
+                    sums[r][t] = dots.carry(sums[r][t]);
+                }
             }
-            for r in 0..ROWS {
-                if quad.is_multiple_of(group_quads) {
-                    let initial = isa.splat_int(input[r].terms[group]);
-                    sums[r] = [match term {
-                        Term::Offset(1..) | Term::FloatOffset(_) => dots.start_sum(initial),
-                        Term::PairOffsets(_) => dots.start_pairs(initial),
-                        _ if as_floats => dots.start_sum(isa.splat_int(FLOAT_BASE.to_bits())),
-                        _ => dots.start_sum(zero),
-                    }; WIDTH];
-                }
-                if D::TWO_ROWS && ROWS > 1 {
-                    if r % 2 == 1 && quad % 2 == 1 {
-                        let inputs = [input[r - 1].two_quads(quad / 2), input[r].two_quads(quad / 2)];
-                        for t in 0..WIDTH {
-                            let mut both = [sums[r - 1][t], sums[r][t]];
-                            if quad % group_quads == 1 {
-                                both = dots.mix(both);
-                            }
-                            let levels = [steps[t].levels(isa, quad & !1, bias), weights[t]];
-                            both = dots.dot_two_rows(both, levels, inputs);
-                            if (quad + 1).is_multiple_of(group_quads) {
-                                both = dots.mix(both);
-                            }
-                            [sums[r - 1][t], sums[r][t]] = both;
+        }
+        if (quad + 1).is_multiple_of(group_quads) {
+            for t in 0..WIDTH {
+                let scale = steps[t].scale(isa, group);
+                let base = isa.mul(scale, isa.splat(-FLOAT_BASE));
+                for r in 0..ROWS {
+                    let (sum, row_scale) = (dots.finish_sum(sums[r][t]), isa.splat(input[r].scale));
+                    let (float, scaled) = match as_floats {
+                        true => {
+                            let raised = isa.reinterpret(sum);
+                            (isa.add(raised, isa.splat(-FLOAT_BASE)), isa.mul_add(raised, scale, base))
                         }
-                    }
-                    continue;
-                }
-                // Both quads of a 16-bit sum go in at once, so that it holds no register between.
-                if D::COARSE && quad.is_multiple_of(2) {
-                    continue;
-                }
-                let four = isa.splat_int(input[r].quads[quad]);
-                for t in 0..WIDTH {
-                    if D::COARSE {
-                        let earlier = isa.splat_int(input[r].quads[quad & !1]);
-                        let levels = steps[t].levels(isa, quad & !1, bias);
-                        sums[r][t] = dots.dot(sums[r][t], levels, earlier);
-                    }
-                    sums[r][t] = match narrow {
-                        true => dots.dot(sums[r][t], weights[t], four),
-                        false => dots.dot_wide(sums[r][t], weights[t], four),
+                        false => (isa.to_float(sum), isa.mul(isa.to_float(sum), scale)),
                     };
-                    if narrow && D::NARROW_SUMS && (quad + 1).is_multiple_of(carry_quads) {
-                        sums[r][t] = dots.carry(sums[r][t]);
-                    }
+                    let [a, b] = match (group_quads < QUADS, group) {
+                        (true, 0) => {
+                            first_halves[r][t] = scaled;
+                            continue;
+                        }
+                        (true, _) => [isa.mul_add(float, scale, first_halves[r][t]), row_scale],
+                        (false, _) if as_floats => [scaled, row_scale],
+                        (false, _) => [float, isa.mul(scale, row_scale)],
+                    };
+                    totals[r][t] = isa.mul_add(a, b, totals[r][t]);
                 }
-            }
-            if (quad + 1).is_multiple_of(group_quads) {
-                for t in 0..WIDTH {
-                    let scale = steps[t].scale(isa, group);
-                    let base = isa.mul(scale, isa.splat(-FLOAT_BASE));
+                if C::SPEC.minimum {
+                    let mut minimum = steps[t].minimum(isa, group);
+                    // Here no term takes the bias out of the sums.
+                    if bias > 0 {
+                        minimum = isa.mul_add(scale, isa.splat(bias.into()), minimum);
+                    }
                     for r in 0..ROWS {
-                        let (sum, row_scale) = (dots.finish_sum(sums[r][t]), isa.splat(input[r].scale));
-                        let (float, scaled) = match as_floats {
-                            true => {
-                                let raised = isa.reinterpret(sum);
-                                (isa.add(raised, isa.splat(-FLOAT_BASE)), isa.mul_add(raised, scale, base))
-                            }
-                            false => (isa.to_float(sum), isa.mul(isa.to_float(sum), scale)),
-                        };
-                        let [a, b] = match (group_quads < QUADS, group) {
-                            (true, 0) => {
-                                first_halves[r][t] = scaled;
-                                continue;
-                            }
-                            (true, _) => [isa.mul_add(float, scale, first_halves[r][t]), row_scale],
-                            (false, _) if as_floats => [scaled, row_scale],
-                            (false, _) => [float, isa.mul(scale, row_scale)],
-                        };
-                        totals[r][t] = isa.mul_add(a, b, totals[r][t]);
-                    }
-                    if C::SPEC.minimum {
-                        let mut minimum = steps[t].minimum(isa, group);
-                        // Here no term takes the bias out of the sums.
-                        if bias > 0 {
-                            minimum = isa.mul_add(scale, isa.splat(bias.into()), minimum);
-                        }
-                        for r in 0..ROWS {
-                            let sum = isa.splat(f32::from_bits(input[r].terms[group]));
-                            totals[r][t] = isa.mul_add(minimum, sum, totals[r][t]);
-                        }
+                        let sum = isa.splat(f32::from_bits(input[r].terms[group]));
+                        totals[r][t] = isa.mul_add(minimum, sum, totals[r][t]);
                     }
                 }
             }
-        });
-    }
-    totals
+        }
+    });
 }
 
 /// Adds the totals of a span to the outputs of the tiles from `first` on.

@@ -4,7 +4,7 @@ use core::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Dots, Isa, intrinsics};
+use super::{Dots, Halves, Isa, intrinsics};
 use crate::format::{LANES, Lanes, Line};
 
 #[derive(Clone, Copy, Debug)]
@@ -48,9 +48,16 @@ fn pin(mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// One lane of a gather. On most processors, single loads are faster than the instruction.
+#[inline(always)]
+fn named<T: Copy>(table: &[T], indices: &Halves, half: usize, lane: usize) -> T {
+    table[usize::from(indices[2 * lane + half]) % table.len()]
+}
+
 impl Isa for Avx2 {
     const VECTORS: usize = 8;
     const PARTS: usize = 2;
+    const GATHERS: bool = true;
 
     type Int = Int;
     type Float = Float;
@@ -83,6 +90,15 @@ impl Isa for Avx2 {
     #[inline(always)]
     fn store(self, a: Float) -> Lanes {
         cast(a)
+    }
+
+    #[inline(always)]
+    fn gather(self, words: &[u32], indices: &Halves, half: usize) -> Int {
+        let mut lanes = [0; LANES];
+        for (lane, word) in lanes.iter_mut().enumerate() {
+            *word = named(words, indices, half, lane);
+        }
+        cast(lanes)
     }
 
     intrinsics! {
@@ -123,14 +139,28 @@ impl Isa for Avx2 {
             let [once, twice] = both!(j => {
                 both!(i => _mm256_cmpgt_epi8(lowered[i], _mm256_set1_epi8([-43, 42][j])))
             });
+            // Tripled, they stay lowered. So between two calls, raising and lowering cancel.
+            let rest = both!(i => _mm256_add_epi8(lowered[i], pin(_mm256_add_epi8(lowered[i], lowered[i]))));
             [
-                both!(i => _mm256_add_epi8(a[i], pin(_mm256_add_epi8(a[i], a[i])))),
+                both!(i => _mm256_xor_si256(rest[i], _mm256_set1_epi8(i8::MIN))),
                 both!(i => _mm256_abs_epi8(pin(_mm256_add_epi8(once[i], twice[i])))),
             ]
         }
         fn look_up(table: &[u8; 16], indices: Int) -> Int {
             let table = _mm256_broadcastsi128_si256(cast(*table));
             both!(i => _mm256_shuffle_epi8(table, indices[i]))
+        }
+        fn gather_pairs(pairs: &[u64], indices: &Halves, half: usize) -> [Int; 2] {
+            // As floats, two of the four go straight from memory into their places.
+            let pair = |lane| f64::from_bits(named(pairs, indices, half, lane));
+            let fours: [Float; 2] = both!(i => both!(j => {
+                let lane = 8 * i + 2 * j;
+                _mm256_castpd_ps(_mm256_setr_pd(pair(lane), pair(lane + 1), pair(lane + 4), pair(lane + 5)))
+            }));
+            cast([
+                both!(i => _mm256_shuffle_ps::<0b10_00_10_00>(fours[i][0], fours[i][1])),
+                both!(i => _mm256_shuffle_ps::<0b11_01_11_01>(fours[i][0], fours[i][1])),
+            ])
         }
         fn look_up_float(table: &Lanes, indices: Int) -> Float {
             let [low, high]: Float = cast(*table);

@@ -53,6 +53,8 @@ pub trait Isa: Copy + Send + Sync + 'static {
     const VECTORS: usize;
     /// The parts that [`Isa::add_products`] takes a vector in: one or two.
     const PARTS: usize = 1;
+    /// Whether it has [`Isa::gather`] and [`Isa::gather_pairs`].
+    const GATHERS: bool = false;
 
     type Int: Copy;
     type Float: Copy;
@@ -113,6 +115,17 @@ pub trait Isa: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn look_up_entries(self, entries: &Entries, _len: usize, indices: &mut [Halves]) {
         look_up_singly(entries, indices);
+    }
+
+    /// The word that one `half` of each lane names. It is fastest with a constant power of two of words.
+    #[inline(always)]
+    fn gather(self, _words: &[u32], _indices: &Halves, _half: usize) -> Self::Int {
+        unreachable!("the set does not gather")
+    }
+    /// The same for pairs of words: the low ones, and the high ones.
+    #[inline(always)]
+    fn gather_pairs(self, _pairs: &[u64], _indices: &Halves, _half: usize) -> [Self::Int; 2] {
+        unreachable!("the set does not gather")
     }
 
     /// The table entry that the low four bits of each lane name.

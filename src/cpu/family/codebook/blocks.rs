@@ -2,8 +2,8 @@
 
 use crate::cpu::isa::Isa;
 use crate::cpu::unpack::unroll;
-use crate::format::LANES;
 use crate::format::codebook::spec::{CodebookSpec, Field};
+use crate::format::{LANES, Line};
 
 /// No block has more.
 const WORDS: usize = 32;
@@ -49,10 +49,14 @@ impl<I: Isa> Blocks<I> {
         Self { words: [isa.splat_int(0); WORDS], scales: isa.splat(0.0) }
     }
 
-    /// Reads the block with this index from each row.
+    /// Reads the block with this index from each row, and prefetches as much of the next sixteen rows.
     #[inline(always)]
     pub fn read(&mut self, isa: I, spec: &CodebookSpec, rows: &Rows<'_>, index: usize) {
         let (start, words) = (index * spec.bytes, (spec.bytes - origin(spec)) / 4);
+        let next = rows.0[0].as_ptr().wrapping_add(LANES * (rows.0[0].len() + start));
+        for offset in (0..LANES * spec.bytes).step_by(size_of::<Line>()) {
+            isa.prefetch(next.wrapping_add(offset));
+        }
         for four in 0..words.div_ceil(4) {
             let first = (4 * four).min(words - 4);
             let columns = rows.columns(isa, start + origin(spec) + 4 * first);
@@ -92,6 +96,13 @@ fn widen<I: Isa>(isa: I, halves: I::Int) -> I::Float {
     let size = isa.min(normal, isa.mul_add(normal, isa.splat(2.0), isa.splat(-1.0 / 16384.0)));
     let sign = isa.and(isa.shift_left(halves, 16), isa.splat_int(1 << 31));
     isa.reinterpret(isa.xor(isa.bits(size), sign))
+}
+
+/// Exchanges the bits under `mask` with those that lie `distance` further up.
+#[inline(always)]
+pub fn swap_bits<I: Isa>(isa: I, bits: I::Int, mask: u32, distance: u32) -> I::Int {
+    let changes = isa.and(isa.xor(bits, isa.shift_right(bits, distance)), isa.splat_int(mask));
+    isa.xor(bits, isa.xor(changes, isa.shift_left(changes, distance)))
 }
 
 /// Copies a byte three times, each `shift` bits further up. Where copies overlap, the bits are spoilt.

@@ -38,7 +38,12 @@ pub fn unpack<I: Isa>(
 
 /// Four levels plus one, a byte each. The quads of a block must be taken in order.
 #[inline(always)]
-fn next_codes<I: Isa>(isa: I, spec: &CodebookSpec, blocks: &mut Blocks<I>, quad: usize) -> I::Int {
+pub fn next_codes<I: Isa>(
+    isa: I,
+    spec: &CodebookSpec,
+    blocks: &mut Blocks<I>,
+    quad: usize,
+) -> I::Int {
     match spec.codes {
         Codes::TwoBits => {
             let words = blocks.words[quad / 32 * QUADS + quad % QUADS];

@@ -3,6 +3,8 @@
 mod blocks;
 mod digits;
 mod entries;
+mod nibbles;
+mod one_row;
 mod tiles;
 
 use core::ops::Range;

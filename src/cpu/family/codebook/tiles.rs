@@ -4,16 +4,19 @@ use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 
 use super::blocks::{Blocks, Rows};
 use super::digits::{self, Digits};
-use super::entries::{self, Indices, Ranks};
+use super::entries::{Indices, Ranks};
+use super::{nibbles, one_row};
 use crate::cpu::float::Vector;
-use crate::cpu::int8::{Multiplier, Weights, kernel};
+use crate::cpu::int8::{Multiplier, Pair, Step, Weights, kernel};
 use crate::cpu::isa::{Dots, Isa};
 use crate::format::codebook::codecs;
 use crate::format::codebook::spec::{CodebookCodec, CodebookSpec, Codes};
 use crate::format::{CodebookFormat, CodebookLayout, Compute, Described, LANES, Line, STEP, Tile};
 
-/// Writes the lines and headers of the tile of some rows, and prefetches from the last argument on.
-type Build<I> = fn(I, &[&[u8]; LANES], &mut [Line], &mut [Line], *const u8);
+/// Writes the lines and headers of the tile of some rows.
+type Build<I> = fn(I, &[&[u8]; LANES], &mut [Line], &mut [Line]);
+/// Writes one row's outputs for some rows as those of the tile with this index.
+type TimesRow<D> = fn(D, &[&[u8]; LANES], &[Step], &mut Pair, usize);
 
 /// The 8-bit floats have none.
 pub fn multiplier<'a, D: Dots>(
@@ -24,12 +27,17 @@ pub fn multiplier<'a, D: Dots>(
 ) -> Option<Box<dyn Multiplier + 'a>> {
     // Each kernel is long to compile, so formats with the same levels and groups share one.
     macro_rules! kernels {
-        ($($tiles:ty: $build:ident $($name:ident)+;)*) => {
+        ($($tiles:ty: $of:ident $($name:ident)+;)*) => {
             match layout.format {
                 $($(CodebookFormat::$name => {
-                    let (isa, build) = (dots.isa(), $build::<_, codecs::$name, $tiles>);
+                    let build = $of::<_, codecs::$name, $tiles>;
+                    let times_row: Option<TimesRow<D>> = if const { D::Isa::GATHERS } {
+                        Some(one_row::$of::<_, codecs::$name, $tiles>)
+                    } else {
+                        None
+                    };
                     let format = core::marker::PhantomData::<$tiles>;
-                    Some(kernel(dots, Tiles { isa, layout, bytes, build, format }, compute))
+                    Some(kernel(dots, Tiles { dots, layout, bytes, build, times_row, format }, compute))
                 })+)*
                 _ => None,
             }
@@ -46,15 +54,29 @@ pub fn multiplier<'a, D: Dots>(
     }
 }
 
-struct Tiles<'a, I, T> {
-    isa: I,
+struct Tiles<'a, D: Dots, T> {
+    dots: D,
     layout: &'a CodebookLayout,
     bytes: &'a [u8],
-    build: Build<I>,
+    build: Build<D::Isa>,
+    times_row: Option<TimesRow<D>>,
     format: core::marker::PhantomData<T>,
 }
 
-impl<I: Isa, T: Described> Weights for Tiles<'_, I, T> {
+impl<D: Dots, T> Tiles<'_, D, T> {
+    /// The rows of the two tiles from `first` on, as far as the matrix has them.
+    fn rows(&self, first: usize) -> impl Iterator<Item = [&[u8]; LANES]> {
+        let (layout, row_bytes) = (self.layout, self.layout.row_bytes());
+        (first * LANES..layout.rows).step_by(LANES).take(2).map(move |first| {
+            core::array::from_fn(|lane| {
+                let row = layout.first_row + (first + lane).min(layout.rows - 1);
+                &self.bytes[row * row_bytes..][..row_bytes]
+            })
+        })
+    }
+}
+
+impl<D: Dots, T: Described> Weights for Tiles<'_, D, T> {
     type Format = T;
 
     fn extent(&self) -> [usize; 2] {
@@ -62,28 +84,28 @@ impl<I: Isa, T: Described> Weights for Tiles<'_, I, T> {
     }
 
     fn pair<'a>(&'a self, first: usize, scratch: &'a mut Vec<Vector>) -> [Tile<'a>; 2] {
-        let (layout, row_bytes) = (self.layout, self.layout.row_bytes());
-        let spec = &layout.format.spec();
+        let (layout, spec) = (self.layout, &self.layout.format.spec());
         let (steps, sharing) = (layout.cols.next_multiple_of(spec.block) / STEP, sharing(spec));
         let lines = steps * T::SPEC.bits;
         let len = lines + (steps >> sharing) * T::SPEC.groups();
         scratch.resize(2 * len, Vector::zeroed());
-        for (first, tile) in
-            (first * LANES..layout.rows).step_by(LANES).zip(scratch.chunks_mut(len))
-        {
-            let rows = core::array::from_fn(|lane| {
-                let row = layout.first_row + (first + lane).min(layout.rows - 1);
-                &self.bytes[row * row_bytes..][..row_bytes]
-            });
+        for (rows, tile) in self.rows(first).zip(scratch.chunks_mut(len)) {
             let (lines, headers) = cast_slice_mut(tile).split_at_mut(lines);
-            let next = <[u8]>::as_ptr(rows[0]).wrapping_add(LANES * row_bytes);
-            (self.build)(self.isa, &rows, lines, headers, next);
+            (self.build)(self.dots.isa(), &rows, lines, headers);
         }
         let scratch = &*scratch;
         [0, len].map(|at| {
             let (lines, headers) = scratch[at..][..len].split_at(lines);
             Tile { sharing, ..Tile::new(cast_slice(lines), cast_slice(headers)) }
         })
+    }
+
+    fn times_row(&self, first: usize, input: &[Step]) -> Option<Pair> {
+        let (times_row, mut out) = (self.times_row?, Pair::zeroed());
+        for (tile, rows) in self.rows(first).enumerate() {
+            times_row(self.dots, &rows, input, &mut out, tile);
+        }
+        Some(out)
     }
 }
 
@@ -98,7 +120,6 @@ fn for_each_block<I: Isa, C: CodebookCodec, T: Described>(
     isa: I,
     rows: &[&[u8]; LANES],
     (lines, headers): (&mut [Line], &mut [Line]),
-    next: *const u8,
     mut unpack: impl FnMut(&mut Blocks<I>, &mut [Line], &mut [Line]),
 ) {
     isa.run(
@@ -109,9 +130,6 @@ fn for_each_block<I: Isa, C: CodebookCodec, T: Described>(
             let lines = lines.chunks_exact_mut(steps * T::SPEC.bits);
             let headers = headers.chunks_exact_mut((steps >> sharing(&C::SPEC)) * T::SPEC.groups());
             for (index, (lines, headers)) in lines.zip(headers).enumerate() {
-                for offset in (0..LANES * C::SPEC.bytes).step_by(size_of::<Line>()) {
-                    isa.prefetch(next.wrapping_add(index * LANES * C::SPEC.bytes + offset));
-                }
                 blocks.read(isa, &C::SPEC, &rows, index);
                 unpack(&mut blocks, lines, headers);
             }
@@ -124,23 +142,15 @@ fn of_entries<I: Isa, C: CodebookCodec, T: Described>(
     rows: &[&[u8]; LANES],
     lines: &mut [Line],
     headers: &mut [Line],
-    next: *const u8,
 ) {
-    let mut indices = <[Vector; size_of::<Indices>() / size_of::<Vector>()]>::zeroed();
+    let mut indices = Indices::zeroed();
     for_each_block::<I, C, T>(
         isa,
         rows,
         (lines, headers),
-        next,
         #[inline(always)]
         |blocks, lines, headers| {
-            entries::unpack::<I, C, T>(
-                isa,
-                blocks,
-                bytemuck::cast_mut(&mut indices),
-                lines,
-                headers,
-            )
+            nibbles::unpack::<I, C, T>(isa, blocks, &mut indices, lines, headers)
         },
     );
 }
@@ -150,13 +160,11 @@ fn of_digits<I: Isa, C: CodebookCodec, T: Described>(
     rows: &[&[u8]; LANES],
     lines: &mut [Line],
     headers: &mut [Line],
-    next: *const u8,
 ) {
     for_each_block::<I, C, T>(
         isa,
         rows,
         (lines, headers),
-        next,
         #[inline(always)]
         |blocks, lines, headers| digits::unpack(isa, &C::SPEC, blocks, lines, headers),
     );

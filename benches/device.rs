@@ -1,8 +1,5 @@
 //! Times Burn's own layers on `burn_quant::device()` beside the same in f32 on Flex, taking turns.
 
-#[path = "../examples/common/cli.rs"]
-mod cli;
-
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
@@ -15,6 +12,7 @@ use burn::prelude::*;
 use burn::tensor::{Distribution, activation, module::attention};
 use burn_quant::transformer::project_gated;
 use burn_quant::{Compute, Format, QLinearConfig, QuantizeModule};
+use burn_quant_cli::exit;
 use clap::{Parser, ValueEnum};
 
 const ROUNDS: usize = 9;
@@ -269,7 +267,7 @@ fn threads() {
 }
 
 fn main() -> std::process::ExitCode {
-    cli::run(|args: Args| {
+    exit::run(|args: Args| {
         rayon::ThreadPoolBuilder::new().num_threads(args.threads).build_global()?;
         for &part in Part::value_variants()
             .iter()

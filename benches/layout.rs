@@ -1,10 +1,5 @@
 //! Times layout ops on a quantized tensor beside the same ops on f32, taking turns.
 
-#[path = "../examples/common/cli.rs"]
-mod cli;
-#[path = "../examples/common/device.rs"]
-mod device;
-
 use std::hint::black_box;
 use std::time::Instant;
 
@@ -17,6 +12,7 @@ use burn::backend::{
 };
 use burn::tensor::{Device, Distribution, Tensor};
 use burn_quant::{Format, Packed, PackedTensor};
+use burn_quant_cli::{device, exit};
 use clap::Parser;
 use device::DeviceName;
 
@@ -200,12 +196,16 @@ impl Bench {
 }
 
 fn main() -> std::process::ExitCode {
-    cli::run(|args: Args| {
+    exit::run(|args: Args| {
         rayon::ThreadPoolBuilder::new().num_threads(args.threads).build_global()?;
         for format in args.schemes {
             let Format::Scheme(scheme) = format else { bail!("{format} is not a scheme") };
-            Bench { device: args.device.open()?, rounds: args.rounds.max(1), scheme }
-                .run(args.side);
+            Bench {
+                device: burn_quant_cli::open_device!(args.device)?,
+                rounds: args.rounds.max(1),
+                scheme,
+            }
+            .run(args.side);
         }
         Ok(())
     })

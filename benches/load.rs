@@ -1,16 +1,12 @@
 //! Times loading a cached GGUF file into a module, and measures the memory that it takes.
 
-#[path = "../examples/common/cli.rs"]
-mod cli;
-#[path = "../examples/common/memory.rs"]
-mod memory;
-
 use std::time::Instant;
 
 use anyhow::Result;
 use burn::tensor::{Device, Distribution, Tensor};
 use burn_quant::checkpoint::{Checkpoint, Entry, Loader, Metadata, Writer};
 use burn_quant::{Format, QLinearConfig, QTensor};
+use burn_quant_cli::{exit, memory};
 
 const SIDE: usize = 2048;
 const DISTINCT_ROWS: usize = 64;
@@ -67,5 +63,5 @@ fn run(Args { format, megabytes, digests, .. }: Args) -> Result<()> {
 }
 
 fn main() -> std::process::ExitCode {
-    cli::run(run)
+    exit::run(run)
 }

@@ -1,6 +1,7 @@
 //! Serves `Packed<Flex>` to Burn models in other processes.
 
 use std::net::SocketAddr;
+use std::process::ExitCode;
 
 use burn::backend::Flex;
 use burn_quant::Packed;
@@ -17,22 +18,15 @@ struct Args {
     listen: SocketAddr,
 }
 
-fn serve(args: &Args) -> burn_quant::Result<()> {
+fn serve(args: Args) -> anyhow::Result<()> {
     let given = std::env::var("BURN_QUANT_TOKEN").ok();
     let token = given.clone().map_or_else(random_token, Ok)?;
     let server = Server::start_on::<Packed<Flex>>(args.listen, &token, Default::default())?;
     let shown = if given.is_some() { String::new() } else { format!(" token={token}") };
     println!("url=ws://{}{shown}", server.address());
-    server.wait()
+    Ok(server.wait()?)
 }
 
-fn main() {
-    let args = Args::try_parse().unwrap_or_else(|error| {
-        let _ = error.print();
-        std::process::exit(error.use_stderr().into())
-    });
-    if let Err(error) = serve(&args) {
-        eprintln!("error: {error}");
-        std::process::exit(1);
-    }
+fn main() -> ExitCode {
+    burn_quant_cli::exit::run(serve)
 }

@@ -15,19 +15,15 @@
 #![doc = include_str!("../examples/quickstart.rs")]
 //! ```
 
-#[cfg(target_endian = "big")]
-compile_error!("burn-quant's formats and kernels are little-endian");
-
 mod adapters;
 mod backend;
+mod buffer;
 mod calibration;
 pub mod checkpoint;
-mod cpu;
 #[cfg(feature = "cubecl")]
 mod cube;
 mod device;
 mod error;
-mod format;
 mod nn;
 mod ops;
 mod policy;
@@ -41,12 +37,12 @@ pub use adapters::{AdapterConfig, Adapters, Merge};
 #[cfg(feature = "remote")]
 pub use backend::remote;
 pub use backend::{Packed, PackedBackend, PackedTensor, compute};
+#[doc(inline)]
+pub use burn_quant_kernels::{Absmax, Compute, Error, Format, Grouped, IoError, Result};
 #[cfg(feature = "autodiff")]
 pub use calibration::Prediction;
 pub use calibration::{Calibration, Statistics};
 pub use device::{device, device_on, nth_device};
-pub use error::{Error, IoError, Result};
-pub use format::{Absmax, Compute, Format, Grouped};
 pub use nn::{QEmbedding, QEmbeddingConfig, QExperts, QExpertsConfig, QLinear, QLinearConfig};
 pub use policy::{
     AnyModule, Capabilities, DeviceClass, Kept, LayerReport, Mode, Policy, Profile, Protection,

@@ -1,8 +1,9 @@
 //! Prints how stock Flex fares on the shared cases, with every extension tried.
 
-#[path = "common/table.rs"]
-mod table;
+use backend_tests::table;
+use burn::backend::Flex;
+use burn_quant_suite::{Extension, Suite};
 
 fn main() {
-    table::print(backend_tests::cases::<burn::backend::Flex>(Default::default()));
+    table::print(Suite::<Flex>::new(Default::default()).with(Extension::ALL).cases());
 }

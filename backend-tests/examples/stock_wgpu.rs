@@ -1,13 +1,11 @@
 //! Prints how Burn's own GPU backend fares on the shared cases, with every extension tried.
 
-#[path = "common/table.rs"]
-mod table;
-
-use backend_tests::{Extension, Suite};
+use backend_tests::table;
 use burn::backend::DispatchDevice;
 use burn::backend::quantization::{BlockSize, QuantScheme, QuantStore, ScaleDtype};
 use burn::tensor::Device;
 use burn_cubecl::Cube;
+use burn_quant_suite::{Extension, Suite};
 
 /// Burn's kernels need integer codes in words along the last axis, and blocks of whole words.
 /// Narrower scales need types that WGSL may lack.

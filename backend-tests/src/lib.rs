@@ -1,3 +1,6 @@
-//! [`burn_quant_suite`] under its first name. This package also holds burn-quant's own tests.
+//! What this package's tests and examples share.
+#![allow(missing_docs)]
 
-pub use burn_quant_suite::*;
+pub mod table;
+#[cfg(feature = "gpu")]
+pub mod which_gpu;

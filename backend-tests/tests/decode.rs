@@ -1,12 +1,9 @@
 //! A whole decode step on the GPU. It counts what the process does, so its cases run one at a time.
 
-#[path = "common/which_gpu.rs"]
-mod which_gpu;
-
+use backend_tests::which_gpu;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use backend_tests::{Trial, run};
 use burn::module::Param;
 use burn::nn::{Embedding, Linear, RmsNorm};
 use burn::prelude::*;
@@ -16,6 +13,7 @@ use burn_quant::transformer::{
     KvCache, KvFormat, Pairing, Replay, Rotation, project, project_gated, rms_norm,
 };
 use burn_quant::{Compute, Error, Format, QEmbedding, QLinear, QuantizeModule};
+use burn_quant_suite::{Trial, run};
 
 const WIDTH: usize = 128;
 const HEAD: usize = 32;

@@ -1,10 +1,6 @@
 //! Times a product through `QLinear`, by the method of `peers/ggml_matmul.c`.
 
 mod bandwidth;
-#[path = "../../examples/common/cli.rs"]
-mod cli;
-#[path = "../../examples/common/device.rs"]
-mod device;
 mod experts;
 mod gpu;
 
@@ -15,9 +11,9 @@ use anyhow::Result;
 use burn::backend::{Backend, Flex, TensorPrimitive};
 use burn::tensor::{DType, Device, Distribution, Tensor, TensorData, quantization::QuantScheme};
 use burn_quant::{Compute, Format, Packed, QLinear, QTensor};
+use burn_quant_cli::device::DeviceName;
+use burn_quant_cli::exit;
 use clap::Parser;
-
-use crate::device::DeviceName;
 
 const SAMPLES: usize = 7;
 const DISTINCT_ROWS: usize = 256;
@@ -82,13 +78,13 @@ fn positive(text: &str) -> Result<usize, std::num::ParseIntError> {
 }
 
 fn main() -> std::process::ExitCode {
-    cli::run(run)
+    exit::run(run)
 }
 
 fn run(args: Args) -> Result<()> {
     let Args { k, n, rows, .. } = args;
     rayon::ThreadPoolBuilder::new().num_threads(args.threads.unwrap_or(0)).build_global()?;
-    let device = args.device.open()?;
+    let device = burn_quant_cli::open_device!(args.device)?;
     device.seed(1);
 
     let input = Tensor::<2>::random([rows, k], Distribution::Normal(0.0, 1.0), &device);

@@ -4,10 +4,10 @@ use anyhow::{Result, anyhow, ensure};
 use burn::tensor::{Device, FloatDType};
 use burn_quant::checkpoint::Loader;
 use burn_quant::{Compute, Policy, QuantizeModule};
+use burn_quant_cli::files::{ModelFiles, read_json};
 use serde_json::{Value, json};
 use tokenizers::{Tokenizer, TruncationParams};
 
-use crate::files::{ModelFiles, read_json};
 use crate::model::{Bert, Sizes};
 
 /// From the names of transformers to those of Burn's blocks.
@@ -81,9 +81,9 @@ pub fn model(
     let (mut model, checkpoint) = (Bert::new(sizes, device), files.checkpoint()?);
     // A mode that has a compute of its own replaces this.
     model.set_compute(Compute::AdaptiveInt8);
-    let bar = crate::progress::bar("loading", 0);
+    let bar = burn_quant_cli::progress::bar("loading", 0);
     loader.plan(checkpoint, &model)?.load_with(checkpoint, &mut model, |progress| {
-        crate::progress::follow(&bar, progress);
+        burn_quant_cli::progress::follow(&bar, progress);
         true
     })?;
     Ok(model)

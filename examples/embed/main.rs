@@ -1,19 +1,7 @@
 //! Compares texts with a sentence encoder that is written only from Burn's own blocks.
 
-#[path = "../common/cli.rs"]
-mod cli;
-#[path = "../common/files.rs"]
-mod files;
-#[path = "../common/hub.rs"]
-mod hub;
 mod load;
-#[path = "../common/memory.rs"]
-mod memory;
 mod model;
-#[path = "../common/precision.rs"]
-mod precision;
-#[path = "../common/progress.rs"]
-mod progress;
 
 use std::io::{Write, stdout};
 use std::num::NonZero;
@@ -24,11 +12,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
 use burn_quant::{Calibration, Format, Prediction, Statistics};
+use burn_quant_cli::files::{ModelFiles, read_text};
+use burn_quant_cli::precision::{Precision, with_eight_bit_tables};
+use burn_quant_cli::{exit, memory, progress};
 use clap::Parser;
 
-use crate::files::{ModelFiles, read_text};
 use crate::model::{Bert, Sizes};
-use crate::precision::{Precision, with_eight_bit_tables};
 
 /// The texts that go through the model together.
 const BATCH: usize = 32;
@@ -90,7 +79,7 @@ fn tokenize<'a>(
     for (number, text) in (1..).zip(texts) {
         let encoding = tokenizer.encode(text, true).map_err(|cause| anyhow!(cause))?;
         if !encoding.get_overflowing().is_empty() {
-            cli::note(format!("text {number} is cut to the model's {} tokens", encoding.len()));
+            exit::note(format!("text {number} is cut to the model's {} tokens", encoding.len()));
         }
         ensure!(
             encoding.get_ids().iter().all(|&id| (id as usize) < sizes.vocab_size),
@@ -143,8 +132,7 @@ fn bench(model: &Bert, sizes: &Sizes, [batch, tokens]: [usize; 2], device: &Devi
 impl Command {
     fn run(self) -> Result<()> {
         let policy = self.precision.policy()?;
-        let threads = self.threads.map_or(0, NonZero::get);
-        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
+        burn_quant_cli::use_threads(self.threads)?;
         let files = ModelFiles::find(&self.model)?;
         let sizes = load::sizes(&files)?;
         let (tokens, limit) =
@@ -187,5 +175,5 @@ impl Command {
 }
 
 fn main() -> ExitCode {
-    cli::run(Command::run)
+    exit::run(Command::run)
 }

@@ -9,7 +9,7 @@ use burn::tensor::{DType, Tensor, TensorData};
 
 use super::options::Options;
 use crate::checkpoint::{Checkpoint, Entry, OutputFile, Writer};
-use crate::nn::walk::join;
+use crate::nn::join;
 use crate::nn::{Adapter, FACTORS, Weight};
 use crate::{Error, Format, Result};
 

@@ -1,11 +1,11 @@
 //! Joins tensors, whose scales may not fit together.
 
 use burn::backend::TensorMetadata;
+use burn_quant_kernels::format::SchemeLayout;
 
 use super::pieces::{Scaling, all_equal, is_large, layout_of, read_bits};
 use super::source::Source;
 use super::{PackedBackend, PackedTensor};
-use crate::format::SchemeLayout;
 
 impl<B: PackedBackend> PackedTensor<B> {
     /// The result takes the first tensor's scheme.

@@ -9,13 +9,13 @@ use burn::backend::{
     Backend, BackendGraph, DType, DTypeUsage, DTypeUsageSet, MemoryPoolUsage, ProfileDuration,
     ProfileOptions, ProfileToken, SlicedPoolReport,
 };
+use burn_quant_kernels::format::scheme;
 
 use super::forward::names::*;
 use super::forward::{
     activation_ops, bool_ops, collective_ops, float_ops, forward, int_ops, module_ops,
 };
 use super::{Packed, PackedBackend, compute::ComputeType};
-use crate::format::scheme;
 
 macro_rules! call {
     (float_matmul $args:tt) => {

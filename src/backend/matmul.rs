@@ -5,10 +5,10 @@ use burn::backend::tensor::FloatTensor;
 use burn::backend::{
     DeviceSettings, Shape, Slice, TensorMetadata, TensorPrimitive, get_device_settings,
 };
+use burn_quant_kernels::format::{Compute, Product};
 
 use super::{Packed, PackedBackend, PackedTensor, compute::ComputeType};
 use crate::error::or_panic;
-use crate::format::{Compute, Product};
 
 /// The rows of a packed left operand that are decoded at once, when the right one is packed too.
 const SLAB_ROWS: usize = 256;
@@ -23,7 +23,8 @@ pub fn matmul<B: PackedBackend, M: ComputeType>(
     matmul_under(&settings, lhs, rhs)
 }
 
-fn matmul_under<B: PackedBackend, M: ComputeType>(
+/// The product under these settings, in place of the device's own.
+pub fn matmul_under<B: PackedBackend, M: ComputeType>(
     settings: &DeviceSettings,
     lhs: Operand<B, M>,
     rhs: Operand<B, M>,
@@ -122,40 +123,4 @@ fn by_slab<B: PackedBackend>(
         by_batch(input, rhs, Product { sums_rows: true, compute })
     };
     B::float_cat((0..rows.len).step_by(slab).map(part).collect(), axis)
-}
-
-#[cfg(test)]
-mod tests {
-    use burn::backend::ops::{FloatTensorOps, QTensorOps};
-    use burn::backend::quantization::{QuantScheme, QuantValue};
-    use burn::backend::{DType, Flex, TensorData};
-
-    use super::*;
-
-    /// Burn offers no way to give Flex this setting, so the shared suite only meets the other one.
-    #[test]
-    fn propagation_quantizes_the_product_in_the_scheme_of_the_last_packed_operand() {
-        type B = Packed<Flex>;
-        let device = Default::default();
-        let mut settings = get_device_settings::<B>(&device);
-        settings.quantization.propagation = QuantPropagation::Propagate;
-        let floats = || B::float_from_data(TensorData::from([[1.0f32, 0.0], [0.0, -1.0]]), &device);
-        let [q4, q8] = [QuantValue::Q4S, QuantValue::Q8S]
-            .map(|value| QuantScheme::default().with_value(value));
-        let operand = |scheme: Option<QuantScheme>| match scheme {
-            Some(scheme) => TensorPrimitive::<B>::QFloat(B::quantize_dynamic(floats(), &scheme)),
-            None => TensorPrimitive::Float(floats()),
-        };
-        for (lhs, rhs, expected) in
-            [(None, Some(q4), q4), (Some(q8), None, q8), (Some(q8), Some(q4), q4)]
-        {
-            let output = matmul_under(&settings, operand(lhs), operand(rhs));
-            assert_eq!(output.dtype(), DType::QFloat(expected));
-            output
-                .tensor()
-                .into_data()
-                .assert_approx_eq::<f32>(&[[1.0f32, 0.0], [0.0, 1.0]].into(), Default::default());
-        }
-        assert_eq!(matmul_under(&settings, operand(None), operand(None)).dtype(), DType::F32);
-    }
 }

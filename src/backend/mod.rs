@@ -5,16 +5,14 @@ pub mod compute;
 pub(crate) mod forward;
 mod inner;
 mod ir;
-mod matmul;
+pub(crate) mod matmul;
 mod moves;
-mod pieces;
+pub(crate) mod pieces;
 mod qtensor_ops;
 #[cfg(feature = "remote")]
 pub mod remote;
 mod source;
 mod tensor;
-#[cfg(test)]
-mod tests;
 
 use core::marker::PhantomData;
 

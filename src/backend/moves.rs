@@ -12,12 +12,12 @@ use core::ops::Range;
 use burn::backend::quantization::QuantScheme;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{FloatDType, Shape, Slice, TensorMetadata, try_read_sync};
+use burn_quant_kernels::format::SchemeLayout;
+use burn_quant_kernels::format::scheme::{Axis, Picks, swap_order};
 
 use super::pieces::{Piece, Region, Scaling, grain, is_large, layout_of, regions};
 use super::source::Source;
 use super::{PackedBackend, PackedTensor};
-use crate::format::SchemeLayout;
-use crate::format::scheme::{Axis, Picks, swap_order};
 use crate::ops::Part;
 
 impl<B: PackedBackend> PackedTensor<B> {

@@ -8,6 +8,7 @@
 //!     do it again under the largest
 //! ```
 
+use core::cell::Cell;
 use core::ops::Range;
 use core::slice;
 use std::collections::BTreeSet;
@@ -15,16 +16,22 @@ use std::collections::BTreeSet;
 use burn::backend::quantization::QuantScheme;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{FloatDType, Shape, TensorMetadata, try_read_sync};
+use burn_quant_kernels::format::SchemeLayout;
 
 use super::source::Source;
 use super::{PackedBackend, PackedTensor};
 use crate::error::or_panic;
-use crate::format::SchemeLayout;
 use crate::ops::Part;
 
 /// The values in a piece: enough for 32 cores, and 12 MiB as floats with their scales.
-const PIECE: usize = if cfg!(test) { 96 } else { 1 << 20 };
+const PIECE: usize = 1 << 20;
 
+thread_local! {
+    /// Tests choose a smaller one.
+    pub static PIECE_SIZE: Cell<usize> = const { Cell::new(PIECE) };
+}
+
+/// The values, as floats.
 pub const VALUES: Part = Part::Values(FloatDType::F32);
 
 /// A range of each axis.
@@ -33,7 +40,7 @@ pub type Region = Vec<Range<usize>>;
 /// Whether a tensor takes several pieces. Only such a one is worth waiting for the device, to learn
 /// if its blocks stay whole.
 pub fn is_large(dims: &[usize]) -> bool {
-    dims.iter().product::<usize>() > PIECE
+    dims.iter().product::<usize>() > PIECE_SIZE.get()
 }
 
 /// The positions of each axis that must stay in one piece.
@@ -49,7 +56,8 @@ pub fn regions(dims: &[usize], grain: &[usize], seams: &[(usize, usize)]) -> Vec
     }
     let mut lens = Vec::from_iter(dims.iter().zip(grain).map(|(&len, &grain)| len.min(grain)));
     for axis in (0..dims.len()).rev() {
-        lens[axis] = dims[axis].min(lens[axis] * (PIECE / lens.iter().product::<usize>()).max(1));
+        lens[axis] =
+            dims[axis].min(lens[axis] * (PIECE_SIZE.get() / lens.iter().product::<usize>()).max(1));
     }
     (0..dims.len()).fold(vec![Vec::new()], |regions, axis| {
         let seams = seams.iter().filter(|seam| seam.0 == axis);
@@ -82,6 +90,7 @@ pub enum Piece<B: PackedBackend, F> {
 }
 
 impl<B: PackedBackend> Scaling<B> {
+    /// Encodes the floats that a function gives.
     pub fn pack(
         &self,
         layout: SchemeLayout,
@@ -148,6 +157,7 @@ fn nan_or_zero<B: PackedBackend>(values: FloatTensor<B>) -> FloatTensor<B> {
     B::float_sum(B::float_mul_scalar(values, 0.0.into()))
 }
 
+/// The layout of a result, which panics where there is none.
 pub fn layout_of(scheme: &QuantScheme, dims: &[usize]) -> SchemeLayout {
     or_panic(SchemeLayout::new(scheme, dims), "a layout op")
 }

@@ -7,8 +7,10 @@
 //! use burn::prelude::*;
 //! use burn::module::Quantizer;
 //! use burn::tensor::quantization::{Calibration, QuantScheme};
+//! use burn_quant::remote::{Server, random_token};
 //!
-//! let device = burn_quant::remote::device()?;
+//! let server = Server::start(&random_token()?)?;
+//! let device = server.device()?;
 //! let layer = nn::LinearConfig::new(64, 32).init(&device);
 //! let layer = layer.quantize_weights(&mut Quantizer::new(Calibration::MinMax, QuantScheme::default()));
 //! assert_eq!(layer.forward(Tensor::<2>::ones([1, 64], &device)).into_data().num_elements(), 32);
@@ -17,7 +19,6 @@
 
 use std::fmt::{self, Display};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::sync::{Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
 use burn::backend::Flex;
@@ -31,23 +32,6 @@ use crate::{Error, Packed, Result};
 
 fn failed<E: Display>(task: impl Display) -> impl FnOnce(E) -> Error {
     move |cause| Error::Remote(format!("cannot {task}: {cause}"))
-}
-
-/// A device backed by `Packed<Flex>` in this process.
-///
-/// The first call starts a server on a loopback port, behind a random token. It lasts as long as
-/// the process.
-///
-/// # Errors
-///
-/// If the server cannot start.
-pub fn device() -> Result<Device> {
-    static LOCAL: Mutex<Option<Server>> = Mutex::new(None);
-    let mut local = LOCAL.lock().unwrap_or_else(PoisonError::into_inner);
-    match &*local {
-        Some(server) => server.device(),
-        None => local.insert(Server::start(&random_token()?)?).device(),
-    }
 }
 
 /// 128 random bits as text, fit for [`Server::start`].

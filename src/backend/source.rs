@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use burn::backend::tensor::IntTensor;
 use burn::backend::{IntDType, TensorMetadata};
+use burn_quant_kernels::format::SchemeLayout;
+use burn_quant_kernels::format::scheme::{Axis, Picks, Transfer};
 
 use super::{PackedBackend, PackedTensor};
-use crate::format::SchemeLayout;
-use crate::format::scheme::{Axis, Picks, Transfer};
 
 #[derive(Clone)]
 pub struct Source<B: PackedBackend> {

@@ -3,12 +3,13 @@
 use burn::backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{DType, ExecutionError, FloatDType, Shape, TensorData, TensorMetadata};
+use burn_quant_kernels::cpu::{self, scheme::write_parts};
+use burn_quant_kernels::format::scheme::Parts;
+use burn_quant_kernels::format::{Layout, SchemeLayout};
 use burn_std::Bytes;
 
 use super::PackedBackend;
-use crate::cpu::{self, scheme::write_parts};
-use crate::format::scheme::Parts;
-use crate::format::{Buffer, Layout, SchemeLayout};
+use crate::buffer::Buffer;
 use crate::ops::{Part, filled_words, largest_finite};
 use crate::{Error, Result};
 
@@ -118,12 +119,12 @@ impl<B: PackedBackend> PackedTensor<B> {
         Self { buffer: self.buffer.with_layout(layout) }
     }
 
-    pub(super) fn decode(&self, part: Part) -> FloatTensor<B> {
+    pub(crate) fn decode(&self, part: Part) -> FloatTensor<B> {
         B::packed_decode(self.words(), self.buffer.layout().clone(), part)
     }
 
     /// The global scale as a vector. It is 1 in a scheme of one level.
-    pub(super) fn global(&self) -> FloatTensor<B> {
+    pub(crate) fn global(&self) -> FloatTensor<B> {
         B::packed_global(self.words(), self.layout().clone())
     }
 

@@ -4,10 +4,9 @@
 //! gradient `g` at its outputs has `D = g xᵀ`, so `H` gains `|g|² x xᵀ` and `G` gains `|x|² g gᵀ`.
 
 use burn::tensor::Gradients;
+use burn_quant_kernels::calibration::{Moments, Room};
 
-use super::Moments;
 use super::record::{Record, floats};
-use super::store::Room;
 use crate::Result;
 use crate::device::Sight;
 

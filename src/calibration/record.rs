@@ -1,10 +1,8 @@
 //! Adds what a weight's watcher has seen to its statistics.
 
 use burn::tensor::{DType, Device, Tensor};
+use burn_quant_kernels::calibration::{LayerStatistics, Moments, Room, add_squares};
 
-use super::moments::add_squares;
-use super::store::Room;
-use super::{LayerStatistics, Moments};
 use crate::Result;
 use crate::device::{Sight, Watcher, to_member};
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::{DType, Tensor, TensorData};
+use burn_quant_kernels::calibration::{LayerStatistics, Moments, Room};
 
 use super::record::{Record, floats};
-use super::store::Room;
-use super::{Calibration, LayerStatistics, Moments, Statistics};
+use super::{Calibration, Statistics};
 use crate::device::Watcher;
 use crate::nn::walk::{Weights, edit_weights};
 use crate::nn::{Role, Weight};

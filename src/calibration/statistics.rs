@@ -1,10 +1,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
-use super::Moments;
-use crate::format::block::MAX_BLOCK;
+use burn_quant_kernels::calibration::{LayerStatistics, Moments, of_another_model};
+
 use crate::{Error, Result};
 
 /// What a [`Calibration`](super::Calibration) learned of each layer, for
@@ -16,25 +15,6 @@ pub struct Statistics {
     /// Each with the paths of the layers that have this weight: more than one if it is tied.
     layers: Arc<[(Vec<String>, Arc<LayerStatistics>)]>,
     by_path: Arc<BTreeMap<String, usize>>,
-}
-
-// It never changes, so a panic cannot leave it half changed.
-impl UnwindSafe for Statistics {}
-impl RefUnwindSafe for Statistics {}
-impl UnwindSafe for LayerStatistics {}
-impl RefUnwindSafe for LayerStatistics {}
-
-pub struct LayerStatistics {
-    /// The number of input vectors.
-    pub count: u64,
-    /// The sum of each input's squares over them.
-    pub squares: Vec<f32>,
-    /// `H`. With gradients, a vector counts the more the larger the gradient at its outputs.
-    pub inputs: Moments,
-    /// `G`. Its trace is that of `H`.
-    pub outputs: Option<Moments>,
-    /// The start of the weight's first row, which tells one model from another of its shape.
-    pub fingerprint: Vec<f32>,
 }
 
 impl Statistics {
@@ -123,53 +103,6 @@ pub fn expert_of(path: &str) -> Option<(&str, usize)> {
     Some((stack, expert.parse().ok()?))
 }
 
-fn of_another_model(why: &str) -> Error {
-    Error::Statistics(format!("the statistics are of another model: {why}"))
-}
-
-impl LayerStatistics {
-    /// From an importance matrix.
-    pub fn of_squares(squares: Vec<f32>, count: u64) -> Self {
-        let inputs = Moments::of_diagonal(squares.clone());
-        Self { count, squares, inputs, outputs: None, fingerprint: Vec::new() }
-    }
-
-    /// One that has not is kept, so that a stack of experts has no gaps.
-    pub fn has_run(&self) -> bool {
-        self.count > 0 || self.outputs.is_some()
-    }
-
-    /// Whether its parts are of one layer, and no block of any format crosses a square.
-    pub fn is_consistent(&self) -> bool {
-        let (len, span) = (self.inputs.len(), self.inputs.span);
-        self.squares.len() == len && ([1, len].contains(&span) || span.is_multiple_of(MAX_BLOCK))
-    }
-
-    /// No product is larger than the larger of its two squares, so these stand for all.
-    pub fn check_finite(&self) -> Result<()> {
-        let is_sound = |sums: &[f32]| sums.iter().all(|sum| (0.0..=f32::MAX).contains(sum));
-        let what = match &self.outputs {
-            _ if !is_sound(&self.squares) => "inputs",
-            Some(outputs) if !is_sound(&outputs.diagonal) => "gradients",
-            _ if !is_sound(&self.inputs.diagonal) => "gradients",
-            _ => return Ok(()),
-        };
-        Err(Error::Statistics(format!("its {what} hold a NaN, or values too large to square")))
-    }
-
-    /// Refuses a weight that is not the one that was watched, however coarsely that was packed.
-    pub fn check_first_row(&self, row: &[f32]) -> Result<()> {
-        let dot = |a: &[f32], b: &[f32]| {
-            a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
-        };
-        let (known, row) = (&self.fingerprint[..], &row[..row.len().min(self.fingerprint.len())]);
-        match dot(known, row) < 0.7 * (dot(known, known) * dot(row, row)).sqrt() {
-            true => Err(of_another_model("its weight has other values")),
-            false => Ok(()),
-        }
-    }
-}
-
 impl PartialEq for Statistics {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.layers, &other.layers)
@@ -179,11 +112,5 @@ impl PartialEq for Statistics {
 impl fmt::Debug for Statistics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Statistics").field("layers", &self.by_path.len()).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for LayerStatistics {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LayerStatistics").field("count", &self.count).finish_non_exhaustive()
     }
 }

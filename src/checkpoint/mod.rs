@@ -37,3 +37,6 @@ pub use load::{Loaded, Receipt};
 pub use plan::{Along, LeftOut, Limits, Loader, Output, Plan, Source, Transform};
 
 pub(crate) use plan::host_available;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub use plan::room_in;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use burn_quant_kernels::format::{Layout, Product};
 use cubecl::ir::{
     ContiguousElements, FloatKind, HardwareProperties, MemoryDeviceProperties, MmaProperties,
     TargetProperties,
@@ -47,7 +48,6 @@ use super::transfer::{
     copy_scales::CopyScales,
 };
 use super::view::{Decoder, RegionsCompilationArg, Strides, StridesCompilationArg};
-use crate::format::{Layout, Product};
 use crate::{Compute, Format};
 
 const BUFFER: BufferCompilationArg = BufferCompilationArg { inplace: None };

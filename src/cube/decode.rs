@@ -2,6 +2,7 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn_cubecl::tensor::CubeTensor;
+use burn_quant_kernels::format::SchemeLayout;
 use burn_std::DType;
 use cubecl::prelude::*;
 
@@ -9,7 +10,7 @@ use super::family::scheme::scheme_scale;
 use super::family::{value_at, view_of};
 use super::launch::{buffer, cube_dim, cubes_for, empty};
 use super::view::{Decoder, KernelView, Regions, Strides};
-use crate::format::{Buffer, SchemeLayout};
+use crate::buffer::Buffer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Wanted {

@@ -19,15 +19,15 @@ pub mod steps;
 
 pub mod attention;
 
-#[cfg(feature = "testing")]
+#[cfg(feature = "testing-gpu")]
 mod cuda_source;
 
-#[cfg(feature = "testing")]
+#[cfg(feature = "testing-gpu")]
 pub use cuda_source::{CudaSource, cuda_sources};
 pub use decode::{decode, global_scale};
 pub use encode::{Scales, encode};
 pub use matmul::matmul;
-#[cfg(feature = "testing")]
+#[cfg(feature = "testing-gpu")]
 pub use matmul::{Kernel, matches_portable, multiply, oriented, tiled};
 pub use transfer::transfer;
 pub use trust::is_trusted;

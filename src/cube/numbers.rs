@@ -3,9 +3,8 @@
 //! Devices differ in which of these types they have, in how they round a quotient, and in whether
 //! they keep subnormals. Integers give the CPU's bits on all of them.
 
+use burn_quant_kernels::format::scheme::{QuantValue, ScaleDtype};
 use cubecl::prelude::*;
-
-use crate::format::scheme::{QuantValue, ScaleDtype};
 
 pub const SIGN: u32 = 0x8000_0000;
 pub const MAGNITUDE: u32 = 0x7fff_ffff;

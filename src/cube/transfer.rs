@@ -8,13 +8,13 @@
 //! Where lines are copied in order and start on a word, four codes take one search and one load.
 
 use burn_cubecl::tensor::CubeTensor;
+use burn_quant_kernels::format::LANES;
+use burn_quant_kernels::format::scheme::{Gather, Transfer, Walk};
 use cubecl::prelude::*;
 
 use super::family::scheme::scheme_codes;
 use super::launch::{buffer, cube_dim, cubes_for};
 use super::numbers::bytes_at;
-use crate::format::LANES;
-use crate::format::scheme::{Gather, Transfer, Walk};
 
 /// The index of an item that the transfer does not fill.
 const NOWHERE: usize = u32::MAX as usize;

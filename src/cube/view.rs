@@ -3,11 +3,10 @@
 //! A value has two indices, and each axis adds to them. In a scheme they are those of its code and
 //! its scale. A plain value needs only the major one. In the other families they are its row and its column.
 
+use burn_quant_kernels::format::codebook::spec::CodebookSpec;
+use burn_quant_kernels::format::scheme::{ScaleDtype, SchemeSpec};
+use burn_quant_kernels::format::{Absmax, Grouped, MatrixLayout, STEP, Spec};
 use cubecl::prelude::*;
-
-use crate::format::codebook::spec::CodebookSpec;
-use crate::format::scheme::{ScaleDtype, SchemeSpec};
-use crate::format::{Absmax, Grouped, MatrixLayout, STEP, Spec};
 
 /// The part of a layout that a kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

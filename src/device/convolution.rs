@@ -5,16 +5,16 @@ use core::array::from_fn;
 use burn::backend::ops::{ConvOptions, ConvTransposeOptions, FloatTensorOps, ModuleOps};
 use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, Slice, TensorMetadata};
 use burn::tensor::Tensor;
+use burn_quant_kernels::cpu::convolution::{Windows, convolve, convolve_transposed};
+use burn_quant_kernels::cpu::{self, AnyIsa, Outputs, Projection};
+use burn_quant_kernels::format::{Compute, Product};
 use burn_std::PadMode;
 
 use super::View;
 use super::float::Float;
 use super::shield::member;
-use super::tuned::{self, filled, flex, floats};
-use crate::cpu::convolution::{Windows, convolve, convolve_transposed};
-use crate::cpu::{self, AnyIsa, Outputs, Projection};
-use crate::format::{Compute, Product};
-use crate::ops::{as_bytes, as_f32};
+use super::tuned::{self, filled, floats};
+use crate::ops::{as_f32, flex};
 
 /// A weight of at most this many values stays decoded once it has run in float.
 const KEPT_DECODED: usize = 128 * 1024;
@@ -72,7 +72,7 @@ convolutions! {
 fn decoded(weight: Float, groups: usize) -> DispatchTensor {
     match weight
         .view()
-        .filter(|view| flex(view.buffer.words()).is_some() && stays_decoded(view, groups))
+        .filter(|view| view.packed.on_host().is_some() && stays_decoded(view, groups))
     {
         Some(view) => view.decoded.get_or_init(|| tuned::contiguous(view.decode())).clone(),
         None => weight.dense(),
@@ -86,14 +86,13 @@ fn add_bias(output: DispatchTensor, bias: Option<DispatchTensor>) -> DispatchTen
     Dispatch::float_reshape(tuned::add(tuned::reshape(output, planes), bias), shape)
 }
 
-/// The bytes of a weight on the CPU whose first axis is the first of its matrix.
-fn bytes_of<'a>(weight: &'a View, input: &DispatchTensor) -> Option<&'a [u8]> {
+/// A weight on the CPU whose first axis is the first of its matrix.
+fn on_host<'a>(weight: &'a View, input: &DispatchTensor) -> Option<cpu::Matrix<'a>> {
     let suits = weight.is_bare()
-        && weight.scale == 1.0
         && weight.matrix()?[0] == weight.shape[0]
         && weight.compute != Compute::Fp8
         && floats(input).is_some();
-    flex(weight.buffer.words()).filter(|_| suits).map(as_bytes)
+    weight.packed.on_host().filter(|_| suits)
 }
 
 fn forward<const N: usize>(
@@ -101,11 +100,11 @@ fn forward<const N: usize>(
     weight: &View,
     options: &ConvOptions<N>,
 ) -> Option<DispatchTensor> {
-    let (bytes, [filters, window]) = (bytes_of(weight, input)?, weight.matrix()?);
+    let (matrix, [filters, window]) = (on_host(weight, input)?, weight.matrix()?);
     let (isa, shape, kernel) = (AnyIsa::selected(), input.shape(), &weight.shape[2..]);
     let ConvOptions { stride, padding, dilation, groups } = *options;
     let (outputs, product) = (filters / groups, Product::forward(weight.compute));
-    let multiplier = || cpu::multiplier(isa, weight.buffer.layout(), bytes, product, usize::MAX);
+    let multiplier = || matrix.multiplier(isa, product, usize::MAX);
     // Only the integer kernel can take a group's filters alone.
     let in_integers = multiplier().is_some();
     if weight.transposed {
@@ -133,7 +132,7 @@ fn forward<const N: usize>(
     let multiply = |group: usize, rows: &[f32]| {
         let Some(all) = (groups > 1).then(multiplier).flatten() else {
             let rows = (rows.len() / window, rows);
-            return cpu::linear(isa, weight.buffer.layout(), bytes, product, rows);
+            return matrix.linear(isa, product, rows);
         };
         let (first, end) = (group * outputs, (group + 1) * outputs);
         let weight = Box::new(Outputs(all, first - first % Outputs::ALIGN..end));
@@ -160,7 +159,7 @@ fn transposed<const N: usize>(
     weight: &View,
     options: &ConvTransposeOptions<N>,
 ) -> Option<DispatchTensor> {
-    let (bytes, [inputs, width]) = (bytes_of(weight, input)?, weight.matrix()?);
+    let (matrix, [inputs, width]) = (on_host(weight, input)?, weight.matrix()?);
     let (shape, outputs, kernel) = (input.shape(), weight.shape[1], &weight.shape[2..]);
     let ConvTransposeOptions { stride, padding, padding_out, dilation, groups } = *options;
     let image: [_; N] = from_fn(|axis| {
@@ -175,9 +174,7 @@ fn transposed<const N: usize>(
     }
     let product = Product { sums_rows: !weight.transposed, compute: weight.compute };
     let positions = shape.num_elements() / shape[1];
-    let in_integers =
-        cpu::multiplier(AnyIsa::selected(), weight.buffer.layout(), bytes, product, positions)
-            .is_some();
+    let in_integers = matrix.multiplier(AnyIsa::selected(), product, positions).is_some();
     let work = Work { positions, matrix: [inputs, width], in_integers, in_place: true };
     if groups > 1
         || !work.is_faster_packed(weight)
@@ -187,7 +184,7 @@ fn transposed<const N: usize>(
     }
     let multiply = |_, rows: &[f32]| {
         let rows = (rows.len() / inputs, rows);
-        cpu::linear(AnyIsa::selected(), weight.buffer.layout(), bytes, product, rows)
+        matrix.linear(AnyIsa::selected(), product, rows)
     };
     let input = tuned::contiguous(input.clone());
     let values = as_f32(flex(&input)?);

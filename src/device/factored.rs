@@ -7,7 +7,6 @@ use std::sync::{Arc, OnceLock};
 
 use burn::backend::{DispatchTensor, Shape, TensorMetadata};
 
-use super::float::Float;
 use super::tuned;
 
 #[derive(Debug)]
@@ -17,16 +16,13 @@ pub struct Factored {
 }
 
 impl Factored {
-    /// `left · right`, left as it is if the two take at most half the memory of the result.
-    pub fn product(left: DispatchTensor, right: DispatchTensor) -> Float {
-        match (&left.shape()[..], &right.shape()[..]) {
-            (&[rows, depth], &[_, cols])
-                if depth > 0 && 2 * depth * (rows + cols) <= rows * cols =>
-            {
-                Float::Factored(Arc::new(Self { factors: [left, right], product: OnceLock::new() }))
-            }
-            _ => tuned::matmul(left, right).into(),
-        }
+    /// `left · right`, if the two take at most half the memory of the result.
+    pub fn new(left: &DispatchTensor, right: &DispatchTensor) -> Option<Self> {
+        let (&[rows, depth], &[_, cols]) = (&left.shape()[..], &right.shape()[..]) else {
+            return None;
+        };
+        (depth > 0 && 2 * depth * (rows + cols) <= rows * cols)
+            .then(|| Self { factors: [left.clone(), right.clone()], product: OnceLock::new() })
     }
 
     pub fn left(&self) -> &DispatchTensor {

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use burn::backend::{DType, DispatchDevice, DispatchTensor, Shape, TensorMetadata};
 
-use super::View;
 use super::factored::Factored;
+use super::shield::Operand;
+use super::{View, tuned};
 use crate::backend::forward::Convert;
 
 /// Ops that have no use for the last two kinds call [`Float::dense`].
@@ -19,6 +20,14 @@ pub enum Float {
 }
 
 impl Float {
+    /// `left · right`, left as its factors where that saves memory.
+    pub fn product(left: DispatchTensor, right: DispatchTensor) -> Self {
+        match Factored::new(&left, &right) {
+            Some(factored) => Self::Factored(Arc::new(factored)),
+            None => tuned::matmul(left, right).into(),
+        }
+    }
+
     pub fn dense(self) -> DispatchTensor {
         match self {
             Self::Dense(tensor) => tensor,
@@ -59,13 +68,19 @@ impl TensorMetadata for Float {
     fn device(&self) -> DispatchDevice {
         match self {
             Self::Dense(tensor) => tensor.device(),
-            Self::Packed(view) => view.buffer.words().device(),
+            Self::Packed(view) => view.packed.words().device(),
             Self::Factored(factored) => factored.left().device(),
         }
     }
 
     fn can_mut(&self) -> bool {
         matches!(self, Self::Dense(tensor) if tensor.can_mut())
+    }
+}
+
+impl Operand for Float {
+    fn operand_shape(&self) -> Option<Shape> {
+        Some(self.shape())
     }
 }
 

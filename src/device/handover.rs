@@ -12,9 +12,8 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_flex::FlexTensor;
 
 use super::float::Float;
-use super::tuned::{flex, from_flex};
 use super::{View, group_of, member_of};
-use crate::ops::host_tensor;
+use crate::ops::{flex, from_flex, host_tensor};
 
 thread_local! {
     static ARRIVING: Cell<Option<Float>> = const { Cell::new(None) };

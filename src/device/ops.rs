@@ -7,13 +7,12 @@ use burn::backend::{
     Dispatch, DispatchDevice, DispatchTensor, ExecutionError, FloatDType, IntDType, Scalar, Shape,
     Slice, TensorData, TensorMetadata,
 };
+use burn_quant_kernels::cpu::dense::{Curve, Operator};
+use burn_quant_kernels::format::scheme::swap_order;
 
-use super::factored::Factored;
 use super::float::Float;
 use super::shield::member;
 use super::{View, handover, tuned};
-use crate::cpu::dense::Curve;
-use crate::format::scheme::swap_order;
 
 pub fn float_empty(shape: Shape, device: &DispatchDevice, dtype: FloatDType) -> Float {
     handover::arrival().unwrap_or_else(|| Dispatch::float_empty(shape, device, dtype).into())
@@ -140,9 +139,9 @@ pub fn float_matmul(lhs: Float, rhs: Float) -> Float {
         return over_batches(Dispatch::float_transpose(turned), weight);
     }
     match (lhs.factors(), rhs.factors()) {
-        (Some([left, right]), _) => Factored::product(left, tuned::matmul(right, rhs.dense())),
-        (_, Some([left, right])) => Factored::product(tuned::matmul(lhs.dense(), left), right),
-        _ => Factored::product(lhs.dense(), rhs.dense()),
+        (Some([left, right]), _) => Float::product(left, tuned::matmul(right, rhs.dense())),
+        (_, Some([left, right])) => Float::product(tuned::matmul(lhs.dense(), left), right),
+        _ => Float::product(lhs.dense(), rhs.dense()),
     }
 }
 
@@ -161,7 +160,7 @@ pub fn linear_x_backward(weight: Float, gradient: Float) -> Float {
 
 pub fn linear_weight_backward(input: Float, gradient: Float) -> Float {
     let [input, gradient] = [input, gradient].map(|tensor| tuned::as_rows(tensor.dense()));
-    Factored::product(Dispatch::float_swap_dims(input, 0, 1), gradient)
+    Float::product(Dispatch::float_swap_dims(input, 0, 1), gradient)
 }
 
 pub fn float_add(lhs: Float, rhs: Float) -> Float {
@@ -176,17 +175,15 @@ pub fn float_add(lhs: Float, rhs: Float) -> Float {
 
 pub fn float_mul_scalar(tensor: Float, factor: Scalar) -> Float {
     if let Some([left, right]) = tensor.factors() {
-        return Factored::product(left, member!(float_mul_scalar(right, factor)));
+        return Float::product(left, member!(float_mul_scalar(right, factor)));
     }
-    let by = factor.elem::<f32>();
-    tuned::map_values(tensor.dense(), move |x| x * by)
+    tuned::combine_with_number(tensor.dense(), Operator::Multiply, factor.elem())
         .unwrap_or_else(|tensor| member!(float_mul_scalar(tensor, factor)))
         .into()
 }
 
 pub fn float_div_scalar(tensor: Float, divisor: Scalar) -> Float {
-    let by = divisor.elem::<f32>();
-    tuned::map_values(tensor.dense(), move |x| x / by)
+    tuned::combine_with_number(tensor.dense(), Operator::Divide, divisor.elem())
         .unwrap_or_else(|tensor| member!(float_div_scalar(tensor, divisor)))
         .into()
 }
@@ -196,28 +193,22 @@ pub fn float_mask_fill(tensor: Float, mask: DispatchTensor, value: Scalar) -> Fl
     if tuned::hides_nothing(&mask, &tensor.shape()) {
         return tensor;
     }
-    // LLVM turns a plain choice into masked stores, which take AMD's processors five times as long.
-    let (filler, all) = (value.elem::<f32>().to_bits(), core::hint::black_box(u32::MAX));
-    let fill = move |x: f32, hidden: u8| {
-        let kept = if hidden == 0 { all } else { 0 };
-        f32::from_bits(x.to_bits() & kept | filler & !kept)
-    };
-    tuned::combine(tensor.dense(), &mask, fill)
+    tuned::mask_fill(tensor.dense(), &mask, value.elem())
         .unwrap_or_else(|tensor| member!(float_mask_fill(tensor, mask, value)))
         .into()
 }
 
 macro_rules! arithmetic {
-    ($($name:ident: $op:tt,)*) => {$(
+    ($($name:ident: $operator:ident,)*) => {$(
         pub fn $name(lhs: Float, rhs: Float) -> Float {
             let rhs = rhs.dense();
-            tuned::combine(lhs.dense(), &rhs, |a, b: f32| a $op b)
+            tuned::combine(lhs.dense(), Operator::$operator, &rhs)
                 .unwrap_or_else(|lhs| member!($name(lhs, rhs)))
                 .into()
         }
     )*};
 }
-arithmetic!(float_sub: -, float_mul: *, float_div: /,);
+arithmetic!(float_sub: Subtract, float_mul: Multiply, float_div: Divide,);
 
 macro_rules! curves {
     ($($name:ident: $curve:ident,)*) => {$(

@@ -13,8 +13,6 @@ use std::{panic, thread};
 use burn::backend::{DispatchTensor, Shape, TensorMetadata};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::float::Float;
-
 /// Flex gives rayon no op on tensors that has fewer values.
 const LARGE: usize = 32 * 1024;
 
@@ -72,12 +70,6 @@ fn elsewhere(op: &mut (dyn FnMut() + Send)) {
 /// The shape of an argument that is a tensor. [`NoOperand`] answers for the others.
 pub trait Operand {
     fn operand_shape(&self) -> Option<Shape>;
-}
-
-impl Operand for Float {
-    fn operand_shape(&self) -> Option<Shape> {
-        Some(self.shape())
-    }
 }
 
 impl Operand for DispatchTensor {

@@ -5,13 +5,12 @@ use std::sync::OnceLock;
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, TensorMetadata};
 use burn::tensor::{Device, Int, Tensor};
+use burn_quant_kernels::format::{Compute, Layout, Product};
 
-use super::shield::{is_exposed, may_be_large, member, shielded, shielded_if};
+use super::shield::{is_exposed, may_be_large, member, shielded_if};
 use super::{Watcher, tuned};
 use crate::PackedTensor;
-use crate::error::or_panic;
-use crate::format::{Buffer, Compute, Layout, Product};
-use crate::ops::{PackedOps, Part, rounded_to_fp8, scaled, scaled_product};
+use crate::ops::PackedMatrix;
 
 /// The columns that a GPU looks up at a time.
 const PICKED_AT_ONCE: usize = 64;
@@ -21,9 +20,7 @@ const PICKED_AT_ONCE: usize = 64;
 #[derive(Clone, Debug)]
 pub struct View {
     /// A scheme's layout may have more axes than a matrix. Such a view can only be decoded.
-    pub buffer: Buffer<DispatchTensor>,
-    /// As [`QTensor::scale`](crate::QTensor::scale).
-    pub scale: f32,
+    pub packed: PackedMatrix,
     pub transposed: bool,
     pub shape: Shape,
     pub dtype: FloatDType,
@@ -43,11 +40,10 @@ fn transpose(matrix: DispatchTensor) -> DispatchTensor {
 
 impl View {
     /// The matrix as it is.
-    pub fn new(buffer: Buffer<DispatchTensor>, dtype: FloatDType, compute: Compute) -> Self {
-        let (shape, decoded) = (buffer.layout().dims().into(), OnceLock::new());
+    pub fn new(packed: PackedMatrix, dtype: FloatDType, compute: Compute) -> Self {
+        let (shape, decoded) = (packed.layout().dims().into(), OnceLock::new());
         Self {
-            buffer,
-            scale: 1.0,
+            packed,
             transposed: false,
             shape,
             dtype,
@@ -69,14 +65,14 @@ impl View {
             Some(layout) => tensor.buffer.with_layout(layout),
             None => tensor.buffer,
         };
-        Self { shape: dims.into(), ..Self::new(buffer, dtype, Compute::Exact) }
+        Self { shape: dims.into(), ..Self::new(buffer.into(), dtype, Compute::Exact) }
     }
 
     /// The rows and columns of the matrix as it is turned, if it is one and is not empty.
     pub fn matrix(&self) -> Option<[usize; 2]> {
-        let [rows, cols] = self.buffer.layout().matrix();
+        let [rows, cols] = self.packed.layout().matrix();
         let is_matrix =
-            !matches!(self.buffer.layout(), Layout::Scheme(layout) if layout.axes.len() != 2);
+            !matches!(self.packed.layout(), Layout::Scheme(layout) if layout.axes.len() != 2);
         (is_matrix && rows * cols > 0).then_some(if self.transposed {
             [cols, rows]
         } else {
@@ -90,7 +86,7 @@ impl View {
     }
 
     fn repeats(&self) -> bool {
-        self.shape.num_elements() != self.buffer.layout().matrix().iter().product::<usize>()
+        self.shape.num_elements() != self.packed.layout().matrix().iter().product::<usize>()
     }
 
     /// The matrix, if the last two axes are its own.
@@ -163,10 +159,7 @@ impl View {
 
     pub(super) fn decode(&self) -> DispatchTensor {
         shielded_if(is_exposed() && may_be_large(&[Some(self.shape.clone())]), || {
-            let (words, layout) = self.buffer.clone().into_parts();
-            let mut values = scaled(self.scale, self.dtype, |dtype| {
-                Dispatch::packed_decode(words, layout, Part::Values(dtype))
-            });
+            let mut values = self.packed.decode(self.dtype);
             if let Some([left, right]) = self.update.clone() {
                 values = Dispatch::float_add(values, tuned::matmul(left, right));
             }
@@ -180,11 +173,6 @@ impl View {
         })
     }
 
-    /// A scale is applied by the member's own ops.
-    fn shielded_if_scaled(&self, op: impl FnOnce() -> DispatchTensor + Send) -> DispatchTensor {
-        shielded_if(self.scale != 1.0 && is_exposed(), op)
-    }
-
     /// `input · matrix`, or with `turned` the same with the matrix's transpose.
     pub(super) fn product(&self, turned: bool, input: DispatchTensor) -> DispatchTensor {
         let sums_rows = self.transposed == turned;
@@ -193,17 +181,9 @@ impl View {
         }
         let product =
             Product { sums_rows, compute: if sums_rows { Compute::Exact } else { self.compute } };
-        let rounded = match product.compute {
-            Compute::Fp8 => shielded(|| {
-                let rows = Tensor::<2>::from_dispatch(tuned::as_rows(input.clone()));
-                let rows = or_panic(rounded_to_fp8(rows), "matmul").into_dispatch();
-                Dispatch::float_reshape(rows, input.shape())
-            }),
-            _ => input.clone(),
-        };
-        let output = self.shielded_if_scaled(|| {
-            scaled_product(self.scale, tuned::contiguous(rounded), self.buffer.clone(), product)
-        });
+        let rows = tuned::contiguous(input.clone());
+        let is_needed = self.packed.needs_other_ops(product) && is_exposed();
+        let output = shielded_if(is_needed, || self.packed.product(rows, product));
         match self.factors(!sums_rows) {
             Some([left, right]) => {
                 let change = tuned::matmul(tuned::matmul(tuned::as_rows(input), left), right);
@@ -217,8 +197,7 @@ impl View {
     /// The matrix's rows or, along axis 1, its columns, each as a row.
     pub(super) fn select(&self, axis: usize, indices: DispatchTensor) -> DispatchTensor {
         let columns = (axis == 1) != self.transposed;
-        let lines = |dtype| self.lines(columns, &indices, dtype);
-        let values = self.shielded_if_scaled(|| scaled(self.scale, self.dtype, lines));
+        let values = self.lines(columns, &indices);
         match self.factors(columns) {
             Some([left, right]) => {
                 let axis = 0;
@@ -228,41 +207,37 @@ impl View {
         }
     }
 
-    /// Some rows or columns of the blocks.
-    fn lines(&self, columns: bool, indices: &DispatchTensor, dtype: FloatDType) -> DispatchTensor {
-        let rows = |layout| {
-            Dispatch::packed_rows(
-                self.buffer.words().clone(),
-                layout,
-                indices.clone(),
-                Part::Values(dtype),
-            )
-        };
-        match self.buffer.layout() {
+    /// Some rows or columns of the packed matrix.
+    fn lines(&self, columns: bool, indices: &DispatchTensor) -> DispatchTensor {
+        let (packed, dtype) = (&self.packed, self.dtype);
+        let is_scheme = matches!(packed.layout(), Layout::Scheme(_));
+        shielded_if((is_scheme || packed.scale != 1.0) && is_exposed(), || match packed.layout() {
+            _ if !columns => packed.rows(indices.clone(), dtype),
             Layout::Scheme(layout) => {
-                let layout = if columns { layout.swapped(0, 1) } else { Some(layout.clone()) };
-                shielded(|| rows(Layout::Scheme(layout.expect("a block can have two axes"))))
+                let turned = layout.swapped(0, 1).expect("a block can have two axes");
+                packed.with_buffer(packed.buffer.with_layout(turned)).rows(indices.clone(), dtype)
             }
-            layout if !columns => rows(layout.clone()),
-            _ => tuned::packed_columns(&self.buffer, indices, dtype)
-                .unwrap_or_else(|| self.picked_columns(indices.clone(), dtype)),
-        }
+            _ => match packed.on_host() {
+                Some(matrix) => {
+                    packed.scaled(dtype, |dtype| tuned::packed_columns(matrix, indices, dtype))
+                }
+                None => self.picked_columns(indices.clone()),
+            },
+        })
     }
 
     /// Columns as the product with rows that hold a single one, which any backend has a kernel for.
-    fn picked_columns(&self, indices: DispatchTensor, dtype: FloatDType) -> DispatchTensor {
+    fn picked_columns(&self, indices: DispatchTensor) -> DispatchTensor {
         let (cols, device) =
-            (self.buffer.layout().matrix()[1], Device::new(self.buffer.words().device()));
+            (self.packed.layout().matrix()[1], Device::new(self.packed.words().device()));
         let indices = Tensor::<1, Int>::from_dispatch(indices);
         let all =
             Tensor::<1, Int>::arange(0..cols as i64, (&device, indices.dtype())).unsqueeze::<2>();
         let pick = |indices: Tensor<1, Int>| {
             let shape = [indices.dims()[0], cols];
             let ones = indices.unsqueeze_dim::<2>(1).expand(shape).equal(all.clone().expand(shape));
-            let ones = ones.float().cast(dtype).into_dispatch();
-            let product = Product::forward(Compute::Exact);
-            let (words, layout) = self.buffer.clone().into_parts();
-            Dispatch::packed_matmul(ones, words, layout, product)
+            let ones = ones.float().cast(self.dtype).into_dispatch();
+            self.packed.product(ones, Product::forward(Compute::Exact))
         };
         Dispatch::float_cat(indices.split(PICKED_AT_ONCE, 0).into_iter().map(pick).collect(), 0)
     }

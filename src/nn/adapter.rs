@@ -3,7 +3,8 @@
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization};
 use burn::tensor::{Device, Int, Tensor, TensorData};
 
-use super::{stored, walk};
+use super::bytes::{fail, lazy_bytes, map_bytes};
+use super::offer::{Offered, offer};
 use crate::tensor::float_linear;
 use crate::{Error, Result};
 
@@ -58,9 +59,7 @@ impl Adapter {
 
     fn alpha_param(&self) -> Param<Tensor<1, Int>> {
         let bytes = self.alpha.to_le_bytes();
-        stored::lazy_bytes(ParamId::from(!self.factors[0].id.val()), bytes.len(), move || {
-            bytes.to_vec()
-        })
+        lazy_bytes(ParamId::from(!self.factors[0].id.val()), bytes.len(), move || bytes.to_vec())
     }
 
     pub fn visit_alpha(&self, visitor: &mut impl ModuleVisitor) {
@@ -71,9 +70,9 @@ impl Adapter {
 
     pub fn map_alpha(mut self, mapper: &mut impl ModuleMapper) -> Self {
         if let Some(Err(error)) =
-            stored::offer(mapper, ALPHA, self.alpha_param()).map(|data| self.set_alpha(&data))
+            map_bytes(mapper, ALPHA, self.alpha_param()).map(|data| self.set_alpha(&data))
         {
-            stored::fail(mapper, &error);
+            fail(mapper, &error);
         }
         self
     }
@@ -109,6 +108,10 @@ impl Attached {
     fn map_factors(self, map: impl FnMut(Param<Tensor<2>>) -> Param<Tensor<2>>) -> Self {
         Self(self.0.map(|adapter| adapter.map_factors(map)))
     }
+}
+
+impl Offered for Attached {
+    const MARKER: &str = "burn_quant::Attached";
 }
 
 impl Reparameterization for Attached {
@@ -156,7 +159,7 @@ impl Module for Attached {
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        Self(walk::offer(self, "", mapper).0.map(|adapter| adapter.map(mapper).map_alpha(mapper)))
+        Self(offer(self, "", mapper).0.map(|adapter| adapter.map(mapper).map_alpha(mapper)))
     }
 }
 

@@ -1,16 +1,60 @@
 //! Burn's `apply_lora` on a packed `QLinear`, which has no parameter for it to find.
 
-use std::any::type_name;
+use std::any::TypeId;
+use std::sync::LazyLock;
 
-use burn::module::{Lora, ModuleMapper, Param, QLora};
-use burn::tensor::Tensor;
+use burn::module::{Lora, Module, ModuleMapper, ModuleVisitor, Param, QLora, Quantizer};
+use burn::tensor::quantization::{Calibration, QuantScheme};
+use burn::tensor::{Device, Tensor};
 
 use super::{Adapter, Weight};
 
-/// Whether `M` is the mapper behind `apply_lora` or `apply_qlora`, whose type Burn keeps private.
+/// Whether `M` is the mapper behind `apply_lora` or `apply_qlora`. Burn keeps their types private,
+/// so each is run once on a module that notes what maps it.
 pub fn is_applying<M>() -> bool {
-    let argument = type_name::<M>().strip_suffix('>').and_then(|name| name.split_once('<'));
-    argument.is_some_and(|(_, name)| [type_name::<Lora>(), type_name::<QLora>()].contains(&name))
+    static MAPPERS: LazyLock<[TypeId; 2]> = LazyLock::new(|| {
+        let quantizer = Quantizer::new(Calibration::MinMax, QuantScheme::default());
+        let (lora, qlora) = (Lora::new(1, 1.0), QLora::new(Lora::new(1, 1.0), quantizer));
+        [Witness(None).apply_lora(lora), Witness(None).apply_qlora(qlora)]
+            .map(|Witness(mapper)| mapper.expect("Burn attaches adapters by mapping a module"))
+    });
+    MAPPERS.contains(&typeid::of::<M>())
+}
+
+/// A module that holds nothing but the type of the last mapper that it met.
+#[derive(Clone, Debug)]
+struct Witness(Option<TypeId>);
+
+impl Module for Witness {
+    fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
+        Self(Some(typeid::of::<M>()))
+    }
+
+    fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
+
+    fn collect_devices(&self, devices: Vec<Device>) -> Vec<Device> {
+        devices
+    }
+
+    fn fork(self, _: &Device) -> Self {
+        self
+    }
+
+    fn to_device(self, _: &Device) -> Self {
+        self
+    }
+
+    fn train(self) -> Self {
+        self
+    }
+
+    fn valid(&self) -> Self {
+        self.clone()
+    }
+
+    fn materialize(self) -> Self {
+        self
+    }
 }
 
 /// Shows the mapper a stand-in, and makes this crate's adapter of any that it attaches.

@@ -93,7 +93,7 @@ impl QEmbedding {
     pub fn look_up(&self, indices: &[u32]) -> crate::Result<Tensor<2>> {
         let rows = self.weight.dims()[0];
         if let Some(&index) = indices.iter().find(|&&index| index as usize >= rows) {
-            return Err(crate::Error::IndexOutOfRange { index: index.into(), rows });
+            return Err(crate::Error::index_out_of_range(index.into(), rows));
         }
         let flat = Tensor::<1, Int>::from_data(indices, &self.weight.device());
         let output = match self.packed() {

@@ -82,7 +82,7 @@ impl QExperts {
         match dims.find(|&dims| dims != first) {
             Some(dims) => {
                 let problem = "of an expert is not that of the first";
-                Err(Error::InvalidShape { shape: dims.to_vec(), problem })
+                Err(Error::invalid_shape(dims.to_vec(), problem))
             }
             None => Ok(Self { experts }),
         }
@@ -101,7 +101,7 @@ impl QExperts {
             bias.as_ref().map(Tensor::dims).filter(|&dims| dims != [experts, outputs])
         {
             let problem = "of the bias does not have each expert's outputs";
-            return Err(Error::InvalidShape { shape: dims.to_vec(), problem });
+            return Err(Error::invalid_shape(dims.to_vec(), problem));
         }
         let expert = |index| {
             let bias = bias.clone().map(|all| all.narrow(0, index, 1).squeeze_dim(0).detach());
@@ -145,8 +145,8 @@ impl QExperts {
         chosen: Tensor<2, Int>,
     ) -> crate::Result<Tensor<3>> {
         let routing = Routing::new(self.dims(), &input, &chosen)?;
-        match routing.fused(self, None) {
-            Some(products) => Ok(routing.with_biases(self, products)),
+        match routing.fused(&self.experts, None) {
+            Some(products) => Ok(routing.with_biases(&self.experts, products)),
             None => routing.one_by_one(|expert, rows| self.experts[expert].try_forward(rows)),
         }
     }

@@ -2,6 +2,8 @@ use burn::config::Config;
 use burn::module::{Content, Initializer, Param, ParamId};
 use burn::nn::{Linear, LinearLayout};
 use burn::tensor::{Device, Tensor};
+use burn_quant_kernels::cpu::{AnyIsa, Multiplier};
+use burn_quant_kernels::format::Product;
 
 use super::adapter::Attached;
 use super::weight::{Values, Weight};
@@ -117,6 +119,18 @@ impl QLinear {
             Some(bias) => output + bias.val().dequantize().cast(dtype).unsqueeze(),
             None => output,
         }
+    }
+
+    /// The CPU's integer kernel for a product of `rows` rows, if there is one. The weight must be
+    /// packed on `device`, which is the CPU, and be neither empty nor watched.
+    pub(crate) fn multiplier(
+        &self,
+        device: &Device,
+        rows: usize,
+    ) -> Option<Box<dyn Multiplier + '_>> {
+        let packed = self.packed().filter(|packed| !packed.dims().contains(&0))?;
+        let matrix = packed.on_host(device).filter(|_| self.weight.watcher.is_none())?;
+        matrix.multiplier(AnyIsa::selected(), Product::forward(self.weight.compute), rows)
     }
 
     pub(crate) fn is_a_bare_product(&self) -> bool {

@@ -25,27 +25,24 @@ pub fn initialized<const D: usize>(param: Param<Tensor<D>>) -> Param<Tensor<D>> 
     param.transform_for_load(zeros, id)
 }
 
-/// The parameter's functions and a tensor of its shape to try them on, if it has any.
-fn of<const D: usize>(param: &Param<Tensor<D>>) -> Option<(ParamMapper<Tensor<D>>, Tensor<D>)> {
-    // Burn tells in no other way, and this spares most parameters a trial on their device.
-    if format!("{param:?}").contains("save: false") {
-        return None;
-    }
+/// The parameter's functions, and zeros of its shape to try them on, which take no memory.
+fn of<const D: usize>(param: &Param<Tensor<D>>) -> (ParamMapper<Tensor<D>>, Tensor<D>) {
     let (_, values, mapper) = initialized(param.clone()).consume();
-    let mut first = [1; D];
-    first[D - 1] = values.dims()[D - 1];
-    let ramp = Tensor::arange(0..first[D - 1] as i64, &values.device().without_autodiff()).float();
-    Some((mapper, ramp.reshape(first).expand(values.shape())))
+    (mapper, Tensor::<D>::zeros([1; D], &values.device().without_autodiff()).expand(values.shape()))
 }
 
 /// Whether a matrix is saved as its transpose.
 pub fn stores_transposed<const D: usize>(param: &Param<Tensor<D>>) -> bool {
-    of(param).is_some_and(|(mapper, ramp)| {
-        let (dims, saved) = (ramp.dims(), mapper.on_save(ramp));
-        // In a square the ramp then runs down, so the first row is all zeros.
-        let is_flat = |saved: Tensor<D>| saved.narrow(0, 0, 1).sum().into_scalar::<f32>() == 0.0;
-        saved.dims() != dims || dims[D - 1] > 1 && is_flat(saved)
-    })
+    let (mapper, zeros) = of(param);
+    let (dims, mut first) = (zeros.dims(), [1; D]);
+    if dims[0] != dims[D - 1] || dims[0] == 1 {
+        return mapper.on_save(zeros).dims() != dims;
+    }
+    // A ramp along the rows of a square then runs down, so the first row is all zeros.
+    first[D - 1] = dims[D - 1];
+    let ramp = Tensor::arange(0..dims[D - 1] as i64, &zeros.device()).float();
+    let saved = mapper.on_save(ramp.reshape(first).expand(dims));
+    saved.narrow(0, 0, 1).sum().into_scalar::<f32>() == 0.0
 }
 
 /// The weight of a `LinearLayout::Col` layer as `[outputs, inputs]`, which it then saves and loads as it is.
@@ -58,9 +55,9 @@ pub fn as_stored(param: Param<Tensor<2>>) -> Param<Tensor<2>> {
 }
 
 pub fn noted_compute<const D: usize>(param: &Param<Tensor<D>>) -> Option<Compute> {
-    let (mapper, ramp) = of(param)?;
+    let (mapper, zeros) = of(param);
     NOTED.set(None);
-    mapper.on_save(ramp);
+    mapper.on_save(zeros);
     NOTED.take()
 }
 
@@ -68,7 +65,7 @@ pub fn with_noted_compute<const D: usize>(
     param: Param<Tensor<D>>,
     compute: Compute,
 ) -> Param<Tensor<D>> {
-    let earlier = of(&param).map(|(mapper, _)| mapper).unwrap_or_default();
+    let (earlier, _) = of(&param);
     param.save_mapper(move |values| {
         let values = earlier.on_save(values);
         NOTED.set(Some(compute));

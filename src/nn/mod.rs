@@ -2,12 +2,17 @@
 
 mod adapter;
 mod burn_lora;
+mod bytes;
 mod embedding;
 mod experts;
-mod host;
+mod header;
 mod linear;
 mod mappers;
 mod moving;
+mod offer;
+mod param;
+mod path;
+mod presented;
 mod role;
 mod routing;
 mod stock;
@@ -15,20 +20,23 @@ mod stored;
 pub(crate) mod walk;
 mod watched;
 mod weight;
+mod weight_module;
 mod with_stock;
 
 pub(crate) use adapter::{ALPHA, Adapter, FACTORS, refuse_dropped};
 pub use embedding::{QEmbedding, QEmbeddingConfig};
 pub use experts::{QExperts, QExpertsConfig};
-pub(crate) use host::HostWeight;
+pub(crate) use header::{AS_ROWS, Awaited, HEADER, HEADER_BYTES, Header};
 pub use linear::{QLinear, QLinearConfig};
 pub(crate) use moving::moved;
-pub(crate) use role::Role;
+pub(crate) use offer::with_offered;
+pub(crate) use path::{join, layer_path};
+pub(crate) use presented::Presented;
+pub(crate) use role::{Role, without_tensor_scale};
 pub(crate) use routing::Routing;
 pub(crate) use stock::Obstacle;
-pub(crate) use stored::{AS_ROWS, Awaited, HEADER, HEADER_BYTES, Header};
 pub(crate) use weight::Weight;
-pub(crate) use with_stock::{Loads, Presented, map_with_stock};
+pub(crate) use with_stock::{Loads, map_with_stock};
 
 /// Implements `Module` and its display for a layer made of a [`Weight`] and other modules.
 ///

@@ -1,8 +1,8 @@
 //! What a weight is for, which says how its axes become a matrix.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
+use burn_quant_kernels::format::Layout;
 
-use crate::format::Layout;
 use crate::{Format, QTensor, Result};
 
 /// The Burn layer whose weight this is, or stands in for.
@@ -52,6 +52,12 @@ impl Role {
 
     /// Packs values that have a row for each output, and gives them so.
     pub fn quantize(self, values: Tensor<2>, format: Format) -> Result<QTensor> {
+        let (values, scale) = without_tensor_scale(values, format);
+        self.quantize_blocks(values, format)?.with_scale(scale)
+    }
+
+    /// The same with no scale for the whole tensor.
+    pub fn quantize_blocks(self, values: Tensor<2>, format: Format) -> Result<QTensor> {
         match self.turns(format) {
             true => QTensor::quantize(values.transpose(), format)?.transpose(),
             false => QTensor::quantize(values, format),
@@ -62,4 +68,14 @@ impl Role {
     pub fn layout(self, format: Format, [outputs, inputs]: [usize; 2]) -> Result<Layout> {
         Layout::new(format, &if self.turns(format) { [inputs, outputs] } else { [outputs, inputs] })
     }
+}
+
+/// The values divided by the scale that a layer in `format` has for the whole tensor, and that scale.
+pub fn without_tensor_scale(values: Tensor<2>, format: Format) -> (Tensor<2>, f32) {
+    if !format.wants_tensor_scale() || values.dims().contains(&0) {
+        return (values, 1.0);
+    }
+    let values = values.dequantize().cast(DType::F32);
+    let scale = format.tensor_scale(values.clone().abs().max().into_scalar());
+    (values / scale, scale)
 }

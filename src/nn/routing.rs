@@ -3,10 +3,9 @@
 //! A slot is one choice of one token, and so a row of the output.
 
 use burn::tensor::{Int, Tensor, TensorData};
+use burn_quant_kernels::cpu::{self, AnyIsa, Expert, Projection};
 
-use super::host::HostWeight;
-use super::{QExperts, QLinear};
-use crate::cpu::{self, AnyIsa, Expert, Projection};
+use super::QLinear;
 use crate::device::{from_host, on_host};
 use crate::ops::as_f32;
 use crate::tensor::{check_last_axis, checked_indices, with_dims};
@@ -38,7 +37,7 @@ impl Routing {
             [own, each] if [own, each] == [tokens, choices] => (tokens * choices, 1),
             _ => {
                 let problem = "of the input does not have a row for each token, or for each choice";
-                return Err(Error::InvalidShape { shape: dims.to_vec(), problem });
+                return Err(Error::invalid_shape(dims.to_vec(), problem));
             }
         };
         let chosen = checked_indices(chosen, experts)?;
@@ -60,42 +59,39 @@ impl Routing {
     }
 
     /// The products without any bias, each times the SiLU of a gate's, if one kernel can make them all.
-    pub fn fused(&self, layer: &QExperts, gate: Option<&QExperts>) -> Option<Tensor<3>> {
+    pub fn fused(&self, layer: &[QLinear], gate: Option<&[QLinear]>) -> Option<Tensor<3>> {
         let values = on_host(&self.input).filter(|_| !self.chosen.is_empty())?;
         let (isa, device) = (AnyIsa::selected(), self.input.device());
-        let is_bare = |layer: &'_ QExperts| {
+        let is_bare = |layer: &[QLinear]| {
             let takes = |one: &QLinear| {
                 one.weight.adapter.is_none() && (gate.is_none() || one.bias.is_none())
             };
-            self.groups().all(|(expert, _)| takes(&layer.experts()[expert]))
+            self.groups().all(|(expert, _)| takes(&layer[expert]))
         };
         if !(is_bare(layer) && gate.is_none_or(is_bare)) {
             return None;
         }
-        let layers = Vec::from_iter([layer].into_iter().chain(gate));
-        let weights = self
-            .groups()
-            .flat_map(|(expert, _)| layers.iter().map(move |one| &one.experts()[expert]));
-        let weights: Vec<_> =
-            weights.map(|one| HostWeight::of(one, &device)).collect::<Option<_>>()?;
-        let experts = self.groups().zip(weights.chunks(layers.len())).map(|((_, slots), own)| {
-            let multiplier = |index: usize| own[index].multiplier(isa, slots.len());
-            let gate = if gate.is_some() { Some(multiplier(1)?) } else { None };
-            Some(Expert { projection: Projection { weight: multiplier(0)?, gate }, slots })
+        let experts = self.groups().map(|(expert, slots)| {
+            let weight = layer[expert].multiplier(&device, slots.len())?;
+            let gate = match gate {
+                Some(gate) => Some(gate[expert].multiplier(&device, slots.len())?),
+                None => None,
+            };
+            Some(Expert { projection: Projection { weight, gate }, slots })
         });
         let experts: Vec<_> = experts.collect::<Option<_>>()?;
         let out = cpu::expert_products(isa, &experts, &as_f32(&values), self.share);
         Some(from_host(out, [self.chosen.len(), self.dims[2]], &self.input).reshape(self.dims))
     }
 
-    pub fn with_biases(&self, layer: &QExperts, products: Tensor<3>) -> Tensor<3> {
-        if self.groups().all(|(expert, _)| layer.experts()[expert].bias.is_none()) {
+    pub fn with_biases(&self, layer: &[QLinear], products: Tensor<3>) -> Tensor<3> {
+        if self.groups().all(|(expert, _)| layer[expert].bias.is_none()) {
             return products;
         }
         let options = (&products.device(), products.dtype());
         let biases = self.groups().map(|(expert, slots)| {
             let zeros = Tensor::zeros([slots.len(), self.dims[2]], options);
-            layer.experts()[expert].finish(&zeros.clone(), zeros)
+            layer[expert].finish(&zeros.clone(), zeros)
         });
         products.clone() + self.in_slots(biases.collect())
     }

@@ -1,48 +1,9 @@
-//! Reaches the weights inside any module.
-//!
-//! Burn shows a mapper parameters and never whole layers, and a packed weight is no parameter. So
-//! each layer puts its weight in a thread-local slot and announces it by entering a marker module.
-//! Other mappers see an empty module. [`map_with_stock`] does the same for Burn's own layers.
-
-use std::any::{Any, type_name};
-use std::cell::Cell;
+//! Reaches the weights inside any module, as its layers [offer](super::offer) them.
 
 use burn::module::{Module, ModuleMapper};
 
-use super::{Weight, map_with_stock};
+use super::{Weight, layer_path, map_with_stock, with_offered};
 use crate::Result;
-
-thread_local! {
-    static OFFERED: Cell<Option<Box<dyn Any>>> = const { Cell::new(None) };
-}
-
-/// The type of the marker module that announces a `T`.
-pub(super) fn marker<T>() -> &'static str {
-    type_name::<T>()
-}
-
-pub(super) fn offer<T: 'static>(value: T, name: &str, mapper: &mut impl ModuleMapper) -> T {
-    let outer = OFFERED.replace(Some(Box::new(value)));
-    mapper.enter_module(name, marker::<T>());
-    mapper.exit_module(name, marker::<T>());
-    let value = OFFERED.replace(outer).and_then(|value| value.downcast().ok());
-    *value.expect("the walker puts it back")
-}
-
-/// Lets `edit` at what is on offer, if a mapper that enters a module of this type has met a `T`.
-pub fn with_offered<T: 'static>(container_type: &str, edit: impl FnOnce(&mut T)) {
-    if container_type == marker::<T>() {
-        let mut value = OFFERED.take().expect("a marker announces a value");
-        edit(value.downcast_mut().expect("the marker names its type"));
-        OFFERED.set(Some(value));
-    }
-}
-
-/// The path of the layer whose weight is offered as `name` below `path`. A parameter that is not
-/// called `weight` is a layer of its own.
-pub fn layer_path(path: &[String], name: &str) -> String {
-    join(&path.join("."), if name == "weight" { "" } else { name })
-}
 
 struct Walker<F> {
     path: Vec<String>,
@@ -101,14 +62,5 @@ impl<M: Module> Weights for M {
             Ok(())
         });
         *self = edited.expect("the edit cannot fail");
-    }
-}
-
-/// `name` below `path`, either of which may be empty.
-pub fn join(path: &str, name: &str) -> String {
-    if path.is_empty() || name.is_empty() {
-        format!("{path}{name}")
-    } else {
-        format!("{path}.{name}")
     }
 }

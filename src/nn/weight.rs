@@ -1,10 +1,11 @@
 //! A layer's weight, float or packed.
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::module::{Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 
+use super::offer::Offered;
 use super::stock::{Obstacle, Stock};
-use super::{Adapter, Header, Role, burn_lora, stored, walk};
+use super::{Adapter, Header, Role, join};
 use crate::device::{Watcher, group_of};
 use crate::tensor::{check_last_axis, float_linear};
 use crate::{Compute, Format, QTensor, Result};
@@ -32,6 +33,10 @@ pub struct Weight {
     pub(super) stock: Option<Stock>,
     /// What a load that is under way will put in its place.
     pub(super) awaited: Option<Header>,
+}
+
+impl Offered for Weight {
+    const MARKER: &str = "burn_quant::Weight";
 }
 
 impl Weight {
@@ -74,7 +79,7 @@ impl Weight {
     pub fn name(&self, path: &str) -> String {
         match &self.stock {
             Some(stock) if !stock.is_named_weight => path.to_owned(),
-            _ => walk::join(path, "weight"),
+            _ => join(path, "weight"),
         }
     }
 
@@ -217,7 +222,7 @@ impl Weight {
     }
 
     /// Takes over a parameter that Burn has quantized, or that the device holds packed.
-    fn adopt(mut self) -> Self {
+    pub(super) fn adopt(mut self) -> Self {
         let Values::Float(param) = &self.values else { return self };
         if !param.is_initialized() || param.adapter().is_some() {
             return self;
@@ -279,18 +284,6 @@ impl Weight {
             if dtype == weight.dtype() || dtype == DType::F64 { dtype } else { DType::F32 };
         Ok(float_linear(input.cast(common), weight.cast(common)).cast(dtype))
     }
-
-    fn map_values(
-        self,
-        float: impl Fn(Param<Tensor<2>>) -> Param<Tensor<2>>,
-        packed: impl FnOnce(QTensor) -> QTensor,
-    ) -> Self {
-        let values = match self.values {
-            Values::Float(param) => Values::Float(float(param)),
-            Values::Packed(id, tensor) => Values::Packed(id, packed(tensor)),
-        };
-        Self { values, adapter: self.adapter.map(|adapter| adapter.map_factors(float)), ..self }
-    }
 }
 
 /// Asking a lazy parameter for its type would make its values.
@@ -298,83 +291,5 @@ pub(super) fn lazy_dtype<const D: usize>(param: &Param<Tensor<D>>) -> DType {
     match param.is_initialized() {
         true => param.dtype(),
         false => param.lazy_device().settings().float_dtype.into(),
-    }
-}
-
-impl Module for Weight {
-    fn collect_devices(&self, mut devices: Vec<Device>) -> Vec<Device> {
-        match &self.values {
-            Values::Float(param) => return param.collect_devices(devices),
-            Values::Packed(..) if devices.contains(&self.device()) => {}
-            Values::Packed(..) => devices.push(self.device()),
-        }
-        devices
-    }
-
-    fn fork(self, device: &Device) -> Self {
-        self.map_values(|param| param.fork(device), |packed| packed.to_device(device))
-    }
-
-    fn to_device(self, device: &Device) -> Self {
-        self.map_values(|param| param.to_device(device), |packed| packed.to_device(device))
-    }
-
-    fn train(self) -> Self {
-        self.map_values(Module::train, |packed| packed.map_words(Tensor::from_inner))
-    }
-
-    fn valid(&self) -> Self {
-        self.clone()
-            .map_values(|param| param.valid(), |packed| packed.map_words(Tensor::without_autodiff))
-    }
-
-    fn materialize(self) -> Self {
-        self.map_values(Module::materialize, |packed| packed)
-    }
-
-    fn num_params(&self) -> usize {
-        let [outputs, inputs] = self.dims();
-        outputs * inputs
-            + self.adapter.as_ref().map_or(0, |adapter| adapter.rank() * (outputs + inputs))
-    }
-
-    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        visitor.enter_module("weight", self.container());
-        match &self.values {
-            Values::Float(param) => param.visit(visitor),
-            Values::Packed(..) => stored::visit(self, visitor),
-        }
-        visitor.exit_module("weight", self.container());
-        if let Some(adapter) = &self.adapter {
-            adapter.visit(visitor);
-            if self.packed().is_some() {
-                adapter.visit_alpha(visitor);
-            }
-        }
-    }
-
-    fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        let weight = walk::offer(self, "weight", mapper);
-        let container = weight.container();
-        mapper.enter_module("weight", container);
-        let (weight, has_alpha) = match weight.values {
-            _ if weight.awaited.is_some() => stored::map(weight, mapper),
-            Values::Float(param) => (
-                Self { values: Values::Float(Module::map(param, mapper)), ..weight }.adopt(),
-                false,
-            ),
-            Values::Packed(..) if burn_lora::is_applying::<M>() => {
-                let adapter = burn_lora::adapter_for(&weight, mapper).or(weight.adapter.clone());
-                mapper.exit_module("weight", container);
-                return Self { adapter, ..weight };
-            }
-            Values::Packed(..) => stored::map(weight, mapper),
-        };
-        mapper.exit_module("weight", container);
-        let adapter = weight.adapter.map(|adapter| adapter.map(mapper));
-        Self {
-            adapter: adapter.map(|one| if has_alpha { one.map_alpha(mapper) } else { one }),
-            ..weight
-        }
     }
 }

@@ -5,12 +5,11 @@ use std::collections::HashMap;
 use burn::module::{
     Flag, Module, ModuleMapper, ModuleVisitor, Param, Reparameterization, Reparameterizer,
 };
-use burn::tensor::{Bool, Device, Int, Tensor};
+use burn::tensor::{Bool, Int, Tensor};
 
 use super::adapter::{self, Attached};
-use super::stored::Awaited;
-use super::walk::{Weights, join, marker, offer, with_offered};
-use super::{Weight, stored};
+use super::offer::{Offered, offer, with_offered};
+use super::{Awaited, Weight, join, stored};
 
 /// The type that Burn gives the module around what it has attached to a parameter.
 const ATTACHMENT: &str = "Reparameterization";
@@ -23,7 +22,11 @@ pub fn map_with_stock<M: Module>(module: M, mapper: &mut impl ModuleMapper) -> M
     map(module, mapper, None)
 }
 
-fn map<M: Module>(module: M, inner: &mut impl ModuleMapper, awaited: Option<&Loads>) -> M {
+pub(super) fn map<M: Module>(
+    module: M,
+    inner: &mut impl ModuleMapper,
+    awaited: Option<&Loads>,
+) -> M {
     // A mapper meets a parameter before what is attached to it, so that takes a pass of its own.
     let mut found = Attachments::default();
     let module = module.map(&mut found);
@@ -51,7 +54,7 @@ impl Trail {
 
     fn exit(&mut self) {
         let (_, container) = self.modules.pop().expect("a module was entered");
-        if container == marker::<Weight>() {
+        if container == Weight::MARKER {
             self.own_weight = Some(self.modules.len());
         } else if self.own_weight == Some(self.modules.len()) {
             self.own_weight = None;
@@ -277,46 +280,11 @@ impl<V: ModuleVisitor> ModuleVisitor for Visitor<'_, V> {
     }
 }
 
-/// A module whose stock layers show a store their packed bytes, as `QLinear` does.
-#[derive(Clone, Debug)]
-pub struct Presented<M>(pub M, pub Loads);
-
-impl<M: Module> Module for Presented<M> {
-    fn collect_devices(&self, devices: Vec<Device>) -> Vec<Device> {
-        self.0.collect_devices(devices)
-    }
-
-    fn fork(self, device: &Device) -> Self {
-        Self(self.0.fork(device), self.1)
-    }
-
-    fn to_device(self, device: &Device) -> Self {
-        Self(self.0.to_device(device), self.1)
-    }
-
-    fn train(self) -> Self {
-        Self(self.0.train(), self.1)
-    }
-
-    fn valid(&self) -> Self {
-        Self(self.0.valid(), self.1.clone())
-    }
-
-    fn materialize(self) -> Self {
-        Self(self.0.materialize(), self.1)
-    }
-
-    fn visit<V: ModuleVisitor>(&self, inner: &mut V) {
-        let shown = self
-            .0
-            .weights()
-            .into_iter()
-            .filter(|(_, weight)| weight.is_stock() || weight.packed().is_none());
-        let weights = shown.map(|(path, weight)| (weight.name(&path), weight)).collect();
-        self.0.visit(&mut Visitor { inner, trail: Trail::default(), weights });
-    }
-
-    fn map<N: ModuleMapper>(self, mapper: &mut N) -> Self {
-        Self(map(self.0, mapper, Some(&self.1)), self.1)
-    }
+/// Shows a visitor the packed bytes of these `weights`, which go by the names of their parameters.
+pub(super) fn visit(
+    module: &impl Module,
+    inner: &mut impl ModuleVisitor,
+    weights: HashMap<String, Weight>,
+) {
+    module.visit(&mut Visitor { inner, trail: Trail::default(), weights });
 }

@@ -5,10 +5,10 @@ use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind, unary};
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Autodiff, AutodiffBackend};
+use burn_quant_kernels::format::scheme::Transfer;
+use burn_quant_kernels::format::{Compute, Layout, Product, SchemeLayout};
 
 use super::{PackedOps, Part};
-use crate::format::scheme::Transfer;
-use crate::format::{Compute, Layout, Product, SchemeLayout};
 
 #[derive(Debug)]
 struct PackedMatmul;

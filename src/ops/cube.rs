@@ -4,11 +4,12 @@ use burn::backend::ops::{FloatTensorOps, IntTensorOps};
 use burn::backend::{FloatDType, IntDType};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
+use burn_quant_kernels::format::scheme::Transfer;
+use burn_quant_kernels::format::{Layout, Product, SchemeLayout};
 
 use super::{PackedOps, Part};
+use crate::buffer::Buffer;
 use crate::cube::{self, Scales};
-use crate::format::scheme::Transfer;
-use crate::format::{Buffer, Layout, Product, SchemeLayout};
 use crate::{Error, Result};
 
 const _: () = assert!(

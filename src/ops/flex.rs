@@ -3,18 +3,36 @@
 use std::borrow::Cow;
 
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{Flex, TensorMetadata};
+use burn::backend::{
+    BackendTensor, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind, Flex,
+    TensorMetadata,
+};
 use burn::tensor::{DType, FloatDType};
 use burn_flex::FlexTensor;
+use burn_quant_kernels::cpu::scheme::{Reader, Scales};
+use burn_quant_kernels::cpu::{self, AnyIsa};
+use burn_quant_kernels::format::scheme::Transfer;
+use burn_quant_kernels::format::{Layout, Product, SchemeLayout};
 use burn_std::{Bytes, Shape};
 
 use super::{PackedOps, Part, as_bytes, filled_words};
-use crate::cpu::scheme::{Reader, Scales};
-use crate::cpu::{self, AnyIsa};
 use crate::error::or_panic;
-use crate::format::scheme::Transfer;
-use crate::format::{Layout, Product, SchemeLayout};
 use crate::{Error, Result};
+
+/// The tensor of any kind, if it is on Flex.
+pub fn flex(tensor: &DispatchTensor) -> Option<&FlexTensor> {
+    match &tensor.kind {
+        DispatchTensorKind::Flex(
+            BackendTensor::Float(tensor) | BackendTensor::Int(tensor) | BackendTensor::Bool(tensor),
+        ) => Some(tensor),
+        _ => None,
+    }
+}
+
+pub fn from_flex(tensor: FlexTensor) -> DispatchTensor {
+    let kind = DispatchTensorKind::Flex(BackendTensor::Float(tensor));
+    DispatchTensor { kind, autodiff: DispatchAutodiffContext::Disabled }
+}
 
 /// The values of any float tensor or view, in row-major order.
 pub fn as_f32(tensor: &FlexTensor) -> Cow<'_, [f32]> {
@@ -47,7 +65,7 @@ pub fn checked_indices(indices: FlexTensor, len: usize) -> Vec<usize> {
         usize::try_from(index)
             .ok()
             .filter(|&position| position < len)
-            .ok_or(Error::IndexOutOfRange { index: index.into(), rows: len })
+            .ok_or(Error::index_out_of_range(index.into(), len))
     };
     or_panic(indices.into_data().iter().map(checked).collect::<Result<_>>(), "select")
 }
@@ -137,7 +155,7 @@ impl PackedOps for Flex {
     ) -> FlexTensor {
         let (dims, bytes) = (product.output_dims(&input.shape(), &layout), as_bytes(&words));
         let rows = (dims[..dims.len() - 1].iter().product(), &*as_f32(&input));
-        let out = cpu::linear(AnyIsa::selected(), &layout, bytes, product, rows);
+        let out = cpu::Matrix::new(&layout, bytes).linear(AnyIsa::selected(), product, rows);
         host_tensor(out, dims.into(), input.dtype().into())
     }
 }

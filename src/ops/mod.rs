@@ -7,25 +7,23 @@ mod cube;
 mod flex;
 mod fp8;
 mod host;
+mod matrix;
 mod range;
-mod scale;
 #[cfg(feature = "cubecl")]
 mod steps;
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
 use burn::tensor::FloatDType;
-
-use crate::format::scheme::Transfer;
-use crate::format::{Layout, Product, SchemeLayout};
+use burn_quant_kernels::format::scheme::Transfer;
+use burn_quant_kernels::format::{Layout, Product, SchemeLayout};
 
 #[cfg(feature = "cubecl")]
 pub(crate) use cube::check_buffer;
-pub(crate) use flex::{as_f32, checked_indices, float_tensor, host_tensor};
-pub(crate) use fp8::rounded_to_fp8;
+pub(crate) use flex::{as_f32, checked_indices, flex, float_tensor, from_flex, host_tensor};
 pub(crate) use host::{HostWords, as_bytes, filled_words, packed_words};
+pub(crate) use matrix::PackedMatrix;
 pub(crate) use range::largest_finite;
-pub(crate) use scale::{scaled, scaled_product};
 #[cfg(feature = "cubecl")]
 pub(crate) use steps::StepOps;
 

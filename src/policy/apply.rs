@@ -3,16 +3,15 @@
 use std::collections::HashMap;
 
 use burn::module::Module;
-use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use burn::tensor::Device;
+use burn_quant_kernels::calibration::Errors;
 
+use super::encode::{indices, quantize};
 use super::{AnyModule, Destination, Kept, Layer, Policy, Progress, Report};
-use crate::calibration::{Errors, Guide, LayerStatistics};
-use crate::nn::walk::{Weights, join};
-use crate::nn::{Obstacle, Role, Weight};
+use crate::nn::join;
+use crate::nn::walk::Weights;
+use crate::nn::{Obstacle, Weight};
 use crate::{Error, Format, QTensor, Result};
-
-/// The values that are decoded at once to measure an error.
-const MEASURED: usize = 1 << 20;
 
 impl Policy {
     /// Quantizes the layers that [`QuantizeModule`](crate::QuantizeModule) acts on.
@@ -117,21 +116,6 @@ impl Policy {
     }
 }
 
-/// Packs values that have a row for each output, and measures what that loses.
-pub fn quantize(
-    values: Tensor<2>,
-    format: Format,
-    role: Role,
-    statistics: Option<&LayerStatistics>,
-) -> Result<(QTensor, Errors)> {
-    if let Some(statistics) = statistics {
-        return Guide::new(statistics)?.quantize(values, format, role);
-    }
-    let packed = role.quantize(values.clone(), format)?;
-    let errors = Errors::of_weights(relative_error(&values, &packed));
-    Ok((packed, errors))
-}
-
 fn has_layers(weights: &[(String, Weight)]) -> bool {
     weights.iter().any(|(_, weight)| weight.obstacle().is_none())
 }
@@ -153,53 +137,4 @@ impl Layer {
             bytes: weight.size_in_bytes(),
         }
     }
-}
-
-fn indices(rows: impl Iterator<Item = usize>, device: &Device) -> Tensor<1, Int> {
-    let rows: Vec<_> = rows.map(|row| row as i32).collect();
-    let len = rows.len();
-    Tensor::from_data(TensorData::new(rows, [len]), device)
-}
-
-/// A squared error, and the square of the values that it is an error of.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ErrorSum {
-    error: f64,
-    size: f64,
-}
-
-impl ErrorSum {
-    pub fn add(&mut self, values: &[f32], decoded: &[f32]) {
-        // Four sums at once, since one would wait on itself.
-        let mut sums = [[0.0; 4]; 2];
-        for (values, decoded) in values.chunks(4).zip(decoded.chunks(4)) {
-            for (lane, (&value, &decoded)) in values.iter().zip(decoded).enumerate() {
-                sums[0][lane] += f64::from(decoded - value).powi(2);
-                sums[1][lane] += f64::from(value).powi(2);
-            }
-        }
-        self.error += sums[0].iter().sum::<f64>();
-        self.size += sums[1].iter().sum::<f64>();
-    }
-
-    pub fn relative(self) -> f64 {
-        if self.size > 0.0 { self.error / self.size } else { 0.0 }
-    }
-}
-
-/// The squared error of `packed` over the square of `values`, from a few rows at a time.
-pub fn relative_error(values: &Tensor<2>, packed: &QTensor) -> f64 {
-    let ([rows, cols], mut sum) = (packed.dims(), ErrorSum::default());
-    let floats = |part: Tensor<2>| {
-        part.cast(DType::F32).into_data().try_into_vec::<f32>().expect("the cast gave f32")
-    };
-    let at_once = MEASURED.div_ceil(cols.max(1));
-    for first in (0..rows).step_by(at_once).filter(|_| cols > 0) {
-        let len = at_once.min(rows - first);
-        let decoded = packed
-            .select_rows(indices(first..first + len, &packed.device()))
-            .expect("the rows exist");
-        sum.add(&floats(values.clone().narrow(0, first, len)), &floats(decoded));
-    }
-    sum.relative()
 }

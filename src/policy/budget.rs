@@ -6,9 +6,12 @@
 
 use std::collections::BinaryHeap;
 
+use burn_quant_kernels::calibration::{Guide, Trial};
+
 use super::choose::Sample;
-use super::{Choice, Destination, Layer, Policy, relative_error};
-use crate::calibration::{Guide, Trial};
+use super::encode::relative_error;
+use super::{Choice, Destination, Layer, Policy};
+use crate::calibration::floats;
 use crate::{Error, Format, QTensor, Result};
 
 const CANDIDATES: [Format; 11] = [
@@ -54,8 +57,9 @@ impl Policy {
         if !seen.is_empty() {
             let rows = rows / parts.len();
             let trial = |&(part, statistics): &(usize, _)| {
-                Guide::new(statistics)?.trial(formats, rows, |picked| {
-                    sample(index, &Vec::from_iter(picked.iter().map(|row| part * rows + row)))
+                Guide::new(statistics)?.trial(formats, rows, &|picked| {
+                    let picked = Vec::from_iter(picked.iter().map(|row| part * rows + row));
+                    sample(index, &picked).map(floats)
                 })
             };
             let trials = seen.iter().step_by(seen.len().div_ceil(SAMPLE_EXPERTS)).map(trial);

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use burn::tensor::{Device, Tensor};
+use burn_quant_kernels::calibration::Guide;
 
 use super::probe::probe;
 use super::{Capabilities, Kept, LayerReport, Mode, Pattern, Policy, Protection, Report};
-use crate::calibration::{Guide, expert_of};
+use crate::calibration::expert_of;
 use crate::nn::Role;
 use crate::{Absmax, Error, Format, Result};
 
@@ -58,10 +59,9 @@ impl Destination {
 
     /// The nearest mode that can be stored here, with the reason for any change.
     fn adapt(self, layer: &Layer, mode: Mode, fallbacks: &mut Vec<String>) -> Result<Mode> {
-        let Some(mut format) = mode.format(layer.role) else { return Ok(mode) };
-        if self == Self::Gguf && mode == Mode::Nvfp4 {
-            fallbacks.push("GGUF's NVFP4 has no scale for the whole tensor".to_owned());
-            format = Format::NVFP4;
+        let Some(format) = mode.format() else { return Ok(mode) };
+        if self == Self::Gguf && format.wants_tensor_scale() {
+            fallbacks.push(format!("{format} is written with no scale for the whole tensor"));
         }
         let stored = match self {
             Self::Memory => true,
@@ -77,7 +77,7 @@ impl Destination {
             return Err(Error::Policy(format!("a {self:?} file cannot hold {format}")));
         }
         if self.fits(layer, format) {
-            return Ok(if Some(format) == mode.format(layer.role) { mode } else { format.into() });
+            return Ok(mode);
         }
         let suits = |other: &Format| {
             self == Self::Gguf
@@ -204,10 +204,8 @@ impl Policy {
             if kept.is_none() {
                 let mut asked = rule.map_or(self.mode, |rule| rule.mode);
                 let budgeted = rule.is_none() && self.bits.is_some();
-                let coarse = budgeted
-                    || asked
-                        .format(layer.role)
-                        .is_some_and(|format| format.bits_per_weight() < 8.0);
+                let coarse =
+                    budgeted || asked.format().is_some_and(|format| format.bits_per_weight() < 8.0);
                 if let Some((why, _)) = protection.filter(|_| coarse) {
                     // Safetensors has no eight-bit format to protect a layer with.
                     (asked, choice.kept) = match destination {
@@ -286,7 +284,7 @@ impl Policy {
             self.resolve(asked, &ladder, scheduled, |mode| probe(&layer.device, mode))?;
         let mode = destination.adapt(layer, mode, &mut fallbacks)?;
         choice.fallbacks = fallbacks;
-        if let Some(format) = mode.format(layer.role) {
+        if let Some(format) = mode.format() {
             self.check_allowed(mode).map_err(|error| error.in_layer(&layer.path))?;
             (choice.format, choice.compute, choice.kept) = (Some(format), mode.compute(), None);
             choice.bytes_after =

@@ -87,7 +87,7 @@ impl Policy {
     /// The mode that a request comes to, with each fallback on the way.
     ///
     /// `scheduled` says whether any block is kept float.
-    pub(super) fn resolve(
+    pub(crate) fn resolve(
         &self,
         asked: Mode,
         ladder: &[Mode],
@@ -121,37 +121,5 @@ impl Policy {
             }
         }
         Ok((Mode::None, fallbacks))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const LADDER: [Mode; 3] = [Mode::Fp8Dynamic, Mode::Int8, Mode::Fp8];
-
-    fn failing(bad: &[Mode]) -> impl Fn(Mode) -> Result<()> {
-        move |mode| {
-            if bad.contains(&mode) {
-                Err(Error::Policy(format!("{mode} is broken")))
-            } else {
-                Ok(())
-            }
-        }
-    }
-
-    #[test]
-    fn auto_passes_over_a_mode_that_fails_its_probe_and_says_so() {
-        let resolve =
-            |bad| Policy::default().resolve(Mode::Auto, &LADDER, false, failing(bad)).unwrap();
-        assert_eq!(resolve(&[]), (Mode::Fp8Dynamic, vec![]));
-        assert_eq!(resolve(&LADDER[..1]), (Mode::Int8, vec!["fp8_dynamic is broken".to_owned()]));
-        assert_eq!((resolve(&LADDER).0, resolve(&LADDER).1.len()), (Mode::None, 3));
-    }
-
-    #[test]
-    fn an_explicit_mode_that_fails_its_probe_is_an_error() {
-        let result = Policy::default().resolve(Mode::Int8, &LADDER, false, failing(&[Mode::Int8]));
-        assert_eq!(result.unwrap_err().to_string(), "int8 is broken");
     }
 }

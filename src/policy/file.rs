@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
+use burn_quant_kernels::format::bare_name;
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer};
 
-use super::mode::bare;
 use super::{Mode, Policy, Profile, Protection};
 use crate::{Error, Result};
 
@@ -70,7 +70,7 @@ impl<'de> Deserialize<'de> for Mode {
 impl<'de> Deserialize<'de> for Protection {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let name = String::deserialize(deserializer)?;
-        match bare(&name).as_str() {
+        match bare_name(&name).as_str() {
             "float" => Ok(Self::Float),
             "8bit" => Ok(Self::EightBits),
             "off" => Ok(Self::Off),

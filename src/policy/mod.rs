@@ -4,6 +4,7 @@ mod apply;
 mod budget;
 mod choose;
 mod device;
+mod encode;
 mod file;
 mod mode;
 mod module;
@@ -15,9 +16,9 @@ mod store;
 
 use std::sync::Arc;
 
+use burn_quant_kernels::calibration::{Guide, LayerStatistics};
 use serde::Deserialize;
 
-use crate::calibration::{Guide, LayerStatistics};
 use crate::{Format, Statistics};
 
 pub use device::{Capabilities, DeviceClass};
@@ -26,9 +27,8 @@ pub use module::{AnyModule, QuantizeModule};
 pub use progress::Progress;
 pub use report::{Kept, LayerReport, Report};
 
-use apply::relative_error;
-pub(crate) use apply::{ErrorSum, quantize};
 pub(crate) use choose::{Choice, Destination, Layer};
+pub(crate) use encode::{Packer, quantize, quantize_blocks};
 pub(crate) use pattern::Pattern;
 
 /// Which layers to quantize, and how. It serves modules, the [loader](crate::checkpoint::Loader)

@@ -1,12 +1,13 @@
 use core::{fmt, str::FromStr};
 
-use crate::format::scheme::{QuantScheme, QuantValue, ScaleDtype};
-use crate::nn::Role;
+use burn_quant_kernels::format::bare_name;
+
 use crate::{Compute, Error, Format};
 
 /// A format for weights together with a way to multiply them.
 ///
-/// Names parse whatever their letter case, outer spaces, hyphens or underscores.
+/// A name that also parses as a [`Format`] gives the same weights. Names parse whatever their letter
+/// case, outer spaces, hyphens or underscores.
 ///
 /// ```
 /// use burn_quant::{Format, Mode};
@@ -28,10 +29,10 @@ pub enum Mode {
     Fp8,
     /// `fp8_dynamic`: [`Format::FP8`] under [`Compute::Fp8`].
     Fp8Dynamic,
-    /// `nvfp4`: E2M1 weights with an E4M3 scale for each 16 inputs, under an f32 scale.
+    /// `nvfp4`: [`Format::NVFP4`] under [`Compute::Exact`].
     Nvfp4,
-    /// A format, which leaves each layer's [`Compute`] as it is. One that has the name of a mode
-    /// is spelt `format:NVFP4` or `format:FP8`.
+    /// A format, which leaves each layer's [`Compute`] as it is. Where its name is also a
+    /// mode's, that is spelt `format:NVFP4` or `format:FP8`.
     Format(Format),
 }
 
@@ -49,19 +50,12 @@ const NAMES: [(&str, Mode); 8] = [
 ];
 
 impl Mode {
-    pub(crate) fn format(self, role: Role) -> Option<Format> {
+    pub(crate) fn format(self) -> Option<Format> {
         Some(match self {
             Self::None | Self::Auto => return None,
             Self::Int8 => Format::Q8_0,
             Self::Fp8 | Self::Fp8Dynamic => Format::FP8,
-            Self::Nvfp4 => {
-                let block: &[u8] = if role.turns_schemes() { &[16, 1] } else { &[16] };
-                QuantScheme::default()
-                    .with_value(QuantValue::E2M1)
-                    .per_block(block, ScaleDtype::UE4M3)
-                    .per_tensor(ScaleDtype::F32)
-                    .into()
-            }
+            Self::Nvfp4 => Format::NVFP4,
             Self::Format(format) => format,
         })
     }
@@ -94,29 +88,18 @@ impl fmt::Display for Mode {
     }
 }
 
-/// A name without its letter case, outer spaces, hyphens and underscores.
-pub(super) fn bare(name: &str) -> String {
-    name.trim().to_ascii_lowercase().replace(['-', '_'], "")
-}
-
 impl FromStr for Mode {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let whole = bare(name);
-        let (wanted, names) =
-            whole.strip_prefix(AS_FORMAT).map_or((&*whole, &NAMES[..]), |format| (format, &[]));
-        let formats = Format::GGUF
-            .iter()
-            .chain(Format::OUTSIDE_GGUF)
-            .map(|&format| (format.to_string(), Self::Format(format)));
-        let mut known = names.iter().map(|&(name, mode)| (name.to_owned(), mode)).chain(formats);
-        match known.find(|(known, _)| bare(known) == wanted) {
-            Some((_, mode)) => Ok(mode),
-            None => wanted.parse().map(Self::Format).map_err(|error| match error {
-                Error::UnknownFormat { .. } => Error::UnknownMode { name: name.to_owned() },
-                other => other,
-            }),
+        let wanted = bare_name(name);
+        if let Some(&(_, mode)) = NAMES.iter().find(|(known, _)| bare_name(known) == wanted) {
+            return Ok(mode);
         }
+        let format = wanted.strip_prefix(AS_FORMAT).unwrap_or(&wanted).parse();
+        format.map(Self::Format).map_err(|error| match error {
+            Error::UnknownFormat { .. } => Error::unknown_mode(name.to_owned()),
+            other => other,
+        })
     }
 }

@@ -8,9 +8,8 @@ pub struct Pattern(pub Regex);
 
 impl Pattern {
     pub fn new(pattern: &str) -> Result<Self> {
-        Regex::new(pattern).map(Self).map_err(|cause| Error::Pattern {
-            pattern: pattern.to_owned(),
-            problem: format!("is no regular expression: {cause}"),
+        Regex::new(pattern).map(Self).map_err(|cause| {
+            Error::pattern(pattern.to_owned(), format!("is no regular expression: {cause}"))
         })
     }
 
@@ -20,9 +19,9 @@ impl Pattern {
         mut names: impl Iterator<Item = &'a str> + Clone,
     ) -> Result<Self> {
         let (this, example) = (Self::new(pattern)?, names.clone().last().unwrap_or_default());
-        names.any(|name| this.matches(name)).then_some(this).ok_or_else(|| Error::Pattern {
-            pattern: pattern.to_owned(),
-            problem: format!("matches nothing; the names are such as {example:?}"),
+        names.any(|name| this.matches(name)).then_some(this).ok_or_else(|| {
+            let problem = format!("matches nothing; the names are such as {example:?}");
+            Error::pattern(pattern.to_owned(), problem)
         })
     }
 

@@ -28,11 +28,11 @@ pub fn probe(device: &Device, mode: Mode) -> Result<()> {
 }
 
 fn failure(device: &Device, mode: Mode, problem: String) -> Error {
-    Error::Probe { mode: mode.to_string(), device: format!("{device:?}"), problem }
+    Error::probe(mode.to_string(), format!("{device:?}"), problem)
 }
 
 fn trial(device: &Device, mode: Mode) -> Result<()> {
-    let Some(format) = mode.format(Role::RowLinear) else { return Ok(()) };
+    let Some(format) = mode.format() else { return Ok(()) };
     let waves = |rows: usize, pace: f32| -> Vec<f32> {
         (0..rows * INPUTS).map(|i| (pace * i as f32).sin() * (1 + i / 48 % 5) as f32).collect()
     };
@@ -50,8 +50,8 @@ fn trial(device: &Device, mode: Mode) -> Result<()> {
     let bound = match compute {
         Compute::Exact => 1e-9,
         Compute::Int8 => 5e-4,
-        Compute::AdaptiveInt8 => 1e-3,
         Compute::Fp8 => 4e-3,
+        _ => 1e-3,
     };
     // Few rows and many take different kernels.
     for rows in [1, 20] {

@@ -1,8 +1,8 @@
 use core::fmt;
 
+use burn_quant_kernels::calibration::Errors;
 use serde::Serialize;
 
-use crate::calibration::Errors;
 use crate::{Compute, Format};
 
 /// What a policy did, or would do. It prints as a table.

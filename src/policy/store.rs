@@ -7,7 +7,8 @@ use burn::module::{Module, ModuleVisitor, Param};
 use burn::store::{ApplyResult, ModuleSnapshot, ModuleStore};
 use burn::tensor::{DType, Tensor};
 
-use crate::nn::walk::{edit_weights, join};
+use crate::nn::join;
+use crate::nn::walk::edit_weights;
 use crate::nn::{
     ALPHA, AS_ROWS, Awaited, FACTORS, HEADER, Header, Loads, Presented, Role, refuse_dropped,
 };

@@ -1,11 +1,12 @@
 //! Packed tensors as the bytes that files hold.
 
 use burn::tensor::Device;
+use burn_quant_kernels::cpu;
+use burn_quant_kernels::format::Layout;
 
 use super::{QTensor, check_device};
-use crate::format::Layout;
 use crate::ops::{as_bytes, packed_words};
-use crate::{Format, Result, cpu};
+use crate::{Format, Result};
 
 impl<const D: usize> QTensor<D> {
     /// Takes blocks as GGUF stores them, row after row, without encoding them again.
@@ -36,7 +37,8 @@ impl<const D: usize> QTensor<D> {
     }
 
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        (self.layout(), self.scale, self.device()) == (other.layout(), other.scale, other.device())
+        (self.layout(), self.scale(), self.device())
+            == (other.layout(), other.scale(), other.device())
             && match self.layout().is_window() {
                 true => self.to_bytes() == other.to_bytes(),
                 // A table is large, and this takes no copy of it.
@@ -44,7 +46,7 @@ impl<const D: usize> QTensor<D> {
             }
     }
 
-    #[cfg(feature = "testing")]
+    #[cfg(feature = "testing-gpu")]
     pub(crate) fn raw(&self) -> (burn::tensor::TensorData, &Layout) {
         (self.words().to_data(), self.layout())
     }

@@ -1,12 +1,10 @@
 //! What a packed matrix does as a weight.
 
-use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor, module::linear};
+use burn_quant_kernels::format::Product;
 
 use super::QTensor;
 use crate::device::{from_member, to_member};
-use crate::format::Product;
-use crate::ops::{PackedOps, Part, rounded_to_fp8, scaled, scaled_product};
 use crate::{Compute, Error, Result};
 
 impl QTensor<2> {
@@ -28,9 +26,7 @@ impl QTensor<2> {
             return Ok(linear(input, weight, None));
         }
         let (device, input) = (input.device(), to_member(input));
-        let input = if compute == Compute::Fp8 { rounded_to_fp8(input)? } else { input };
-        let (input, product) = (input.into_dispatch(), Product::forward(compute));
-        let output = scaled_product(self.scale, input, self.buffer.clone(), product);
+        let output = self.packed.product(input.into_dispatch(), Product::forward(compute));
         Ok(from_member(Tensor::from_dispatch(output), &device))
     }
 
@@ -47,12 +43,9 @@ impl QTensor<2> {
 
     /// As [`QTensor::select_rows`], for indices that are known to be in range.
     pub(crate) fn checked_rows(&self, indices: Tensor<1, Int>) -> Tensor<2> {
-        let (words, layout) = self.buffer.clone().into_parts();
         let dtype = self.device().settings().float_dtype;
         let indices = indices.to_device(&self.words().device()).into_dispatch();
-        let rows = scaled(self.scale, dtype, |dtype| {
-            Dispatch::packed_rows(words, layout, indices, Part::Values(dtype))
-        });
+        let rows = self.packed.rows(indices, dtype);
         from_member(Tensor::from_dispatch(rows), &self.device())
     }
 
@@ -83,7 +76,7 @@ pub(crate) fn check_last_axis(
 ) -> Result<()> {
     match shape.last() == Some(&expected) {
         true => Ok(()),
-        false => Err(Error::ShapeMismatch { operand, shape: shape.to_vec(), expected }),
+        false => Err(Error::shape_mismatch(operand, shape.to_vec(), expected)),
     }
 }
 
@@ -95,7 +88,7 @@ pub(crate) fn checked_indices<const D: usize>(
     let data = indices.to_data();
     let checked = |index: i128| {
         let inside = usize::try_from(index).ok().filter(|&index| index < rows);
-        inside.ok_or(Error::IndexOutOfRange { index, rows })
+        inside.ok_or(Error::index_out_of_range(index, rows))
     };
     match data.dtype() {
         _ if data.num_elements() == 0 => Ok(Vec::new()),

@@ -8,16 +8,16 @@ mod view;
 
 use core::fmt;
 use core::ops::Range;
-use core::panic::{RefUnwindSafe, UnwindSafe};
 
-use burn::backend::{Dispatch, DispatchTensor, Flex, GroupDevice, ops::FloatTensorOps};
+use burn::backend::{Dispatch, Flex, GroupDevice, ops::FloatTensorOps};
 use burn::tensor::{Device, FloatDType, Int, Tensor, kind::Basic};
 use burn_flex::FlexTensor;
+use burn_quant_kernels::cpu::{self, AnyIsa};
+use burn_quant_kernels::format::Layout;
 
-use crate::cpu::{self, AnyIsa};
+use crate::buffer::Buffer;
 use crate::device::{check_kernels, from_member, group_of, member_of, to_member};
-use crate::format::{Buffer, Layout};
-use crate::ops::{PackedOps, Part, as_f32, packed_words, scaled};
+use crate::ops::{PackedMatrix, PackedOps, as_f32, packed_words};
 use crate::{Error, Format, Result};
 
 pub(crate) use matrix::{check_last_axis, checked_indices, float_linear};
@@ -43,16 +43,11 @@ pub(crate) use matrix::{check_last_axis, checked_indices, float_linear};
 #[derive(Clone)]
 pub struct QTensor<const D: usize = 2> {
     /// On the device's member.
-    buffer: Buffer<DispatchTensor>,
+    packed: PackedMatrix,
     dims: [usize; D],
-    scale: f32,
     /// The device, if it is one of [`crate::device`]'s kind.
     group: Option<GroupDevice>,
 }
-
-// As Burn's `Tensor` is, which holds the same primitive.
-impl<const D: usize> UnwindSafe for QTensor<D> {}
-impl<const D: usize> RefUnwindSafe for QTensor<D> {}
 
 impl<const D: usize> QTensor<D> {
     /// Encodes a tensor of any float type, on all cores.
@@ -81,7 +76,7 @@ impl<const D: usize> QTensor<D> {
             format.check_values(&values, rows.start * dims[D - 1], &dims).map(|()| values)
         };
         let words = packed_words(layout.words(), |buffer| {
-            cpu::encode(AnyIsa::selected(), &layout, values, buffer)
+            cpu::encode(AnyIsa::selected(), &layout, &values, buffer)
         })?;
         Ok(Self::from_words(words, layout, dims, &device))
     }
@@ -93,10 +88,7 @@ impl<const D: usize> QTensor<D> {
 
     /// The values, in the given float type.
     pub fn dequantize_as(&self, dtype: FloatDType) -> Tensor<D> {
-        let (words, layout) = self.buffer.clone().into_parts();
-        let values = scaled(self.scale, dtype, |dtype| {
-            Dispatch::packed_decode(words, layout, Part::Values(dtype))
-        });
+        let values = self.packed.decode(dtype);
         let values = Tensor::from_dispatch(Dispatch::float_reshape(values, self.dims.into()));
         from_member(values, &self.device())
     }
@@ -111,10 +103,10 @@ impl<const D: usize> QTensor<D> {
         self.layout().format()
     }
 
-    /// What the values of its blocks are multiplied by. It is 1 unless [`QTensor::with_scale`] or
-    /// a GGUF file's `NAME.scale` has set it.
+    /// What the values of its blocks are multiplied by. It is 1 unless [`QTensor::with_scale`], a
+    /// file, or packing a layer in [`Format::NVFP4`] has set it.
     pub fn scale(&self) -> f32 {
-        self.scale
+        self.packed.scale
     }
 
     /// The same blocks under a scale for the whole tensor, which [`QTensor::to_bytes`] leaves out.
@@ -127,7 +119,7 @@ impl<const D: usize> QTensor<D> {
             let problem = format!("a tensor in {} cannot have the scale {scale}", self.format());
             return Err(Error::InvalidData(problem));
         }
-        Ok(Self { scale, ..self })
+        Ok(Self { packed: PackedMatrix { scale, ..self.packed }, ..self })
     }
 
     /// The memory that the values take on their device, scales and padding included. A
@@ -164,16 +156,16 @@ impl<const D: usize> QTensor<D> {
     }
 
     /// On the device that holds the buffer.
-    fn new(buffer: Buffer<DispatchTensor>, dims: [usize; D]) -> Self {
-        Self { buffer, dims, scale: 1.0, group: None }
+    fn new(packed: impl Into<PackedMatrix>, dims: [usize; D]) -> Self {
+        Self { packed: packed.into(), dims, group: None }
     }
 
     fn layout(&self) -> &Layout {
-        self.buffer.layout()
+        self.packed.layout()
     }
 
     fn words(&self) -> Tensor<1, Int> {
-        Tensor::from_dispatch(self.buffer.words().clone())
+        Tensor::from_dispatch(self.packed.words().clone())
     }
 
     /// Takes a buffer on the host that `layout` describes.
@@ -194,22 +186,21 @@ impl<const D: usize> QTensor<D> {
         Self { group: group_of(device), ..self.map_words(moved) }
     }
 
-    /// The buffer, without the scale, on `device`, which is the CPU without autodiff.
-    pub(crate) fn on_host(&self, device: &Device) -> Option<(FlexTensor, &Layout)> {
-        let words = self.words().try_into_primitive::<Flex>().ok()?;
-        (self.device() == *device).then_some((words, self.layout()))
+    /// The matrix, if it is on `device`, which is the CPU without autodiff.
+    pub(crate) fn on_host(&self, device: &Device) -> Option<cpu::Matrix<'_>> {
+        self.packed.on_host().filter(|_| self.device() == *device)
     }
 
     /// The words on the host, which are shared if they are there already.
-    fn host_words(&self) -> FlexTensor {
+    pub(crate) fn host_words(&self) -> FlexTensor {
         let words = self.words().without_autodiff().to_device(&Device::flex());
         words.try_into_primitive::<Flex>().expect("the words are on Flex")
     }
 
     pub(crate) fn map_words(self, map: impl FnOnce(Tensor<1, Int>) -> Tensor<1, Int>) -> Self {
         let buffer =
-            self.buffer.map_words(|words| map(Tensor::from_dispatch(words)).into_dispatch());
-        Self { buffer, ..self }
+            self.packed.buffer.map_words(|words| map(Tensor::from_dispatch(words)).into_dispatch());
+        Self { packed: PackedMatrix { buffer, ..self.packed }, ..self }
     }
 }
 

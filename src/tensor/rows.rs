@@ -6,16 +6,13 @@ use burn::backend::ops::QTensorOps;
 use burn::backend::{Dispatch, Slice};
 use burn::tensor::{Device, Tensor};
 use burn_flex::FlexTensor;
+use burn_quant_kernels::cpu::{self, AnyIsa};
+use burn_quant_kernels::format::{Absmax, AbsmaxLayout, Family, Layout};
 
 use super::{QTensor, check_device, check_last_axis};
-use crate::cpu::{self, AnyIsa};
 use crate::error::or_panic;
-use crate::format::{Absmax, AbsmaxLayout, Family, LANES, Layout};
 use crate::ops::{as_bytes, filled_words, packed_words};
 use crate::{Error, Packed, PackedTensor, Result};
-
-/// The rows that pass through a file's layout at a time.
-const ROWS_AT_ONCE: usize = 16 * LANES;
 
 /// Some rows of a matrix.
 type Rows<'a> = (&'a QTensor, Range<usize>);
@@ -45,8 +42,12 @@ impl QTensor<2> {
         if rows.start > rows.end || rows.end > len {
             return Err(Error::InvalidData(format!("{rows:?} is no range of {len} rows")));
         }
-        match self.buffer.rows(rows.clone()) {
-            Some(buffer) => Ok(Self { buffer, dims: [rows.len(), cols], ..self.clone() }),
+        match self.packed.buffer.rows(rows.clone()) {
+            Some(buffer) => Ok(Self {
+                packed: self.packed.with_buffer(buffer),
+                dims: [rows.len(), cols],
+                group: self.group,
+            }),
             None => join(&[(self, rows)]),
         }
     }
@@ -73,9 +74,9 @@ impl QTensor<2> {
         for other in tensors {
             check_last_axis("matrix to join", &other.dims, first.dims[1])?;
             first.check_same_device("matrix to join", other.device())?;
-            if (other.format(), other.scale) != (first.format(), first.scale) {
+            if (other.format(), other.scale()) != (first.format(), first.scale()) {
                 let [first, other] = [first, other]
-                    .map(|one| format!("{} under the scale {}", one.format(), one.scale));
+                    .map(|one| format!("{} under the scale {}", one.format(), one.scale()));
                 return Err(Error::InvalidData(format!("{first} cannot be joined with {other}")));
             }
         }
@@ -86,9 +87,9 @@ impl QTensor<2> {
 impl QTensor<3> {
     /// One position of the first axis, as [`QTensor::slice_rows`] makes it.
     pub(crate) fn matrix(&self, index: usize) -> Result<QTensor> {
-        let ([count, rows, cols], buffer) = (self.dims, self.buffer.clone());
+        let [count, rows, cols] = self.dims;
         if let Layout::Scheme(_) = self.layout() {
-            let buffer = self.clone().map_words(Tensor::without_autodiff).buffer;
+            let buffer = self.clone().map_words(Tensor::without_autodiff).packed.buffer;
             let one = Packed::<Dispatch>::q_slice(
                 PackedTensor { buffer },
                 &[Slice::from(index..index + 1)],
@@ -97,7 +98,7 @@ impl QTensor<3> {
             return Ok(QTensor::new(buffer, [rows, cols]).moved_to(&self.device()));
         }
         let all =
-            QTensor { buffer, dims: [count * rows, cols], scale: self.scale, group: self.group };
+            QTensor { packed: self.packed.clone(), dims: [count * rows, cols], group: self.group };
         all.slice_rows(index * rows..(index + 1) * rows)
     }
 }
@@ -106,9 +107,9 @@ impl<const D: usize> QTensor<D> {
     /// A slice, without the rest of its buffer.
     pub(super) fn own_rows(self) -> Self {
         let dims = self.layout().matrix();
-        let slice = QTensor { buffer: self.buffer, dims, scale: self.scale, group: self.group };
-        let QTensor { buffer, .. } = or_panic(join(&[(&slice, 0..dims[0])]), "QTensor::to_device");
-        Self { buffer, ..self }
+        let slice = QTensor { packed: self.packed, dims, group: self.group };
+        let QTensor { packed, .. } = or_panic(join(&[(&slice, 0..dims[0])]), "QTensor::to_device");
+        Self { packed, ..self }
     }
 }
 
@@ -122,12 +123,12 @@ fn join(parts: &[Rows<'_>]) -> Result<QTensor> {
         Family::Absmax(format) => join_absmax(parts, format, dims)?,
         _ => join_separate_rows(parts, layout)?,
     };
-    Ok(QTensor { scale: first.scale, ..joined.moved_to(&device) })
+    joined.moved_to(&device).with_scale(first.scale())
 }
 
 fn join_schemes(parts: &[Rows<'_>], dims: [usize; 2]) -> QTensor {
     let sliced = |(tensor, rows): &Rows<'_>| {
-        let buffer = QTensor::clone(tensor).map_words(Tensor::without_autodiff).buffer;
+        let buffer = QTensor::clone(tensor).map_words(Tensor::without_autodiff).packed.buffer;
         match rows.len() == tensor.dims[0] {
             true => PackedTensor { buffer },
             false => {
@@ -150,18 +151,9 @@ fn join_separate_rows(parts: &[Rows<'_>], layout: Layout) -> Result<QTensor> {
                 let problem = "matrices whose inputs have different orders cannot be joined";
                 return Err(Error::InvalidData(problem.to_owned()));
             }
-            cpu::place_order(order, out)?;
-            for first in (rows.start / LANES * LANES..rows.end).step_by(ROWS_AT_ONCE) {
-                let end = rows.end.min(first + ROWS_AT_ONCE);
-                let window = tensor.layout().rows(first..end).expect("it starts a tile");
-                let file = cpu::to_file(&window, as_bytes(&words));
-                let file = window.split_order(&file).0;
-                let taken =
-                    file.chunks(file.len() / (end - first)).skip(rows.start.saturating_sub(first));
-                let placed = Vec::from_iter((done..).zip(taken));
-                done += placed.len();
-                cpu::place_rows(&layout, placed, out)?;
-            }
+            let moves = (done..).zip(rows.clone()).collect();
+            cpu::copy_rows((tensor.layout(), as_bytes(&words)), moves, &layout, out);
+            done += rows.len();
         }
         Ok::<_, Error>(())
     })?;
@@ -176,14 +168,14 @@ fn join_absmax(parts: &[Rows<'_>], format: Absmax, dims: [usize; 2]) -> Result<Q
         .flat_map(|(index, (_, rows))| rows.clone().map(move |row| (index, row)));
     let (rows, cols) = (Vec::from_iter(rows), dims[1]);
     let starts_a_block =
-        |row: usize| format.block.is_none_or(|block| (row * cols).is_multiple_of(block.get()));
+        |row: usize| format.block().is_none_or(|block| (row * cols).is_multiple_of(block));
     // A block can only break where the result passes from one part to the next.
     let is_whole = |index: usize| {
         let (part, row) = rows[index];
         index > 0 && rows[index - 1].0 == part || starts_a_block(index) && starts_a_block(row)
     };
     if (0..rows.len()).all(is_whole) {
-        let layout = AbsmaxLayout::new(Absmax { double: false, ..format }, &dims);
+        let layout = AbsmaxLayout::new(format.with_f32_scales(), &dims);
         let sources = parts.iter().zip(&words).map(|((tensor, _), words)| match tensor.layout() {
             Layout::Absmax(layout) => (layout, as_bytes(words)),
             _ => unreachable!("the parts have one format"),
@@ -201,7 +193,7 @@ fn join_absmax(parts: &[Rows<'_>], format: Absmax, dims: [usize; 2]) -> Result<Q
     };
     let layout = Layout::new(format.into(), &dims)?;
     let words =
-        packed_words(layout.words(), |out| cpu::encode(AnyIsa::selected(), &layout, values, out))?;
+        packed_words(layout.words(), |out| cpu::encode(AnyIsa::selected(), &layout, &values, out))?;
     Ok(on_host(words, layout))
 }
 

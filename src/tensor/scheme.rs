@@ -1,9 +1,9 @@
 //! To and from Burn's own quantized tensors, with every code and scale unchanged.
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_quant_kernels::format::Layout;
 
 use super::QTensor;
-use crate::format::Layout;
 use crate::{Error, Format, Result};
 
 impl<const D: usize> QTensor<D> {
@@ -30,8 +30,7 @@ impl<const D: usize> QTensor<D> {
         let DType::QFloat(scheme) = data.dtype() else {
             return Err(Error::NotAScheme(format!("{:?}", data.dtype())));
         };
-        let wrong_rank =
-            |shape| Error::InvalidShape { shape, problem: "is not of the QTensor's rank" };
+        let wrong_rank = |shape| Error::invalid_shape(shape, "is not of the QTensor's rank");
         let dims = data.shape().to_vec().try_into().map_err(wrong_rank)?;
         Self::from_bytes(data.as_bytes(), dims, scheme.into(), device)
     }
@@ -86,7 +85,7 @@ impl QTensor<2> {
         };
         let layout = layout.swapped(0, 1).expect("a block can have two axes");
         Ok(Self {
-            buffer: self.buffer.with_layout(layout),
+            packed: self.packed.with_buffer(self.packed.buffer.with_layout(layout)),
             dims: [self.dims[1], self.dims[0]],
             ..self.clone()
         })

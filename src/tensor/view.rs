@@ -41,9 +41,9 @@ impl QTensor<2> {
         dtype: FloatDType,
         compute: Compute,
     ) -> View {
-        let buffer = self.clone().map_words(Tensor::without_autodiff).buffer;
-        let mut view = View::new(buffer, dtype, compute);
-        (view.transposed, view.shape, view.scale) = (transposed, dims.into(), self.scale);
+        let packed = self.clone().map_words(Tensor::without_autodiff).packed;
+        let mut view = View::new(packed, dtype, compute);
+        (view.transposed, view.shape) = (transposed, dims.into());
         view
     }
 
@@ -51,9 +51,8 @@ impl QTensor<2> {
     pub(crate) fn behind<const D: usize>(tensor: &Tensor<D>) -> Option<Behind> {
         let view = to_view(tensor).filter(View::is_bare)?;
         view.matrix().filter(|matrix| matrix[0] == view.shape[0])?;
-        let dims = view.buffer.layout().matrix();
-        let matrix =
-            Self { scale: view.scale, ..Self::new(view.buffer, dims) }.moved_to(&tensor.device());
+        let dims = view.packed.layout().matrix();
+        let matrix = Self::new(view.packed, dims).moved_to(&tensor.device());
         Some(Behind { matrix, transposed: view.transposed, compute: view.compute })
     }
 }

@@ -1,12 +1,11 @@
 use core::fmt;
 
 use burn::tensor::{Device, Tensor};
-use half::f16;
+use burn_quant_kernels::cpu::attention::Heads;
 
 #[cfg(feature = "cubecl")]
 use super::gpu::Slots;
 use super::window::{Past, Window, each_composed, each_on_cpu, separate};
-use crate::cpu::attention::History;
 use crate::device::{from_host, on_host};
 use crate::ops::as_f32;
 use crate::{Error, Format, Result};
@@ -55,9 +54,8 @@ pub struct KvCache {
 
 #[derive(Clone)]
 enum Contents {
-    /// For each sequence, a history for each head.
-    F16(Vec<History<f16>>),
-    Q8_0(Vec<History<i8>>),
+    /// On the CPU, sequence by sequence.
+    Heads(Heads),
     /// One for the whole batch, until its sequences part ways. Then one for each.
     Tensors(Device, Vec<Past>),
     #[cfg(feature = "cubecl")]
@@ -102,8 +100,7 @@ impl KvCache {
     pub fn size_in_bytes(&self) -> usize {
         match self.stored.as_ref().map(|(_, stored)| stored) {
             None => 0,
-            Some(Contents::F16(heads)) => heads.iter().map(History::size_in_bytes).sum(),
-            Some(Contents::Q8_0(heads)) => heads.iter().map(History::size_in_bytes).sum(),
+            Some(Contents::Heads(heads)) => heads.size_in_bytes(),
             #[cfg(feature = "cubecl")]
             Some(Contents::Slots(slots)) => slots.size_in_bytes(),
             Some(Contents::Tensors(_, pasts)) => {
@@ -135,7 +132,7 @@ impl KvCache {
     pub fn truncate_sequence(&mut self, sequence: usize, len: usize) -> Result<()> {
         let (mut lengths, rows) = (self.lengths.clone(), self.lengths.len());
         let own = lengths.get_mut(sequence);
-        let own = own.ok_or(Error::IndexOutOfRange { index: sequence as i128, rows })?;
+        let own = own.ok_or(Error::index_out_of_range(sequence as i128, rows))?;
         *own = len.min(*own);
         self.shorten_to(lengths)
     }
@@ -227,7 +224,7 @@ impl KvCache {
         if let Some(&tokens) =
             lengths.iter().find(|&&len| capacity == 0 || !self.sliding && len > capacity)
         {
-            return Err(Error::CacheFull { tokens, capacity });
+            return Err(Error::cache_full(tokens, capacity));
         }
         if key.device() != query.device() || value.device() != query.device() {
             return Err(Error::Device(
@@ -254,18 +251,15 @@ impl KvCache {
             }
             match self.format {
                 _ if on_cpu.is_none() => Contents::Tensors(query.device(), vec![None]),
-                KvFormat::F16 => Contents::F16(vec![History::new(size); batch * kv_heads]),
-                KvFormat::Q8_0 => Contents::Q8_0(vec![History::new(size); batch * kv_heads]),
+                KvFormat::F16 => Contents::Heads(Heads::in_f16(batch * kv_heads, size)),
+                KvFormat::Q8_0 => Contents::Heads(Heads::in_q8_0(batch * kv_heads, size)),
             }
         };
         let (_, stored) = self.stored.get_or_insert_with(|| ([batch, kv_heads, size], fresh()));
         let by_token = |out| from_host(out, [batch, tokens, heads, size], &query).swap_dims(1, 2);
         let mixed = match (stored, &values) {
-            (Contents::F16(histories), Some([q, k, v])) => {
-                by_token(each_on_cpu(&runs, histories, dims, [q, k, v]))
-            }
-            (Contents::Q8_0(histories), Some([q, k, v])) => {
-                by_token(each_on_cpu(&runs, histories, dims, [q, k, v]))
+            (Contents::Heads(heads), Some([q, k, v])) => {
+                by_token(each_on_cpu(&runs, heads, dims, [q, k, v]))
             }
             #[cfg(feature = "cubecl")]
             (Contents::Slots(slots), None) if slots.takes(&query) => {
@@ -308,7 +302,7 @@ impl KvCache {
                 }
                 _ => continue,
             };
-            return Err(Error::InvalidShape { shape: dims.to_vec(), problem });
+            return Err(Error::invalid_shape(dims.to_vec(), problem));
         }
         Ok(())
     }

@@ -25,10 +25,13 @@
 mod cache;
 #[cfg(feature = "cubecl")]
 mod gpu;
+#[cfg(feature = "cubecl")]
+mod graph;
 mod norm;
 mod project;
 mod replay;
 mod rotation;
+mod step;
 mod window;
 
 pub use cache::{KvCache, KvFormat};

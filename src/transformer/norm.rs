@@ -1,8 +1,8 @@
 use burn::nn::RmsNorm;
 use burn::tensor::Tensor;
+use burn_quant_kernels::cpu::{AnyIsa, elementwise};
 
 use crate::Result;
-use crate::cpu::{AnyIsa, elementwise};
 use crate::device::{from_host, on_host};
 use crate::ops::as_f32;
 use crate::tensor::check_last_axis;

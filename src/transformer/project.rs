@@ -1,8 +1,8 @@
 use burn::tensor::{Int, Tensor, activation::silu};
+use burn_quant_kernels::cpu::{self, AnyIsa, Projection};
 
-use crate::cpu::{self, AnyIsa, Projection};
 use crate::device::{from_host, on_host};
-use crate::nn::{HostWeight, Routing};
+use crate::nn::Routing;
 use crate::ops::as_f32;
 use crate::tensor::check_last_axis;
 use crate::{Error, QExperts, QLinear, Result};
@@ -66,12 +66,12 @@ pub fn project_gated_experts<const D: usize>(
 ) -> Result<Tensor<3>> {
     if gate.dims() != up.dims() {
         let problem = "of the gate's experts is not that of the others";
-        return Err(Error::InvalidShape { shape: gate.dims().to_vec(), problem });
+        return Err(Error::invalid_shape(gate.dims().to_vec(), problem));
     }
     let routing = Routing::new(up.dims(), &input, &chosen)?;
     let one =
         |expert: usize, rows| project_gated(&gate.experts()[expert], &up.experts()[expert], rows);
-    routing.fused(up, Some(gate)).map_or_else(|| routing.one_by_one(one), Ok)
+    routing.fused(up.experts(), Some(gate.experts())).map_or_else(|| routing.one_by_one(one), Ok)
 }
 
 /// The products, or with `gated` the one that two make, if the integer kernel takes all of them.
@@ -87,12 +87,10 @@ fn fused<const D: usize>(
         .checked_div(dims[D - 1])
         .filter(|&rows| rows > 0 && !layers.is_empty())?;
     let device = input.device();
-    let weights = layers.iter().map(|layer| HostWeight::of(layer, &device));
-    let weights: Vec<_> = weights.collect::<Option<_>>()?;
     let mut projections = Vec::with_capacity(layers.len());
-    for weight in &weights {
+    for layer in layers {
         let weight =
-            weight.multiplier(isa, rows).filter(|weight| weight.extent()[1] == dims[D - 1])?;
+            layer.multiplier(&device, rows).filter(|weight| weight.extent()[1] == dims[D - 1])?;
         let gate = projections.pop_if(|_| gated).map(|gate: Projection<'_>| gate.weight);
         projections.push(Projection { weight, gate });
     }

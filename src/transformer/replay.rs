@@ -4,11 +4,9 @@ use std::rc::Rc;
 use burn::tensor::{DType, Device, Tensor};
 
 #[cfg(feature = "cubecl")]
-use super::gpu::Captured;
+use super::graph::Captured;
+use super::step::Step;
 use super::{KvCache, Pairing, Rotation};
-
-pub type Step<'a, const D: usize, E> =
-    dyn Fn(Tensor<D>, &[Rotation], &mut [KvCache]) -> Result<Tensor<D>, E> + 'a;
 
 /// A model's step for one token of each sequence, which a GPU records once and then repeats as a graph.
 ///

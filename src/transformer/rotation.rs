@@ -1,8 +1,8 @@
 use core::ops::Range;
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_quant_kernels::cpu::{AnyIsa, elementwise};
 
-use crate::cpu::{AnyIsa, elementwise};
 use crate::device::{from_host, on_host};
 use crate::ops::as_f32;
 use crate::tensor::check_last_axis;
@@ -80,10 +80,10 @@ impl Rotation {
         check_last_axis("input", &dims, cos.dims()[3])?;
         let [sequences, _, own_tokens, _] = cos.dims();
         if tokens != own_tokens || ![1, batch].contains(&sequences) {
-            return Err(Error::InvalidShape {
-                shape: dims.to_vec(),
-                problem: "does not have the rotation's number of tokens and sequences",
-            });
+            return Err(Error::invalid_shape(
+                dims.to_vec(),
+                "does not have the rotation's number of tokens and sequences",
+            ));
         }
         if dims.contains(&0) {
             return Ok(input);
@@ -103,14 +103,14 @@ impl Rotation {
             return Ok(from_host(out, [batch, tokens, heads, size], &input).swap_dims(1, 2));
         }
         #[cfg(feature = "cubecl")]
-        if let Some(output) = super::gpu::rotate(self, &input) {
+        if let Some(output) = on_gpu(self, &input) {
             return Ok(output);
         }
         Ok(self.composed(input))
     }
 
     /// In Burn's own ops.
-    pub(super) fn composed(&self, input: Tensor<4>) -> Tensor<4> {
+    fn composed(&self, input: Tensor<4>) -> Tensor<4> {
         let dims @ [batch, heads, tokens, size] = input.dims();
         let [cos, sin] = self.tables.clone().map(|table| table.cast(input.dtype()));
         let (pairs, axis) = if self.pairing == Pairing::Neighbours {
@@ -121,4 +121,32 @@ impl Rotation {
         let partners = input.clone().reshape(pairs).flip([axis]).reshape(dims);
         input * cos + partners * sin
     }
+}
+
+/// The kernel's result, if it takes the input.
+#[cfg(feature = "cubecl")]
+fn on_gpu(rotation: &Rotation, input: &Tensor<4>) -> Option<Tensor<4>> {
+    use burn::backend::Dispatch;
+
+    use super::gpu::{gpu_of, matches_burn, sample};
+    use crate::device::{from_member, to_member};
+    use crate::ops::StepOps;
+
+    fn fused(rotation: &Rotation, input: Tensor<4>) -> Tensor<4> {
+        let [cos, sin] = rotation.tables.clone().map(|table| to_member(table).into_dispatch());
+        let (input, neighbours) =
+            (input.swap_dims(1, 2).into_dispatch(), rotation.pairing == Pairing::Neighbours);
+        Tensor::<4>::from_dispatch(Dispatch::step_rotate(input, cos, sin, neighbours))
+            .swap_dims(1, 2)
+    }
+
+    let gpu = gpu_of(input).filter(|gpu| gpu_of(&rotation.tables[0]).as_ref() == Some(gpu))?;
+    let check = |dtype, by_kernel| {
+        let own = Rotation::for_batch(&[1.0, 0.3, 0.1], &[2, 7], 5, rotation.pairing, &gpu);
+        let input = sample([2, 3, 5, 6], 1, &gpu, dtype);
+        if by_kernel { fused(&own, input) } else { own.composed(input) }
+    };
+    let key = ("rotation", rotation.pairing == Pairing::Neighbours);
+    matches_burn((&gpu, input.dtype()), format_args!("rotations"), key, 1e-4, check)
+        .then(|| from_member(fused(rotation, to_member(input.clone())), &input.device()))
 }

@@ -1,11 +1,12 @@
 //! Appends one run of tokens to what a cache holds, and attends to that.
 
+use core::ops::Range;
+
 use burn::tensor::activation::softmax;
 use burn::tensor::{Bool, DType, Tensor, TensorData};
+use burn_quant_kernels::cpu::AnyIsa;
+use burn_quant_kernels::cpu::attention::Heads;
 use half::f16;
-
-use crate::cpu::AnyIsa;
-use crate::cpu::attention::{self, History, Number};
 
 const LARGEST: f32 = f16::MAX.to_f32_const();
 
@@ -29,21 +30,22 @@ impl Window {
     }
 
     /// For one sequence. The operands are `[tokens, heads, head_size]`, and so is `out`.
-    pub fn on_cpu<N: Number>(
+    pub fn on_cpu(
         self,
-        histories: &mut [History<N>],
+        (stored, own): (&mut Heads, Range<usize>),
         [heads, size]: [usize; 2],
         [query, key, value]: [&[f32]; 3],
         out: &mut [f32],
     ) {
-        let (kv_heads, tokens, mut first) = (histories.len(), query.len() / (heads * size), 0);
+        let (kv_heads, tokens, mut first) = (own.len(), query.len() / (heads * size), 0);
         while first < tokens {
             let position = self.before + first;
             let count = Self { before: position, ..self }.at_once(tokens - first);
-            for (head, history) in histories.iter_mut().enumerate() {
+            for head in 0..kv_heads {
                 for token in 0..count {
                     let at = ((first + token) * kv_heads + head) * size;
-                    history.write(
+                    stored.write(
+                        own.start + head,
                         (position + token) % self.capacity,
                         &key[at..][..size],
                         &value[at..][..size],
@@ -52,15 +54,8 @@ impl Window {
             }
             let part = first * heads * size..(first + count) * heads * size;
             let (isa, visible) = (AnyIsa::selected(), self.capacity.min(position + 1));
-            attention::attend(
-                isa,
-                histories,
-                &query[part.clone()],
-                heads,
-                visible,
-                self.scale,
-                &mut out[part],
-            );
+            let query = (&query[part.clone()], heads);
+            stored.attend(isa, own.clone(), query, visible, self.scale, &mut out[part]);
             first += count;
         }
     }
@@ -123,19 +118,19 @@ pub fn separate(pasts: &mut Vec<Past>, batch: usize) {
 pub type Run = (Window, usize);
 
 /// The operands are `[batch, tokens, heads, head_size]`, and so is the result.
-pub fn each_on_cpu<N: Number>(
+pub fn each_on_cpu(
     runs: &[Run],
-    histories: &mut [History<N>],
+    stored: &mut Heads,
     [batch, heads, tokens, size]: [usize; 4],
     operands: [&[f32]; 3],
 ) -> Vec<f32> {
-    let (kv_heads, mut out) = (histories.len() / batch, vec![0.0; operands[0].len()]);
-    let each =
-        runs.iter().zip(histories.chunks_mut(kv_heads)).zip(out.chunks_mut(tokens * heads * size));
-    for (sequence, ((&(window, count), histories), out)) in each.enumerate() {
+    let (kv_heads, mut out) = (stored.count() / batch, vec![0.0; operands[0].len()]);
+    let each = runs.iter().zip(out.chunks_mut(tokens * heads * size));
+    for (sequence, (&(window, count), out)) in each.enumerate() {
         let own = operands.map(|all| {
             &all[sequence * (all.len() / batch)..][..count * (all.len() / batch / tokens)]
         });
+        let histories = (&mut *stored, sequence * kv_heads..(sequence + 1) * kv_heads);
         window.on_cpu(histories, [heads, size], own, out);
     }
     out

@@ -9,6 +9,7 @@ mod device;
 mod experts;
 mod files;
 mod formats;
+mod internals;
 mod kinds;
 mod layers;
 mod layout_ops;
@@ -17,6 +18,7 @@ mod memory;
 mod nf4;
 mod outputs;
 mod peft;
+mod pieces;
 mod policy;
 mod refusals;
 #[cfg(feature = "remote")]

@@ -19,7 +19,8 @@ fn moved<const D: usize>(tensor: Tensor<D>, device: &Device) -> Tensor<D> {
 
 #[test]
 fn stock_layers_quantized_by_the_stock_quantizer_match_the_decoded_reference() {
-    let served = remote::device().unwrap();
+    let server = Server::start("token").unwrap();
+    let served = server.device().unwrap();
     let layer = |dims: [usize; 2]| nn::Linear {
         weight: Param::from_tensor(moved(uneven(dims, 1), &served)),
         bias: Some(Param::from_tensor(moved(uneven([dims[1]], 2), &served))),

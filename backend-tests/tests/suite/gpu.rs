@@ -2,7 +2,6 @@
 
 use std::panic::catch_unwind;
 
-use backend_tests::Trial;
 use burn::prelude::*;
 use burn::store::{BurnpackStore, ModuleSnapshot};
 use burn::tensor::{DType, module::linear};
@@ -15,11 +14,12 @@ use burn_quant::{
     AdapterConfig, Adapters, Compute, Error, Format, Mode, Packed, Policy, QEmbedding, QExperts,
     QLinear, QLinearConfig, QTensor, QuantizeModule,
 };
+use burn_quant_suite::Trial;
 
 use crate::kernels::{self, formats, packed, uneven};
 
 fn cube_device() -> CubeDevice {
-    let device = crate::which_gpu::device();
+    let device = backend_tests::which_gpu::device();
     let burn::backend::DispatchDevice::Cube(device) = device.as_dispatch() else {
         unreachable!("both are CubeCL devices");
     };
@@ -36,7 +36,7 @@ pub fn trials() -> Vec<Trial> {
     };
     eprintln!("The GPU cases run on {name:?}.");
 
-    let mut trials = backend_tests::trials::<Packed<Cube>>("gpu", cube_device());
+    let mut trials = crate::with_all_extensions::<Packed<Cube>>("gpu", cube_device());
     let device = burn_quant::device_on(&Device::new(cube_device())).unwrap();
     // The device hands the other groups' ops to the backend above.
     let suite = crate::on_device("gpu::device", &device).into_iter();

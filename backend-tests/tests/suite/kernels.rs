@@ -5,8 +5,8 @@
 
 use std::sync::OnceLock;
 
-use backend_tests::Trial;
 use burn::prelude::*;
+use burn_quant_suite::Trial;
 
 use burn_cubecl::CubeDevice;
 use burn_quant::checkpoint::Checkpoint;

@@ -8,14 +8,11 @@ mod kernels;
 mod moves;
 #[cfg(feature = "gpu")]
 mod stock;
-#[cfg(feature = "gpu")]
-#[path = "../common/which_gpu.rs"]
-mod which_gpu;
 
-use backend_tests::{Extension, Suite, Trial, run, trials};
-use burn::backend::{Autodiff, Dispatch, Flex};
+use burn::backend::{Autodiff, Backend, Dispatch, Flex};
 use burn::tensor::Device;
 use burn_quant::Packed;
+use burn_quant_suite::{Extension, Suite, Trial, run};
 
 /// The cases that Burn decides itself, before any device is asked.
 const AHEAD_OF_THE_DEVICE: [&str; 18] = [
@@ -42,6 +39,10 @@ const AHEAD_OF_THE_DEVICE: [&str; 18] = [
     "edges::a_block_moved_beyond_five_axes",
 ];
 
+fn with_all_extensions<B: Backend>(name: &str, device: B::Device) -> Vec<Trial> {
+    Suite::<B>::new(device).with(Extension::ALL).trials(name)
+}
+
 fn on_device(name: &str, device: &Device) -> Vec<Trial> {
     // A group uploads data when it is first used, so that is when it refuses any.
     let suite = Suite::<Dispatch>::new(device.as_dispatch().clone())
@@ -58,8 +59,8 @@ fn main() {
             .any(|name| trial.name().contains(&format!("::{name}::")))
     };
     run([
-        trials::<Packed<Flex>>("packed_flex", Default::default()),
-        trials::<Autodiff<Packed<Flex>>>("autodiff_packed_flex", Default::default())
+        with_all_extensions::<Packed<Flex>>("packed_flex", Default::default()),
+        with_all_extensions::<Autodiff<Packed<Flex>>>("autodiff_packed_flex", Default::default())
             .into_iter()
             .filter(forwarded)
             .collect(),

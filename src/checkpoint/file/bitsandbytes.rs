@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use burn::tensor::DType;
+use burn_quant_kernels::format::absmax::{DYNAMIC_LEVELS, NESTED_BLOCK, float_at};
+use burn_quant_kernels::format::{Absmax, AbsmaxLayout};
 use serde::{Deserialize, Serialize};
 
 use super::entry::Extent;
 use super::{Checkpoint, Entry, Stored};
-use crate::format::absmax::{DYNAMIC_LEVELS, NESTED_BLOCK, float_at};
-use crate::format::{Absmax, AbsmaxLayout};
 use crate::{Error, Format, Result};
 
 const STATE: &str = ".quant_state.bitsandbytes__";
@@ -48,7 +48,7 @@ pub(crate) fn parts(entry: &Entry) -> Option<Vec<Entry>> {
         Entry::new(format!("{}{suffix}", entry.name), vec![len], dtype)
     };
     let mut parts = vec![Entry::new(&entry.name, vec![layout.file_code_bytes(), 1], DType::U8)];
-    if layout.format.double {
+    if layout.format.is_double() {
         parts.push(part(".absmax", layout.blocks(), DType::U8));
         parts.push(part(".nested_absmax", layout.blocks().div_ceil(NESTED_BLOCK), DType::F32));
         parts.push(part(".nested_quant_map", 256, DType::F32));
@@ -160,10 +160,10 @@ impl State {
 pub(crate) fn assemble(entry: &Entry, mut bytes: Vec<Vec<u8>>) -> Result<Vec<u8>> {
     let (layout, parts) = layout(entry).zip(parts(entry)).expect("the entry was joined from parts");
     let last = parts.len() - 1;
-    let levels: &[u8] = bytemuck::cast_slice(layout.format.levels.table());
+    let levels: &[u8] = bytemuck::cast_slice(layout.format.levels().table());
     for (place, table) in [(last - 1, levels), (last - 2, DYNAMIC_LEVELS)]
         .into_iter()
-        .take(1 + usize::from(layout.format.double))
+        .take(1 + usize::from(layout.format.is_double()))
     {
         if !(0..table.len() / 4)
             .all(|code| (float_at(&bytes[place], code) - float_at(table, code)).abs() <= 1e-6)
@@ -176,7 +176,7 @@ pub(crate) fn assemble(entry: &Entry, mut bytes: Vec<Vec<u8>>) -> Result<Vec<u8>
     }
     let mut whole = core::mem::take(&mut bytes[0]);
     whole.extend(&bytes[1]);
-    if layout.format.double {
+    if layout.format.is_double() {
         whole.resize(layout.file_code_bytes() + layout.blocks().next_multiple_of(4), 0);
         whole.extend(&bytes[2]);
         whole.extend(
@@ -196,16 +196,16 @@ pub(crate) fn take_apart(entry: &Entry, bytes: &[u8]) -> Vec<Vec<u8>> {
     let scales = layout.numbers(numbers).0;
     let state = State {
         quant_type: format.bitsandbytes_name().unwrap_or_default().to_owned(),
-        blocksize: format.block.map_or(0, usize::from),
+        blocksize: format.block().map_or(0, usize::from),
         dtype: "float32".to_owned(),
         shape: entry.shape.clone(),
-        nested_blocksize: format.double.then_some(NESTED_BLOCK),
-        nested_dtype: format.double.then(|| "float32".to_owned()),
+        nested_blocksize: format.is_double().then_some(NESTED_BLOCK),
+        nested_dtype: format.is_double().then(|| "float32".to_owned()),
         nested_offset: scales.offset,
     };
     let state =
         format!("{:STATE_BYTES$}", serde_json::to_string(&state).expect("a state is valid JSON"));
-    let scales = match format.double {
+    let scales = match format.is_double() {
         true => vec![
             &scales.codes[..layout.blocks()],
             &scales.floats[..scales.floats.len() - 4],
@@ -213,7 +213,7 @@ pub(crate) fn take_apart(entry: &Entry, bytes: &[u8]) -> Vec<Vec<u8>> {
         ],
         false => vec![scales.floats],
     };
-    [vec![codes], scales, vec![bytemuck::cast_slice(format.levels.table()), state.as_bytes()]]
+    [vec![codes], scales, vec![bytemuck::cast_slice(format.levels().table()), state.as_bytes()]]
         .concat()
         .into_iter()
         .map(<[u8]>::to_vec)

@@ -3,12 +3,13 @@
 use core::ops::Range;
 
 use burn::tensor::{DType, TensorData};
+use burn_quant_kernels::cpu;
+use burn_quant_kernels::format::Layout;
 use bytemuck::try_zeroed_vec;
 
 use super::{Entry, Stored};
-use crate::format::Layout;
 use crate::ops::HostWords;
-use crate::{Error, Format, Result, cpu};
+use crate::{Error, Format, Result};
 
 /// Some rows of a source.
 pub struct Chunk<'a> {
@@ -58,8 +59,8 @@ impl<'a> Chunk<'a> {
                 let joined = (!self.order.is_empty()).then(|| [self.bytes, self.order].concat());
                 cpu::from_file(&layout, joined.as_deref().unwrap_or(self.bytes), buffer.bytes_mut())
                     .map_err(|error| match error {
-                        Error::NotFiniteData { format, row } => {
-                            Error::NotFiniteData { format, row: self.rows.start + row }
+                        Error::NotFiniteData { format, row, .. } => {
+                            Error::not_finite_data(format, self.rows.start + row)
                         }
                         other => other,
                     })?
@@ -71,9 +72,9 @@ impl<'a> Chunk<'a> {
 }
 
 pub fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
-    try_zeroed_vec(len).map_err(|()| Error::Allocation { bytes: len * size_of::<T>() })
+    try_zeroed_vec(len).map_err(|()| Error::allocation(len * size_of::<T>()))
 }
 
 pub fn words_for(layout: &Layout) -> Result<HostWords> {
-    HostWords::new(layout.words()).ok_or(Error::Allocation { bytes: 4 * layout.words() })
+    HostWords::new(layout.words()).ok_or(Error::allocation(4 * layout.words()))
 }

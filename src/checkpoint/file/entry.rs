@@ -4,9 +4,9 @@ use core::fmt;
 use std::borrow::Cow;
 
 use burn::tensor::DType;
+use burn_quant_kernels::format::Layout;
 use serde::{Serialize, Serializer};
 
-use crate::format::Layout;
 use crate::{Error, Format, Result};
 
 /// How a file stores a tensor's values.
@@ -64,7 +64,7 @@ impl Stored {
         let shape = if shape.is_empty() { &[1] } else { shape };
         // An empty axis must not hide others that are too long to multiply.
         Layout::new(Format::F32, &Vec::from_iter(shape.iter().map(|&len| len.max(1))))
-            .map_err(|_| Error::InvalidShape { shape: shape.to_vec(), problem: "is too large" })?;
+            .map_err(|_| Error::invalid_shape(shape.to_vec(), "is too large"))?;
         match self {
             Self::Format(format) => Ok(Layout::new(*format, shape)?.file_bytes()),
             Self::Other(dtype) => Ok(shape.iter().product::<usize>() * dtype.size()),

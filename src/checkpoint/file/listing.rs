@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use super::assembly::Assembly;
 use super::entry::Extent;
 use super::handle::Handle;
 use super::header::Header;
-use super::kinds::Assembly;
 use super::{Entry, Metadata};
 use crate::{Error, Result};
 

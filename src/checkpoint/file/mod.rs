@@ -1,5 +1,6 @@
 //! Files: the containers, the kinds of quantized tensors in them, and their bytes.
 
+mod assembly;
 mod bitsandbytes;
 mod burnpack;
 mod chunk;

@@ -2,6 +2,8 @@
 
 use core::ops::Range;
 
+use burn_quant_kernels::cpu::cut;
+use burn_quant_kernels::format::{LANES, Layout};
 use sha2::{Digest, Sha256};
 
 use super::chunk::Chunk;
@@ -9,8 +11,6 @@ use super::entry::Extent;
 use super::handle::{CHUNK, hex};
 use super::kinds::Reader;
 use super::{Checkpoint, Entry, bitsandbytes};
-use crate::cpu::cut;
-use crate::format::{LANES, Layout};
 use crate::{Error, Result};
 
 /// The values of a chunk, unless sixteen rows are more.
@@ -59,7 +59,7 @@ enum Origin<'a> {
 
 fn resize(bytes: &mut Vec<u8>, len: usize) -> Result<()> {
     let more = len.saturating_sub(bytes.len());
-    bytes.try_reserve_exact(more).map_err(|_| Error::Allocation { bytes: len })?;
+    bytes.try_reserve_exact(more).map_err(|_| Error::allocation(len))?;
     bytes.resize(len, 0);
     Ok(())
 }

@@ -32,7 +32,7 @@ impl Checkpoint {
         let mut entry = Entry::new(name, dims.to_vec(), format);
         let (expected, found) = (entry.stored.bytes(&dims)?, self.extents[blocks][0].len);
         if expected != found {
-            return Err(Error::ByteLength { format, shape: entry.shape, expected, found });
+            return Err(Error::byte_length(format, entry.shape, expected, found));
         }
         if self.tensor(name).is_some() {
             return Err(Error::InvalidData("it is there both packed and not".to_owned()));

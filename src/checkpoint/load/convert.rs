@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use burn::tensor::Device;
+use burn_quant_kernels::calibration::Guide;
 
 use super::write::Way;
-use crate::calibration::Guide;
 use crate::checkpoint::file::runtimes::{Module, llama_cpp_objections, llama_cpp_spares};
 use crate::checkpoint::file::{CONFIG_KEY, Checkpoint, Entry, Metadata, Value, Writer};
 use crate::checkpoint::plan::Route;
@@ -252,8 +252,7 @@ impl Checkpoint {
                 .map(|layer| layer.weights)
                 .sum::<usize>()
         };
-        let asked =
-            if asked == Mode::Nvfp4 { Some(Format::NVFP4) } else { asked.format(Role::ColLinear) };
+        let asked = asked.format();
         let file_type = FILE_TYPES
             .into_iter()
             .max_by_key(|&(format, _)| (Some(format) == asked, weights(format)));

@@ -1,6 +1,7 @@
 //! Loading: turns chunks into tensors, for a module, a caller or another file.
 
 mod convert;
+mod encoded;
 mod read;
 mod receipt;
 mod run;

@@ -1,12 +1,13 @@
 //! Reads one tensor whole.
 
 use burn::tensor::{DType, Device, TensorData};
+use burn_quant_kernels::calibration::LayerStatistics;
 
 use super::sink::Sink;
-use crate::calibration::LayerStatistics;
 use crate::checkpoint::file::Checkpoint;
 use crate::checkpoint::plan::{Made, Route, Target};
 use crate::nn::Role;
+use crate::policy::quantize_blocks;
 use crate::{Error, Format, QTensor, Result};
 
 impl Checkpoint {
@@ -28,7 +29,7 @@ impl Checkpoint {
             {
                 let (shape, problem) =
                     (entry.shape.clone(), "has scales that one matrix cannot hold");
-                return Err(Error::InvalidShape { shape, problem });
+                return Err(Error::invalid_shape(shape, problem));
             }
             let target = Target::Packed(format, Role::Embedding);
             self.read_by(self.index(name)?, &Route::new(&entry.as_stored()), target, None, device)
@@ -76,6 +77,7 @@ impl Checkpoint {
         entry.stored.bytes(&entry.shape)?;
         let mut sink = Sink::new(entry, route, target, statistics, device)?;
         self.for_each_chunk(index, None, |chunk| sink.take(chunk))?;
-        sink.finish()
+        // A file's list of tensors is written first, and has no place for a scale that is found later.
+        sink.finish(quantize_blocks)
     }
 }

@@ -9,8 +9,9 @@ use super::Receipt;
 use super::sink::Sink;
 use crate::checkpoint::file::{Checkpoint, hex};
 use crate::checkpoint::plan::{Filling, Made, Plan, Source, fill, slots};
-use crate::nn::walk::{Weights, join};
-use crate::policy::Progress;
+use crate::nn::join;
+use crate::nn::walk::Weights;
+use crate::policy::{Progress, quantize};
 use crate::{Error, Report, Result};
 
 /// What a load did.
@@ -68,7 +69,7 @@ impl Plan {
             let mut allow = |name: &str, bytes: usize| {
                 let allowed = allow(Progress { name, bytes, done, total });
                 done += bytes as u64;
-                allowed.then_some(()).ok_or(Error::Allocation { bytes })
+                allowed.then_some(()).ok_or(Error::allocation(bytes))
             };
             digests.push(
                 self.read(checkpoint, source, &mut allow, &mut fillings)
@@ -116,11 +117,14 @@ impl Plan {
         if let Some(expected) = self.loader.digests.as_ref().map(|digests| &digests[&entry.name])
             && !expected.trim().eq_ignore_ascii_case(&found)
         {
-            return Err(Error::Digest { expected: expected.clone(), found });
+            return Err(Error::digest(expected.clone(), found));
         }
         for (output, sink) in outputs.iter().zip(sinks) {
-            let filling =
-                Filling { made: sink.finish()?, target: output.target, compute: output.compute };
+            let filling = Filling {
+                made: sink.finish(quantize)?,
+                target: output.target,
+                compute: output.compute,
+            };
             fillings.insert(output.name.clone(), filling);
         }
         Ok(found)

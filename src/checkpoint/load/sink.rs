@@ -3,23 +3,25 @@
 use core::ops::Range;
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_quant_kernels::calibration::{ErrorSum, Errors, LayerStatistics};
+use burn_quant_kernels::cpu;
+use burn_quant_kernels::format::Layout;
 use burn_std::Bytes;
-use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::calibration::{Errors, LayerStatistics};
+use super::encoded::Encoded;
 use crate::checkpoint::file::{Chunk, Entry, words_for, zeroed};
 use crate::checkpoint::plan::{Made, Method, Places, Route, Target, has_own_rows, matrix};
-use crate::cpu::{self, AnyIsa};
-use crate::format::Layout;
 use crate::nn::Role;
 use crate::ops::{HostWords, as_bytes};
-use crate::policy::{ErrorSum, quantize};
+use crate::policy::Packer;
 use crate::tensor::check_device;
-use crate::{Format, QTensor, Result};
+use crate::{Error, QTensor, Result};
 
 enum Store {
     Dense(Bytes, DType),
     Packed(HostWords, Layout),
+    /// The source's own bytes, where several of its rows make one of the matrix.
+    Joined(Vec<u8>, Layout),
 }
 
 pub struct Sink<'a> {
@@ -61,9 +63,12 @@ impl<'a> Sink<'a> {
                 },
                 dtype,
             ),
-            (_, Target::Packed(format, _)) => {
+            (_, Target::Packed(format, role)) => {
                 let layout = Layout::new(format, &shape)?;
-                Store::Packed(words_for(&layout)?, layout)
+                match has_own_rows(role, &shape) {
+                    true => Store::Packed(words_for(&layout)?, layout),
+                    false => Store::Joined(zeroed(layout.file_bytes())?, layout),
+                }
             }
         };
         let places = (entry.values() > 0).then(|| route.places());
@@ -82,113 +87,142 @@ impl<'a> Sink<'a> {
     }
 
     pub fn take(&mut self, chunk: &mut Chunk<'_>) -> Result<()> {
-        let (places, cols) =
-            (self.places.as_ref().expect("an empty tensor has no chunks"), self.entry.matrix()[1]);
         let rows = chunk.rows.start.max(self.rows.start)..chunk.rows.end.min(self.rows.end);
         if rows.is_empty() {
             return Ok(());
         }
-        let (skipped, all) = (rows.start - chunk.rows.start, chunk.rows.len());
+        let (skipped, all, cols) =
+            (rows.start - chunk.rows.start, chunk.rows.len(), self.entry.matrix()[1]);
         let own = |len: usize| skipped * (len / all)..(skipped + rows.len()) * (len / all);
-        let mut order = chunk.order;
-        let changed: Vec<u8>;
-        let bytes = match (&self.store, self.method) {
-            (_, Method::Keep) if rows == chunk.rows => chunk.bytes,
-            (_, Method::Keep) if self.entry.has_separate_rows() => {
-                &chunk.bytes[own(chunk.bytes.len())]
+        let is_as_stored = match (&self.store, self.method) {
+            (_, Method::Keep) if rows != chunk.rows && !self.entry.has_separate_rows() => {
+                return self.keep_part(chunk, rows);
             }
-            (_, Method::Keep) => {
-                let format = self.entry.stored.format().expect("what is kept has a format");
-                let whole = QTensor::from_bytes(chunk.bytes, [all, cols], format, &Device::flex())?;
-                changed = QTensor::cat(&[whole.slice_rows(rows.clone())?])?.to_bytes();
-                &changed
+            (_, Method::Keep) if rows == chunk.rows => {
+                return self.place(rows, chunk.bytes, chunk.order);
             }
-            (Store::Dense(_, dtype), _)
-                if self.route.dtype().is_none() && self.entry.dtype() == Some(*dtype) =>
-            {
-                &chunk.bytes[own(chunk.bytes.len())]
+            (Store::Dense(_, dtype), _) => {
+                self.route.dtype().is_none() && self.entry.dtype() == Some(*dtype)
             }
-            (store, _) => {
-                let mut values = chunk.floats()?[own(all * cols)].to_vec();
-                self.route.compute(&mut values);
-                changed = match store {
-                    Store::Dense(_, dtype) => TensorData::new(values, [rows.len(), cols])
-                        .convert_dtype(*dtype)
-                        .as_bytes()
-                        .to_vec(),
-                    Store::Packed(_, layout) => encode(
-                        layout.format(),
-                        &values,
-                        rows.clone(),
-                        &self.entry.as_stored().shape,
-                        &mut self.error,
-                    )?,
-                };
-                let order_bytes =
-                    if let Store::Packed(_, own) = store { own.order_bytes() } else { 0 };
-                let bytes;
-                (bytes, order) = changed.split_at(changed.len() - order_bytes);
-                bytes
-            }
+            (_, method) => method == Method::Keep,
         };
+        if is_as_stored {
+            return self.place(rows.clone(), &chunk.bytes[own(chunk.bytes.len())], chunk.order);
+        }
+        let mut values = chunk.floats()?[own(all * cols)].to_vec();
+        self.route.compute(&mut values);
+        match &mut self.store {
+            Store::Dense(_, dtype) => {
+                let data = TensorData::new(values, [rows.len(), cols]).convert_dtype(*dtype);
+                self.place(rows, data.as_bytes(), &[])
+            }
+            Store::Packed(buffer, layout) => {
+                let shape = &self.entry.as_stored().shape;
+                let part =
+                    Encoded::new(layout.format(), &values, rows.clone(), shape, &mut self.error)?;
+                let places = self.places.as_ref().expect("an empty tensor has no chunks");
+                let moves =
+                    rows.zip(0..).filter_map(|(row, own)| Some((places.row(row)? / cols, own)));
+                cpu::copy_rows(
+                    (&part.layout, part.bytes()),
+                    moves.collect(),
+                    layout,
+                    buffer.bytes_mut(),
+                );
+                Ok(())
+            }
+            Store::Joined(..) => unreachable!("only blocks that are kept are joined"),
+        }
+    }
+
+    /// Keeps some rows of a tensor whose blocks cross rows, which comes as one chunk.
+    fn keep_part(&mut self, chunk: &Chunk<'_>, rows: Range<usize>) -> Result<()> {
+        let format = self.entry.stored.format().expect("what is kept has a format");
+        let whole = QTensor::from_bytes(chunk.bytes, self.entry.matrix(), format, &Device::flex())?;
+        let part = QTensor::cat(&[whole.slice_rows(rows)?])?;
+        match &mut self.store {
+            Store::Packed(buffer, _) => {
+                buffer.bytes_mut().copy_from_slice(as_bytes(&part.host_words()))
+            }
+            Store::Joined(bytes, _) => *bytes = part.to_bytes(),
+            Store::Dense(..) => unreachable!("what is kept is packed"),
+        }
+        Ok(())
+    }
+
+    /// Puts rows in their places, given in the store's type or as a file has them in its format.
+    fn place(&mut self, rows: Range<usize>, bytes: &[u8], order: &[u8]) -> Result<()> {
+        let (places, cols) =
+            (self.places.as_ref().expect("an empty tensor has no chunks"), self.entry.matrix()[1]);
         let placed = rows
             .clone()
             .zip(bytes.chunks((bytes.len() / rows.len()).max(1)))
             .filter_map(|(row, bytes)| Some((places.row(row)?, bytes)));
         match &mut self.store {
             Store::Packed(buffer, layout) if layout.format().row_block().is_none() => {
-                cpu::from_file(layout, bytes, buffer.bytes_mut())
+                return cpu::from_file(layout, bytes, buffer.bytes_mut());
             }
             Store::Packed(buffer, layout) => {
                 cpu::place_order(order, buffer.bytes_mut())?;
                 let rows = placed.map(|(start, bytes)| (start / cols, bytes)).collect();
-                cpu::place_rows(layout, rows, buffer.bytes_mut())
+                return cpu::place_rows(layout, rows, buffer.bytes_mut());
+            }
+            Store::Joined(out, layout) if layout.format().row_block().is_none() => {
+                out.copy_from_slice(bytes);
+            }
+            Store::Joined(out, _) => {
+                let end = out.len() - order.len();
+                out[end..].copy_from_slice(order);
+                for (start, row) in placed {
+                    out[start / cols * row.len()..][..row.len()].copy_from_slice(row);
+                }
             }
             Store::Dense(out, dtype) => {
                 let (out, size): (&mut [u8], _) = (out, dtype.size());
                 for (start, row) in placed {
-                    match &places.columns {
-                        None => out[start * size..][..row.len()].copy_from_slice(row),
-                        Some(columns) => {
-                            for (offset, value) in columns.iter().zip(row.chunks_exact(size)) {
-                                if let Some(offset) = offset {
-                                    out[(start + offset) * size..][..size].copy_from_slice(value);
-                                }
-                            }
+                    let Some(columns) = &places.columns else {
+                        out[start * size..][..row.len()].copy_from_slice(row);
+                        continue;
+                    };
+                    for (offset, value) in columns.iter().zip(row.chunks_exact(size)) {
+                        if let Some(offset) = offset {
+                            out[(start + offset) * size..][..size].copy_from_slice(value);
                         }
                     }
                 }
-                Ok(())
             }
         }
+        Ok(())
     }
 
-    pub fn finish(self) -> Result<Made> {
+    /// `pack` encodes values that were gathered.
+    pub fn finish(self, pack: Packer) -> Result<Made> {
         let shape = self.route.shape();
-        Ok(match (self.store, self.target) {
-            (Store::Packed(buffer, layout), target) => {
-                let error = (self.method == Method::Encode)
-                    .then(|| Errors::of_weights(self.error.relative()));
-                let dims = layout.matrix();
-                let packed = match target {
-                    // Whole blocks are the same bytes however many of them make a row.
-                    Target::Packed(format, role) if !has_own_rows(role, &shape) => {
-                        let bytes = cpu::to_file(&layout, as_bytes(&buffer.into_tensor()));
-                        QTensor::from_bytes(&bytes, matrix(role, &shape), format, self.device)?
-                    }
-                    _ => QTensor::from_words(buffer.into_tensor(), layout, dims, self.device),
-                };
-                match (self.method, self.route.scale(self.entry)) {
-                    (Method::Keep, Some(scale)) => Made::Packed(packed.with_scale(scale)?, error),
-                    _ => Made::Packed(packed, error),
-                }
+        let streamed = |packed: QTensor| match (self.method, self.route.scale(self.entry)) {
+            (Method::Keep, scale) => {
+                Ok(Made::Packed(packed.with_scale(scale.unwrap_or(1.0))?, None))
             }
+            _ => Ok::<_, Error>(Made::Packed(
+                packed,
+                Some(Errors::of_weights(self.error.relative())),
+            )),
+        };
+        Ok(match (self.store, self.target) {
+            (Store::Packed(buffer, layout), _) => {
+                let dims = layout.matrix();
+                streamed(QTensor::from_words(buffer.into_tensor(), layout, dims, self.device))?
+            }
+            // Whole blocks are the same bytes however many of them make a row.
+            (Store::Joined(bytes, _), Target::Packed(format, role)) => {
+                streamed(QTensor::from_bytes(&bytes, matrix(role, &shape), format, self.device)?)?
+            }
+            (Store::Joined(..), Target::Dense(_)) => unreachable!("only blocks are joined"),
             (Store::Dense(bytes, dtype), Target::Packed(format, role)) => {
                 let stored = if role == Role::Columns { Role::Rows } else { role };
                 let data = TensorData::from_bytes(bytes, matrix(stored, &shape), dtype);
                 let values = Tensor::<2>::from_data(data, (&Device::flex(), dtype));
                 let values = if role == Role::Columns { values.transpose() } else { values };
-                let (packed, errors) = quantize(values, format, role, self.statistics)?;
+                let (packed, errors) = pack(values, format, role, self.statistics)?;
                 Made::Packed(packed.moved_to(self.device), Some(errors))
             }
             (Store::Dense(mut bytes, dtype), Target::Dense(_)) => {
@@ -199,23 +233,4 @@ impl<'a> Sink<'a> {
             }
         })
     }
-}
-
-/// Some rows of a tensor of this `shape`, as a file has them in `format`.
-pub fn encode(
-    format: Format,
-    values: &[f32],
-    rows: Range<usize>,
-    shape: &[usize],
-    error: &mut ErrorSum,
-) -> Result<Vec<u8>> {
-    let cols = values.len() / rows.len();
-    format.check_values(values, rows.start * cols, shape)?;
-    let layout = Layout::new(format, &[rows.len(), cols])?;
-    let (mut words, mut decoded) = (zeroed::<u32>(layout.words())?, zeroed(values.len())?);
-    let part = |rows: Range<usize>| Ok(values[rows.start * cols..rows.end * cols].to_vec());
-    cpu::encode(AnyIsa::selected(), &layout, part, cast_slice_mut(&mut words))?;
-    cpu::decode(&layout, cast_slice(&words), None, &mut decoded);
-    error.add(values, &decoded);
-    Ok(cpu::to_file(&layout, cast_slice(&words)))
 }

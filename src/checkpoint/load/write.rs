@@ -3,13 +3,13 @@
 use core::ops::Range;
 
 use burn::tensor::Device;
+use burn_quant_kernels::calibration::{ErrorSum, Errors, Guide, LayerStatistics};
 
-use super::sink::encode;
-use crate::calibration::{Errors, Guide, LayerStatistics};
+use super::encoded::Encoded;
 use crate::checkpoint::file::{Checkpoint, Chunk, Entry, Writer};
 use crate::checkpoint::plan::{Made, Target};
 use crate::nn::Role;
-use crate::policy::{ErrorSum, Progress};
+use crate::policy::Progress;
 use crate::{Format, Result};
 
 /// How a tensor is encoded.
@@ -91,17 +91,18 @@ impl Checkpoint {
         for (part, statistics) in statistics.iter().enumerate() {
             let values =
                 |own: Range<usize>| source.floats(part * rows + own.start..part * rows + own.end);
-            let (bytes, errors) = match statistics {
+            let (encoded, errors) = match statistics {
                 Some(statistics) => {
-                    Guide::new(statistics)?.encode((format, Role::Embedding), dims, &values)?
+                    Encoded::calibrated(format, dims, &values, &Guide::new(statistics)?)?
                 }
                 None => {
                     let (place, mut error) = (part * rows..(part + 1) * rows, ErrorSum::default());
-                    let bytes = encode(format, &values(0..rows)?, place, &entry.shape, &mut error)?;
-                    (bytes, Errors::of_weights(error.relative()))
+                    let encoded =
+                        Encoded::new(format, &values(0..rows)?, place, &entry.shape, &mut error)?;
+                    (encoded, Errors::of_weights(error.relative()))
                 }
             };
-            writer.write_rows(&bytes)?;
+            writer.write_rows(&encoded.to_file())?;
             all.push(errors);
         }
         Ok(Some(Errors::mean(&all)))
@@ -122,7 +123,8 @@ impl Checkpoint {
             let turned = (0..inputs).flat_map(|input| values[input..].iter().step_by(inputs));
             let (turned, rows) =
                 (Vec::from_iter(turned.copied()), expert * inputs..(expert + 1) * inputs);
-            writer.write_rows(&encode(format, &turned, rows, shape, &mut error)?)?;
+            writer
+                .write_rows(&Encoded::new(format, &turned, rows, shape, &mut error)?.to_file())?;
         }
         Ok((format != Format::F32).then(|| Errors::of_weights(error.relative())))
     }
@@ -150,13 +152,8 @@ impl Checkpoint {
         let write = |chunk: &mut Chunk<'_>| {
             let rows = chunk.rows.clone();
             if let Some(format) = format.filter(|&format| format != Format::F32) {
-                return writer.write_rows(&encode(
-                    format,
-                    chunk.floats()?,
-                    rows,
-                    &own.shape,
-                    &mut error,
-                )?);
+                let encoded = Encoded::new(format, chunk.floats()?, rows, &own.shape, &mut error)?;
+                return writer.write_rows(&encoded.to_file());
             }
             if source.stored.is_float() {
                 Format::F32.check_values(

@@ -6,7 +6,7 @@ use super::route::Route;
 use super::slots::Slot;
 use super::{LeftOut, Loader, Transform};
 use crate::checkpoint::file::Checkpoint;
-use crate::nn::walk::join;
+use crate::nn::join;
 use crate::policy::Pattern;
 use crate::{Error, Result};
 

@@ -11,7 +11,7 @@ impl Plan {
         let limits = &self.loader.limits;
         let hold = |what: &str, needed: u64, available: Option<u64>| match available {
             Some(available) if needed > available => {
-                Err(Error::Limit { what: what.to_owned(), needed, available })
+                Err(Error::limit(what.to_owned(), needed, available))
             }
             _ => Ok(()),
         };

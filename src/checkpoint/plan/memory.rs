@@ -16,7 +16,7 @@ pub fn host_available() -> Option<u64> {
 }
 
 /// The least room in the process's control groups and in all above them. sysinfo 0.38 only knows the top one.
-fn room_in(groups: &str, root: &Path) -> Option<u64> {
+pub fn room_in(groups: &str, root: &Path) -> Option<u64> {
     let room = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
         // Page cache counts as used but gives way, so only resident memory is taken off.
@@ -36,29 +36,4 @@ fn room_in(groups: &str, root: &Path) -> Option<u64> {
         Path::new(group).ancestors().filter_map(room).min()
     };
     groups.lines().filter_map(room).min()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_tightest_limit_above_a_nested_group_counts() {
-        let root = tempfile::tempdir().unwrap();
-        for (file, text) in [
-            ("a/memory.max", "1000\n"),
-            ("a/memory.stat", "anon 300\nanon_thp 0\nfile 600\n"),
-            ("a/b/memory.max", "max\n"),
-            ("a/b/c/memory.max", "900\n"),
-            ("memory/old/memory.limit_in_bytes", "500\n"),
-            ("memory/old/memory.stat", "rss 1\ntotal_rss 100\n"),
-        ] {
-            let path = root.path().join(file);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
-        }
-        assert_eq!(room_in("0::/a/b/c\n", root.path()), Some(700));
-        assert_eq!(room_in("5:cpu:/a\n4:memory:/old/job\n0::/\n", root.path()), Some(400));
-        assert_eq!(room_in("0::/elsewhere\n", root.path()), None);
-    }
 }

@@ -16,6 +16,8 @@ mod transform;
 pub use limits::Limits;
 pub use loader::Loader;
 pub use memory::host_available;
+#[cfg(feature = "testing")]
+pub use memory::room_in;
 pub use route::{Places, Route};
 pub use slots::{Filling, fill, slots};
 pub use steps::{LeftOut, Output, Plan, Source};

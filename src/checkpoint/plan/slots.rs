@@ -7,8 +7,8 @@ use burn::tensor::{Bool, DType, Device, Int, Tensor, TensorData};
 
 use super::target::{Made, Target};
 use crate::Compute;
-use crate::nn::walk::{join, layer_path, with_offered};
 use crate::nn::{Role, Weight, map_with_stock};
+use crate::nn::{join, layer_path, with_offered};
 use crate::policy::Layer;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

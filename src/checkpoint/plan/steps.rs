@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use burn::tensor::Device;
+use burn_quant_kernels::calibration::LayerStatistics;
 
 use super::route::Route;
 use super::slots::Slot;
 use super::target::Target;
 use super::{Loader, Transform};
-use crate::calibration::LayerStatistics;
 use crate::checkpoint::file::{Entry, Stored};
 use crate::{Compute, Report};
 

@@ -1,12 +1,12 @@
 //! What an output is, and how it is made.
 
 use burn::tensor::{DType, TensorData};
+use burn_quant_kernels::calibration::Errors;
 
 use super::Route;
-use crate::calibration::Errors;
 use crate::checkpoint::file::Entry;
 use crate::nn::Role;
-use crate::{Absmax, Format, QTensor};
+use crate::{Format, QTensor};
 
 /// What an output is.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,7 +35,7 @@ pub enum Method {
 }
 
 impl Method {
-    /// Under statistics, rows are not encoded in the order that they come in.
+    /// Statistics and a scale for the whole tensor each need all rows before the first is encoded.
     pub fn of(entry: &Entry, route: &Route, target: Target, calibrated: bool) -> Self {
         match target {
             Target::Dense(dtype) => Self::Gather(dtype),
@@ -47,6 +47,7 @@ impl Method {
             Target::Packed(format, role)
                 if format.row_block().is_some()
                     && !calibrated
+                    && !format.wants_tensor_scale()
                     && route.keeps_rows()
                     && has_own_rows(role, &route.shape()) =>
             {
@@ -69,9 +70,9 @@ impl Method {
             _ if route.moves_nothing() => Some(format),
             // Double quantization ties all scales together, so a part has them in f32.
             Format::Absmax(own)
-                if own.block.is_none_or(|len| entry.matrix()[1].is_multiple_of(len.get())) =>
+                if own.block().is_none_or(|len| entry.matrix()[1].is_multiple_of(len)) =>
             {
-                route.run_of_rows().map(|_| Absmax { double: false, ..own }.into())
+                route.run_of_rows().map(|_| own.with_f32_scales().into())
             }
             _ => None,
         }

@@ -10,11 +10,12 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
+use burn_quant_kernels::calibration::LayerStatistics;
 use bytemuck::{cast_slice, pod_collect_to_vec};
 use indexmap::IndexMap;
 
 use super::{Layers, damaged, floats};
-use crate::calibration::{LayerStatistics, expert_of};
+use crate::calibration::expert_of;
 use crate::checkpoint::file::{Array, Checkpoint, Entry, Metadata, Value, Writer};
 use crate::{Error, Format, Result, Statistics};
 

@@ -5,11 +5,11 @@ mod imatrix;
 use std::path::Path;
 use std::sync::Arc;
 
+use burn_quant_kernels::calibration::{LayerStatistics, Moments, Store};
 use bytemuck::cast_slice;
 use serde::{Deserialize, Serialize};
 
 use super::file::{Checkpoint, Entry, Metadata, Value, Writer};
-use crate::calibration::{LayerStatistics, Moments, Store};
 use crate::{Error, Format, Result, Statistics};
 
 const VERSION: &str = "1";

@@ -12,6 +12,8 @@ pub(super) mod scales;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::ops::numeric::zeros;
 use burn_cubecl::tensor::CubeTensor;
+use burn_quant_kernels::format::scheme::SchemeSpec;
+use burn_quant_kernels::format::{LANES, SchemeLayout};
 use burn_std::DType;
 use cubecl::prelude::*;
 
@@ -20,8 +22,6 @@ use self::scales::{Rule, SUMMARY, block_of, largest_scale, summarize, write_scal
 use super::family::scheme::scheme_scale;
 use super::launch::{buffer, cube_dim, cubes_for, empty};
 use super::view::{CubeFamily, Regions, Strides};
-use crate::format::scheme::SchemeSpec;
-use crate::format::{LANES, SchemeLayout};
 
 /// As `cpu::scheme::Scales`, with tensors of f32.
 pub enum Scales {

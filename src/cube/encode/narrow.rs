@@ -1,9 +1,9 @@
 //! Exact division and rounding, on the bits of f32 magnitudes.
 
+use burn_quant_kernels::format::scheme::{ScaleDtype, SchemeSpec};
 use cubecl::prelude::*;
 
 use crate::cube::numbers::{INFINITY, MAGNITUDE, Minifloat, NAN, SIGN, widen};
-use crate::format::scheme::{ScaleDtype, SchemeSpec};
 
 const IMPLICIT: u32 = 0x0080_0000;
 const FRACTION: u32 = 0x007f_ffff;

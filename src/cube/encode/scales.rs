@@ -1,11 +1,11 @@
 //! Chooses a scheme's scales, by the rules of `cpu::scheme`.
 
+use burn_quant_kernels::format::scheme::{GLOBAL_REACH, ScaleDtype, SchemeSpec};
 use cubecl::prelude::*;
 
 use super::narrow::{divide, narrow_scale};
 use crate::cube::numbers::{INFINITY, MAGNITUDE, NAN, SIGN, widen_scale};
 use crate::cube::view::{Decoder, Strides};
-use crate::format::scheme::{GLOBAL_REACH, ScaleDtype, SchemeSpec};
 
 /// The words that describe a block: the magnitudes of its highest and lowest value, then the
 /// largest and, inverted, the smallest of its values' old scales. All only grow, from zero.

@@ -1,12 +1,12 @@
 //! Reads one value of a matrix in NF4 or one of its relatives.
 
+use burn_quant_kernels::format::absmax::NESTED_BLOCK;
+use burn_quant_kernels::format::{Absmax, AbsmaxLayout, Spec};
 use cubecl::prelude::*;
 
 use super::block::tile_code;
 use crate::cube::numbers::{Minifloat, bytes_at, widen};
 use crate::cube::view::{CubeFamily, Decoder, KernelView, Regions};
-use crate::format::absmax::NESTED_BLOCK;
-use crate::format::{Absmax, AbsmaxLayout, Spec};
 
 impl CubeFamily for AbsmaxLayout {
     fn view(&self) -> KernelView {

@@ -1,13 +1,13 @@
 //! Reads one value of a matrix in one of GGUF's block formats.
 
+use burn_quant_kernels::format::scheme::ScaleDtype;
+use burn_quant_kernels::format::{BlockLayout, LANES, Levels, STEP, Scale, Spec, Subs};
 use cubecl::prelude::*;
 
 use crate::cube::numbers::{
     Minifloat, bytes_at, float_at, signed_field, unsigned_level, widen, widen_scale,
 };
 use crate::cube::view::{CubeFamily, Decoder, KernelView, Regions};
-use crate::format::scheme::ScaleDtype;
-use crate::format::{BlockLayout, LANES, Levels, STEP, Scale, Spec, Subs};
 
 impl CubeFamily for BlockLayout {
     fn view(&self) -> KernelView {

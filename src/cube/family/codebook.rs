@@ -1,11 +1,11 @@
 //! Reads one value of a matrix in a format that is only read.
 
+use burn_quant_kernels::format::CodebookLayout;
+use burn_quant_kernels::format::codebook::spec::{Codebook, CodebookSpec, Codes, Field};
 use cubecl::prelude::*;
 
 use crate::cube::numbers::{Minifloat, bytes_at, signed_field, unsigned_level, widen};
 use crate::cube::view::{CubeFamily, Decoder, KernelView, Regions};
-use crate::format::CodebookLayout;
-use crate::format::codebook::spec::{Codebook, CodebookSpec, Codes, Field};
 
 impl CubeFamily for CodebookLayout {
     fn view(&self) -> KernelView {

@@ -1,13 +1,13 @@
 //! Reads one value of a matrix in a [`Grouped`] format.
 
+use burn_quant_kernels::format::grouped::{Codes, Offset, ScaleType};
+use burn_quant_kernels::format::scheme::ScaleDtype;
+use burn_quant_kernels::format::{Grouped, GroupedLayout, LANES, STEP, Spec};
 use cubecl::prelude::*;
 
 use super::block::tile_code;
 use crate::cube::numbers::{Minifloat, bytes_at, float_at, unsigned_level, widen};
 use crate::cube::view::{CubeFamily, Decoder, KernelView, Regions};
-use crate::format::grouped::{Codes, Offset, ScaleType};
-use crate::format::scheme::ScaleDtype;
-use crate::format::{Grouped, GroupedLayout, LANES, STEP, Spec};
 
 impl CubeFamily for GroupedLayout {
     fn view(&self) -> KernelView {

@@ -7,6 +7,7 @@ pub mod grouped;
 mod plain;
 pub mod scheme;
 
+use burn_quant_kernels::format::{Layout, with_family};
 use cubecl::prelude::*;
 
 use self::{
@@ -14,7 +15,6 @@ use self::{
     plain::plain_value, scheme::scheme_value,
 };
 use super::view::{CubeFamily, Decoder, KernelView, Regions};
-use crate::format::{Layout, with_family};
 
 pub fn view_of(layout: &Layout) -> KernelView {
     with_family!(Layout: layout, layout => layout.view())

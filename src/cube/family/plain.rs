@@ -1,11 +1,11 @@
 //! Reads one value of a matrix in F32, F16 or BF16.
 
+use burn_quant_kernels::format::scheme::ScaleDtype;
+use burn_quant_kernels::format::{PlainFormat, PlainLayout};
 use cubecl::prelude::*;
 
 use crate::cube::numbers::float_at;
 use crate::cube::view::{CubeFamily, Decoder, KernelView, Regions, Strides};
-use crate::format::scheme::ScaleDtype;
-use crate::format::{PlainFormat, PlainLayout};
 
 impl CubeFamily for PlainLayout {
     fn view(&self) -> KernelView {

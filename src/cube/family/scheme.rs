@@ -1,11 +1,11 @@
 //! Reads one value of a tensor in one of Burn's schemes.
 
+use burn_quant_kernels::format::scheme::{Axis, SchemeSpec};
+use burn_quant_kernels::format::{LANES, SchemeLayout};
 use cubecl::prelude::*;
 
 use crate::cube::numbers::{Minifloat, bytes_at, float_at, signed_field, widen};
 use crate::cube::view::{CubeFamily, Decoder, KernelView, Regions, Strides};
-use crate::format::scheme::{Axis, SchemeSpec};
-use crate::format::{LANES, SchemeLayout};
 
 impl CubeFamily for SchemeLayout {
     fn view(&self) -> KernelView {

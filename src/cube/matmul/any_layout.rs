@@ -12,6 +12,7 @@
 //!         each unit: add the products for its four rows by four outputs
 //! ```
 
+use burn_quant_kernels::format::LANES;
 use cubecl::prelude::*;
 
 use super::band::{BandOptions, Extent, Four, SLICES, reduce, zeroed};
@@ -20,7 +21,6 @@ use crate::cube::family::scheme::{scheme_codes, scheme_level, scheme_scale};
 use crate::cube::family::value_at;
 use crate::cube::launch::UNITS;
 use crate::cube::view::{Decoder, KernelView, Regions, Strides};
-use crate::format::LANES;
 
 /// The rows and the outputs of a cube in [`many_rows`].
 pub const SIDE: usize = 64;

@@ -1,10 +1,10 @@
 //! What the few-row kernels share: a cube takes sixteen outputs of a band of rows.
 
+use burn_quant_kernels::format::LANES;
 use cubecl::prelude::*;
 
 use super::grid::Grid;
 use crate::cube::launch::UNITS;
-use crate::format::LANES;
 
 /// Four outputs, or four activations.
 pub type Four<T> = Vector<T, Const<4>>;

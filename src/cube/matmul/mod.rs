@@ -15,6 +15,7 @@ use burn::backend::{TensorData, TensorMetadata, read_sync};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
+use burn_quant_kernels::format::{Compute, LANES, Layout, Product, STEP};
 
 use self::any_layout::{Quads, SIDE, few_rows, many_rows, matrix_arg};
 use self::band::{BandOptions, ExtentLaunch, FLOAT_BAND};
@@ -27,7 +28,7 @@ use super::family::view_of;
 use super::launch::{buffer, cube_dim, empty, padded};
 use super::trust::is_trusted;
 use super::view::{Decoder, KernelView, Strides};
-use crate::format::{Buffer, Compute, LANES, Layout, Product, STEP};
+use crate::buffer::Buffer;
 
 /// The most rows for which reading the weight again and again beats staging it.
 const FEW_ROWS: usize = 16;

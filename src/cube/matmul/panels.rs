@@ -11,6 +11,7 @@ use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Slice, TensorMetadata};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, kernel::into_contiguous};
+use burn_quant_kernels::format::{LANES, STEP, Spec};
 use cubecl::prelude::*;
 
 use super::band::Four;
@@ -19,7 +20,6 @@ use super::rounding::round_steps;
 use crate::cube::decode::decode_view;
 use crate::cube::launch::{buffer, cube_dim, cubes_for, empty, padded};
 use crate::cube::view::{Decoder, KernelView, Regions};
-use crate::format::{LANES, STEP, Spec};
 
 /// Writes whole tiles as `[inputs, outputs]`. A unit takes a step of four outputs.
 #[cube(launch)]

@@ -1,5 +1,6 @@
 //! Reads a step of a quarter of a tile: 32 values of each of four rows, in 16-byte loads.
 
+use burn_quant_kernels::format::{STEP, Scale, Spec};
 use cubecl::prelude::*;
 
 use super::band::Four;
@@ -8,7 +9,6 @@ use crate::cube::family::block::{
 };
 use crate::cube::numbers::{SIGN, signed_field};
 use crate::cube::view::Regions;
-use crate::format::{STEP, Scale, Spec};
 
 #[cube]
 pub fn load_lines(

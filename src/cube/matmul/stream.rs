@@ -11,13 +11,13 @@
 //! Four units side by side read a line as four 16-byte vectors, and the next four read the next
 //! step, so a plane reads one run of memory.
 
+use burn_quant_kernels::format::{LANES, STEP, Spec};
 use cubecl::prelude::*;
 
 use super::band::{BandOptions, Extent, Four, SLICES, reduce, zeroed};
 use super::grid::Grid;
 use super::quarter::{codes_of, float_levels, group_floats, load_lines, shared_table};
 use crate::cube::view::Regions;
-use crate::format::{LANES, STEP, Spec};
 
 /// `lines` and `words` are the same buffer. The input's rows are padded to whole steps with zeros.
 #[cube(launch_unchecked)]

@@ -8,15 +8,15 @@ mod products;
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{
-    BackendTensor, DType, Dispatch, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind,
-    Element, FloatDType, Shape, TensorMetadata,
+    BackendTensor, DType, Dispatch, DispatchTensor, DispatchTensorKind, Element, FloatDType, Shape,
+    TensorMetadata,
 };
 use burn_flex::FlexTensor;
+use burn_quant_kernels::cpu::AnyIsa;
+use burn_quant_kernels::cpu::dense::{self, Curve, Operator, Strided};
 
 use super::shield::{is_exposed, may_be_large, member, shielded_if};
-use crate::cpu::AnyIsa;
-use crate::cpu::dense::{self, Curve, Strided};
-use crate::ops::{as_f32, float_tensor, host_tensor};
+use crate::ops::{as_f32, flex, float_tensor, from_flex, host_tensor};
 
 pub use products::{add_bias, attention, linear, matmul, packed_columns};
 
@@ -26,21 +26,6 @@ const FEW_VALUES: usize = 128;
 const SHORT_ROW: usize = 4;
 
 type InPlace = Result<DispatchTensor, DispatchTensor>;
-
-/// The tensor of any kind, if it is on Flex.
-pub fn flex(tensor: &DispatchTensor) -> Option<&FlexTensor> {
-    match &tensor.kind {
-        DispatchTensorKind::Flex(
-            BackendTensor::Float(tensor) | BackendTensor::Int(tensor) | BackendTensor::Bool(tensor),
-        ) => Some(tensor),
-        _ => None,
-    }
-}
-
-pub fn from_flex(tensor: FlexTensor) -> DispatchTensor {
-    let kind = DispatchTensorKind::Flex(BackendTensor::Float(tensor));
-    DispatchTensor { kind, autodiff: DispatchAutodiffContext::Disabled }
-}
 
 /// The tensor, if it is f32 on Flex and not empty.
 pub fn floats(tensor: &DispatchTensor) -> Option<&FlexTensor> {
@@ -111,19 +96,31 @@ pub fn as_rows(tensor: DispatchTensor) -> DispatchTensor {
     }
 }
 
-pub fn map_values(tensor: DispatchTensor, op: impl Fn(f32) -> f32 + Sync) -> InPlace {
-    in_place(tensor, |values| dense::map_values(AnyIsa::selected(), values, op))
+pub fn combine_with_number(tensor: DispatchTensor, operator: Operator, number: f32) -> InPlace {
+    in_place(tensor, |values| {
+        dense::combine_with_number(AnyIsa::selected(), values, operator, number)
+    })
 }
 
 pub fn curve(tensor: DispatchTensor, curve: Curve) -> InPlace {
     in_place(tensor, |values| dense::apply_curve(AnyIsa::selected(), curve, values))
 }
 
-/// Takes an `other` that broadcasts to the tensor.
-pub fn combine<T: Element + bytemuck::Pod>(
+pub fn combine(tensor: DispatchTensor, operator: Operator, other: &DispatchTensor) -> InPlace {
+    beside(tensor, other, |values, other| {
+        dense::combine(AnyIsa::selected(), values, operator, other)
+    })
+}
+
+pub fn mask_fill(tensor: DispatchTensor, mask: &DispatchTensor, filler: f32) -> InPlace {
+    beside(tensor, mask, |values, mask| dense::mask_fill(AnyIsa::selected(), values, mask, filler))
+}
+
+/// As [`in_place`], with an `other` that broadcasts to the tensor.
+fn beside<T: Element + bytemuck::Pod>(
     tensor: DispatchTensor,
     other: &DispatchTensor,
-    op: impl Fn(f32, T) -> f32 + Sync,
+    edit: impl FnOnce(&mut [f32], &Strided<'_, T>),
 ) -> InPlace {
     let shape = tensor.shape();
     let suits = matches!(shape[..], [.., _, cols] if cols >= SHORT_ROW)
@@ -131,9 +128,7 @@ pub fn combine<T: Element + bytemuck::Pod>(
         && other.rank() == shape.num_dims()
         && flex(&tensor).is_some_and(FlexTensor::is_contiguous);
     match suits.then(|| strided(other)?.broadcast(&shape)).flatten() {
-        Some(other) => {
-            in_place(tensor, |values| dense::combine(AnyIsa::selected(), values, &other, op))
-        }
+        Some(other) => in_place(tensor, |values| edit(values, &other)),
         None => Err(tensor),
     }
 }
@@ -143,7 +138,7 @@ pub fn add(lhs: DispatchTensor, rhs: DispatchTensor) -> DispatchTensor {
     let swapped =
         !lhs.can_mut() && rhs.can_mut() && floats(&lhs).is_some() && lhs.shape() == rhs.shape();
     let (lhs, rhs) = if swapped { (rhs, lhs) } else { (lhs, rhs) };
-    combine(lhs, &rhs, |a, b: f32| a + b).unwrap_or_else(|lhs| member!(float_add(lhs, rhs)))
+    combine(lhs, Operator::Add, &rhs).unwrap_or_else(|lhs| member!(float_add(lhs, rhs)))
 }
 
 /// Whether a mask on the CPU that broadcasts to `shape` is known to be all false.

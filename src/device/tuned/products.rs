@@ -2,13 +2,13 @@
 
 use burn::backend::ops::{AttentionModuleOptions, FloatTensorOps, ModuleOps};
 use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, TensorMetadata};
+use burn_quant_kernels::cpu::dense::{self, Attention};
+use burn_quant_kernels::cpu::{self, AnyIsa};
+use burn_quant_kernels::format::{Compute, Layout, PlainFormat, PlainLayout, Product};
 
 use super::{add, as_rows, filled, flex, floats, from_values, in_rows, reshape, strided};
-use crate::cpu::dense::{self, Attention};
-use crate::cpu::{self, AnyIsa};
 use crate::device::shield::{is_exposed, may_be_large, member};
-use crate::format::{Buffer, Compute, Layout, PlainFormat, PlainLayout, Product};
-use crate::ops::{as_bytes, checked_indices};
+use crate::ops::checked_indices;
 
 /// The most values in the right operand of a small product, which then stays in the level 2 cache.
 const SMALL_OPERAND: usize = 64 * 1024;
@@ -33,7 +33,7 @@ fn streamed(lhs: &DispatchTensor, rhs: &DispatchTensor) -> Option<Vec<f32>> {
         let layout = Layout::from(PlainLayout::new(PlainFormat::F32, &stored));
         let (bytes, compute) = (bytemuck::cast_slice(weight.values), Compute::Exact);
         let product = Product { sums_rows, compute };
-        cpu::linear(AnyIsa::selected(), &layout, bytes, product, (rows, input))
+        cpu::Matrix::new(&layout, bytes).linear(AnyIsa::selected(), product, (rows, input))
     })
 }
 
@@ -91,16 +91,16 @@ pub fn linear(
 
 /// Some columns of a packed matrix, each as a row.
 pub fn packed_columns(
-    packed: &Buffer<DispatchTensor>,
+    matrix: cpu::Matrix<'_>,
     indices: &DispatchTensor,
     dtype: FloatDType,
-) -> Option<DispatchTensor> {
-    let (bytes, layout) = (as_bytes(flex(packed.words())?), packed.layout());
-    let [rows, cols] = layout.matrix();
-    let picked = checked_indices(flex(indices)?.clone(), cols);
-    Some(filled(Shape::new([picked.len(), rows]), dtype, |out| {
-        cpu::columns(AnyIsa::selected(), layout, bytes, &picked, out);
-    }))
+) -> DispatchTensor {
+    let [rows, cols] = matrix.layout.matrix();
+    let picked =
+        checked_indices(flex(indices).expect("they are on the matrix's device").clone(), cols);
+    filled(Shape::new([picked.len(), rows]), dtype, |out| {
+        cpu::columns(AnyIsa::selected(), matrix.layout, matrix.bytes, &picked, out);
+    })
 }
 
 pub fn attention(

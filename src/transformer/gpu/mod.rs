@@ -1,6 +1,5 @@
 //! The steps as kernels of their own on a GPU. Each gives `None` where Burn's ops must do the work.
 
-mod graph;
 mod slots;
 
 use burn::backend::{Dispatch, DispatchDevice};
@@ -9,15 +8,13 @@ use burn::nn::RmsNorm;
 use burn::tensor::activation::silu;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
-pub use self::graph::Captured;
-pub use self::slots::Slots;
-use super::{Pairing, Rotation};
+pub use self::slots::{Slots, overwrite, positions};
 use crate::cube::is_trusted;
 use crate::device::{from_member, member_of, to_member};
 use crate::ops::StepOps;
 
 /// The GPU that holds a tensor, if the kernels take it.
-fn gpu_of<const D: usize>(tensor: &Tensor<D>) -> Option<Device> {
+pub fn gpu_of<const D: usize>(tensor: &Tensor<D>) -> Option<Device> {
     let member = member_of(&tensor.device());
     let is_plain = matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16)
         && !member.is_autodiff()
@@ -26,7 +23,7 @@ fn gpu_of<const D: usize>(tensor: &Tensor<D>) -> Option<Device> {
 }
 
 /// Whether a step on `gpu` gives what Burn's ops do in f32. `run` gets the type to work in, and whether to use the kernel.
-fn matches_burn<const D: usize>(
+pub fn matches_burn<const D: usize>(
     (gpu, dtype): (&Device, DType),
     name: core::fmt::Arguments<'_>,
     key: impl core::hash::Hash,
@@ -40,7 +37,12 @@ fn matches_burn<const D: usize>(
 }
 
 /// Values that every float type holds.
-fn sample<const D: usize>(dims: [usize; D], seed: u64, gpu: &Device, dtype: DType) -> Tensor<D> {
+pub fn sample<const D: usize>(
+    dims: [usize; D],
+    seed: u64,
+    gpu: &Device,
+    dtype: DType,
+) -> Tensor<D> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let values = (0..dims.iter().product()).map(|_| f32::from(rng.i8(..)) / 64.0);
     Tensor::from_data(TensorData::new(values.collect(), dims), (gpu, dtype))
@@ -67,26 +69,6 @@ pub fn rms_norm<const D: usize>(norm: &RmsNorm, input: &Tensor<D>) -> Option<Ten
     let key = ("norm", gamma.dtype());
     matches_burn((&gpu, input.dtype()), format_args!("RMS norms"), key, 1e-4, check)
         .then(|| from_member(fused(norm, to_member(input.clone())), &input.device()))
-}
-
-pub fn rotate(rotation: &Rotation, input: &Tensor<4>) -> Option<Tensor<4>> {
-    fn fused(rotation: &Rotation, input: Tensor<4>) -> Tensor<4> {
-        let [cos, sin] = rotation.tables.clone().map(|table| to_member(table).into_dispatch());
-        let (input, neighbours) =
-            (input.swap_dims(1, 2).into_dispatch(), rotation.pairing == Pairing::Neighbours);
-        Tensor::<4>::from_dispatch(Dispatch::step_rotate(input, cos, sin, neighbours))
-            .swap_dims(1, 2)
-    }
-
-    let gpu = gpu_of(input).filter(|gpu| gpu_of(&rotation.tables[0]).as_ref() == Some(gpu))?;
-    let check = |dtype, by_kernel| {
-        let own = Rotation::for_batch(&[1.0, 0.3, 0.1], &[2, 7], 5, rotation.pairing, &gpu);
-        let input = sample([2, 3, 5, 6], 1, &gpu, dtype);
-        if by_kernel { fused(&own, input) } else { own.composed(input) }
-    };
-    let key = ("rotation", rotation.pairing == Pairing::Neighbours);
-    matches_burn((&gpu, input.dtype()), format_args!("rotations"), key, 1e-4, check)
-        .then(|| from_member(fused(rotation, to_member(input.clone())), &input.device()))
 }
 
 /// The two have one shape, type and device.

@@ -9,14 +9,17 @@ mod order;
 mod refusals;
 mod regrouping;
 
+use burn::backend::quantization::QuantScheme;
 use burn::backend::{Backend, FloatDType};
 use fastrand::Rng;
 
 use crate::subject::Subject;
-use crate::{Case, Extension, Suite};
+use crate::{Case, Extension};
 
 struct Cases<'a, B: Backend> {
-    suite: &'a Suite<B>,
+    device: &'a B::Device,
+    declared: &'a [Extension],
+    takes: fn(&QuantScheme) -> bool,
     group: &'static str,
     list: Vec<Case>,
 }
@@ -30,11 +33,11 @@ impl<B: Backend> Cases<'_, B> {
         name: String,
         check: impl FnOnce(&Subject<B>, &mut Rng) + Clone + Send + 'static,
     ) {
-        let Suite { device, extensions: declared, takes, .. } = self.suite;
+        let Self { device, declared, takes, .. } = *self;
         let (extension, group) = (extensions.last().copied(), self.group);
         let held = |one: &Extension| declared.contains(one) || Some(*one) == extension;
         let subject =
-            Subject::new(device.clone(), extensions.iter().copied().filter(held).collect(), *takes);
+            Subject::new(device.clone(), extensions.iter().copied().filter(held).collect(), takes);
         let seed =
             name.bytes().fold(0u64, |seed, byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
         let run = Box::new(move || subject.run(|on| check(on, &mut Rng::with_seed(seed))));
@@ -73,8 +76,7 @@ impl<B: Backend> Cases<'_, B> {
         name: &str,
         check: impl FnOnce(&Subject<B>, &mut Rng) + Clone + Send + 'static,
     ) {
-        let (first, supported) =
-            (self.list.len(), B::supports_dtype(&self.suite.device, dtype.into()));
+        let (first, supported) = (self.list.len(), B::supports_dtype(&self.device, dtype.into()));
         self.add(extensions, &format!("{name}::{dtype:?}").to_lowercase(), check);
         self.list[first..].iter_mut().for_each(|case| case.skipped |= !supported);
     }
@@ -88,8 +90,12 @@ macro_rules! add_all {
 }
 use add_all;
 
-pub fn all<B: Backend>(suite: &Suite<B>) -> Vec<Case> {
-    let mut cases = Cases { suite, group: "", list: Vec::new() };
+pub fn all<B: Backend>(
+    device: &B::Device,
+    declared: &[Extension],
+    takes: fn(&QuantScheme) -> bool,
+) -> Vec<Case> {
+    let mut cases = Cases::<B> { device, declared, takes, group: "", list: Vec::new() };
     let mut group = |name, add: fn(&mut Cases<'_, B>)| {
         cases.group = name;
         add(&mut cases);

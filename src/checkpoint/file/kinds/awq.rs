@@ -1,9 +1,9 @@
 //! AWQ's `gemm` layout.
 
-use super::assembly::{Assembly, Floats, Integers, Offsets, Packing, groups};
 use super::parts::{FLOATS, Parts};
 use super::settings::Settings;
 use super::{Kind, Outcome, Refusal};
+use crate::checkpoint::file::assembly::{Assembly, Floats, Integers, Offsets, Packing, groups};
 
 pub const KIND: Kind = Kind { methods: &["awq"], read, ..super::gptq::KIND };
 

@@ -1,10 +1,13 @@
 //! compressed-tensors, which llm-compressor writes and vLLM runs.
 
-use super::assembly::{Assembly, Floats, Integers, Offsets, Packing, checked_bits, groups};
-use super::parts::{FLOATS, Part, Parts};
+use super::parts::{FLOATS, Parts};
 use super::settings::{Settings, matches};
 use super::{Kind, Outcome, Refusal, damaged};
 use crate::Format;
+use crate::checkpoint::file::assembly::Part;
+use crate::checkpoint::file::assembly::{
+    Assembly, Floats, Integers, Offsets, Packing, checked_bits, groups,
+};
 
 pub const KIND: Kind = Kind {
     methods: &["compressed-tensors", "compressed_tensors"],

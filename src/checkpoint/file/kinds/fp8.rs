@@ -1,10 +1,10 @@
 //! FP8 with a scale for the tensor, each row or each block, as transformers, vLLM and fbgemm have it.
 
-use super::assembly::{Assembly, Floats};
 use super::parts::Parts;
 use super::settings::Settings;
 use super::{Kind, Outcome, damaged};
 use crate::Format;
+use crate::checkpoint::file::assembly::{Assembly, Floats};
 
 pub const KIND: Kind = Kind {
     methods: &["fp8", "fbgemm_fp8", "mxfp8"],

@@ -1,10 +1,10 @@
 //! gpt-oss's MXFP4 experts, as transformers names them and as OpenAI does.
 
-use super::assembly::Assembly;
 use super::parts::Parts;
 use super::settings::Settings;
 use super::{Kind, Outcome};
 use crate::Format;
+use crate::checkpoint::file::assembly::Assembly;
 
 pub const KIND: Kind = Kind {
     // OpenAI's own folders have no quantization config.

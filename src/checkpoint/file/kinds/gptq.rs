@@ -1,10 +1,10 @@
 //! GPTQ, as AutoGPTQ and GPTQModel write it.
 
-use super::assembly::{Assembly, Floats, Integers, Offsets, Packing, groups};
 use super::parts::{FLOATS, Parts};
 use super::reader::Table;
 use super::settings::{Settings, matches};
 use super::{Kind, Outcome, Refusal, damaged};
+use crate::checkpoint::file::assembly::{Assembly, Floats, Integers, Offsets, Packing, groups};
 
 pub const KIND: Kind = Kind {
     methods: &["gptq"],
@@ -99,7 +99,7 @@ fn order(
     if desc_act == Some(false) && !indices.is_sorted() {
         return Err(refuse("is not sorted, and the config's desc_act is false".to_owned()));
     }
-    let mut free = Vec::from_iter(crate::cpu::cut(0..inputs, group));
+    let mut free = Vec::from_iter(burn_quant_kernels::cpu::cut(0..inputs, group));
     let groups = free.len();
     let place = |index: i32| {
         let places = usize::try_from(index).ok().and_then(|index| free.get_mut(index));

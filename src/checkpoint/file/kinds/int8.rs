@@ -1,9 +1,9 @@
 //! bitsandbytes' int8. It finds its outliers at run time, so a file has nothing for them.
 
-use super::assembly::{Assembly, Floats, Integers, Offsets, Packing};
 use super::parts::{FLOATS, Parts};
 use super::settings::Settings;
 use super::{Kind, Outcome, Refusal, damaged};
+use crate::checkpoint::file::assembly::{Assembly, Floats, Integers, Offsets, Packing};
 
 pub const KIND: Kind = Kind {
     methods: &["bitsandbytes"],

@@ -1,10 +1,12 @@
 //! MLX's affine integers, MXFP4, NVFP4 and MXFP8.
 
-use super::assembly::{Assembly, Floats, Integers, Offsets, Packing, checked_bits};
 use super::parts::{FLOATS, Parts};
 use super::settings::Settings;
 use super::{Kind, Outcome, damaged};
 use crate::Format;
+use crate::checkpoint::file::assembly::{
+    Assembly, Floats, Integers, Offsets, Packing, checked_bits,
+};
 
 pub const KIND: Kind = Kind {
     methods: &["mlx"],

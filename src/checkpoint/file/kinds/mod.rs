@@ -3,7 +3,6 @@
 //! A [`Kind`] finds a layer's tensors, checks them, and describes them as an [`Assembly`]. One
 //! [`Reader`] then gives any of them in a format of this crate, with every code and scale kept.
 
-mod assembly;
 mod awq;
 mod compressed;
 mod fp8;
@@ -19,13 +18,13 @@ pub mod written;
 
 use indexmap::IndexMap;
 
-pub use self::assembly::Assembly;
 use self::parts::Parts;
 pub use self::reader::Reader;
 use self::settings::Settings;
+use super::assembly::{Assembly, Outcome, Refusal, damaged};
 use super::foreign::may_be_codes;
 use super::{Checkpoint, Entry};
-use crate::{Error, Result};
+use crate::Result;
 
 const KINDS: [Kind; 8] = [
     gptq::KIND,
@@ -45,25 +44,6 @@ struct Kind {
     /// weight ends instead, and the type that it must have, if any.
     marks: &'static [(&'static str, &'static str, Option<&'static str>)],
     read: fn(&Settings, &mut Parts<'_>) -> Outcome<Assembly>,
-}
-
-/// Why a layer is not listed as one tensor.
-enum Refusal {
-    /// It may be sound, in a variant that is not read. Its tensors stay on the list.
-    Unread(String),
-    Damaged(Error),
-}
-
-type Outcome<T> = Result<T, Refusal>;
-
-impl From<Error> for Refusal {
-    fn from(error: Error) -> Self {
-        Self::Damaged(error)
-    }
-}
-
-fn damaged(problem: String) -> Refusal {
-    Error::InvalidData(problem).into()
 }
 
 impl Kind {

@@ -1,10 +1,10 @@
 //! NVIDIA ModelOpt's NVFP4 and FP8.
 
-use super::assembly::{Assembly, Floats};
 use super::parts::{FLOATS, Parts};
 use super::settings::Settings;
 use super::{Kind, Outcome, damaged};
 use crate::Format;
+use crate::checkpoint::file::assembly::{Assembly, Floats};
 
 pub const KIND: Kind = Kind {
     methods: &["modelopt", "modelopt_fp4"],

@@ -1,8 +1,7 @@
 //! Finds the tensors of one layer, and holds each to its type and shape.
 
-use super::{Assembly, Outcome, Refusal, damaged};
 use crate::Result;
-use crate::checkpoint::file::entry::Extent;
+use crate::checkpoint::file::assembly::{Assembly, Outcome, Part, Refusal, damaged};
 use crate::checkpoint::file::{Checkpoint, Entry};
 
 pub const FLOATS: &[&str] = &["F16", "BF16", "F32"];
@@ -18,47 +17,7 @@ const FOR_ACTIVATIONS: [&str; 7] = [
     "_input_scale",
 ];
 
-/// One tensor of a layer.
-#[derive(Clone, Debug)]
-pub struct Part {
-    pub entry: Entry,
-    pub extent: Extent,
-}
-
 impl Part {
-    pub(super) fn misfit(&self, wanted: impl core::fmt::Display) -> Refusal {
-        let Entry { name, stored, shape, .. } = &self.entry;
-        damaged(format!("its part {name:?} is {stored} of shape {shape:?}, and should be {wanted}"))
-    }
-
-    pub(super) fn shaped(self, shape: &[usize]) -> Outcome<Self> {
-        match self.entry.shape == shape {
-            true => Ok(self),
-            false => {
-                Err(self.misfit(format!("of shape {shape:?} by the config and the other parts")))
-            }
-        }
-    }
-
-    pub(super) fn matrix(&self) -> Outcome<[usize; 2]> {
-        self.entry.shape[..].try_into().map_err(|_| self.misfit("a matrix"))
-    }
-
-    /// The shape of the weight, if each of its rows is a stream of codes of so many bits.
-    pub(super) fn unpacked_shape(&self, bits: usize) -> Outcome<Vec<usize>> {
-        let (mut shape, [rows, _]) = (self.entry.shape.clone(), self.entry.matrix());
-        let row_bits = 8 * self.extent.len / rows;
-        match &mut shape[..] {
-            [.., _, inputs] if row_bits.is_multiple_of(bits) => *inputs = row_bits / bits,
-            _ => return Err(self.misfit(format!("rows of {bits}-bit codes"))),
-        }
-        Ok(shape)
-    }
-
-    pub fn is(&self, dtype: &str) -> bool {
-        self.entry.stored.to_string() == dtype
-    }
-
     pub fn bytes(&self, checkpoint: &Checkpoint) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         checkpoint.read_extent(self.extent, &mut bytes).map(|()| bytes)

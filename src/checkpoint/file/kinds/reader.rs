@@ -2,16 +2,16 @@
 
 use core::ops::Range;
 
+use burn_quant_kernels::cpu::cut;
+use burn_quant_kernels::format::codecs::{MXFP4, NVFP4};
+use burn_quant_kernels::format::grouped::{GroupedRow, Numbers, stream};
+use burn_quant_kernels::format::{Block, BlockCodec, GroupedLayout, Layout};
 use bytemuck::cast_slice_mut;
 use rayon::prelude::*;
 
-use super::assembly::{Assembly, Floats, Integers, Offsets, Packing};
+use crate::checkpoint::file::assembly::{Assembly, Floats, Integers, Offsets, Packing};
 use crate::checkpoint::file::entry::Extent;
 use crate::checkpoint::file::{Checkpoint, zeroed};
-use crate::cpu::cut;
-use crate::format::codecs::{MXFP4, NVFP4};
-use crate::format::grouped::{GroupedRow, Numbers, stream};
-use crate::format::{Block, BlockCodec, GroupedLayout, Layout};
 use crate::{Error, Format, Result};
 
 /// The nibble of a word that holds each of eight outputs.

@@ -1,12 +1,12 @@
 //! Writes integer groups as compressed-tensors' `pack-quantized`.
 
 use burn::tensor::DType;
+use burn_quant_kernels::format::GroupedLayout;
+use burn_quant_kernels::format::grouped::{GroupedRow, stream};
 use indexmap::IndexMap;
 use serde_json::json;
 
 use crate::checkpoint::file::Entry;
-use crate::format::GroupedLayout;
-use crate::format::grouped::{GroupedRow, stream};
 use crate::{Format, Grouped};
 
 /// The key of a file's metadata that holds what `config.json` needs under the same key.
@@ -31,7 +31,7 @@ pub fn parts(entry: &Entry) -> Option<Vec<Entry>> {
     };
     let mut parts = vec![
         part("_packed", vec![layout.rows, words(layout, layout.cols)], DType::I32),
-        part("_scale", vec![layout.rows, layout.groups()], layout.format.scale.dtype()),
+        part("_scale", vec![layout.rows, layout.groups()], layout.format.scale().dtype()),
         part("_shape", vec![2], DType::I64),
     ];
     if layout.format.has_zero_points() {
@@ -48,7 +48,7 @@ pub fn parts(entry: &Entry) -> Option<Vec<Entry>> {
 pub fn take_apart(entry: &Entry, bytes: &[u8]) -> Vec<Vec<u8>> {
     let layout = &layout(entry).expect("the entry has parts");
     let (format, rows, groups) = (layout.format, layout.rows, layout.groups());
-    let (row_bytes, scale_bytes) = (4 * words(layout, layout.cols), format.scale.bytes());
+    let (row_bytes, scale_bytes) = (4 * words(layout, layout.cols), format.scale().bytes());
     let (mut codes, mut scales) = (vec![0; rows * row_bytes], vec![0; rows * groups * scale_bytes]);
     let (mut row, mut zeros) = (GroupedRow::new(layout), vec![0; groups * rows]);
     for (index, bytes) in bytes.chunks(layout.file_row_bytes()).enumerate() {
@@ -56,7 +56,7 @@ pub fn take_apart(entry: &Entry, bytes: &[u8]) -> Vec<Vec<u8>> {
         stream::pack(&row.codes, format.bits(), &mut codes[index * row_bytes..][..row_bytes]);
         for (group, numbers) in row.numbers.iter().enumerate() {
             format
-                .scale
+                .scale()
                 .write(numbers.scale, &mut scales[(index * groups + group) * scale_bytes..]);
             zeros[group * rows + index] = numbers.zero;
         }

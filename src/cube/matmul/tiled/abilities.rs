@@ -10,7 +10,7 @@ pub enum Support {
     Absent,
     Native,
     /// In plain operations with the same results, so that any device can test the kernel around it.
-    #[cfg_attr(not(feature = "testing"), expect(dead_code))]
+    #[cfg_attr(not(feature = "testing-gpu"), expect(dead_code))]
     Emulated,
 }
 

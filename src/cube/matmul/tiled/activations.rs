@@ -15,6 +15,7 @@ use burn::backend::ops::FloatTensorOps;
 use burn::backend::{FloatDType, TensorMetadata};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
+use burn_quant_kernels::format::STEP;
 use burn_std::DType;
 use cubecl::prelude::*;
 
@@ -25,7 +26,6 @@ use crate::cube::matmul::band::{Extent, ExtentLaunch, Four};
 use crate::cube::matmul::rounding::{NO_FRACTION, round_step};
 use crate::cube::numbers::{INFINITY, MAGNITUDE, Minifloat, NAN};
 use crate::cube::view::KernelView;
-use crate::format::STEP;
 
 pub const BAND: usize = 8;
 /// The steps of a short round.

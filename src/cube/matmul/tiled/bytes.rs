@@ -1,5 +1,6 @@
 //! Unpacks codes into the bytes that dot-product instructions take.
 
+use burn_quant_kernels::format::Spec;
 use cubecl::gpu_asm;
 use cubecl::prelude::*;
 
@@ -8,7 +9,6 @@ use super::tiling::Tiling;
 use crate::cube::family::block::{linear_offset, table_word};
 use crate::cube::matmul::band::Four;
 use crate::cube::matmul::quarter::{byte_of, look_up, shared_table};
-use crate::format::Spec;
 
 /// The table that [`unpack`] takes. Every unit of the cube must call it.
 #[cube]

@@ -10,6 +10,7 @@
 //!
 //! The loop has no barrier, so one plane's loads are in flight while another multiplies.
 
+use burn_quant_kernels::format::{LANES, STEP};
 use cubecl::prelude::*;
 
 use super::activations::{BAND, scale_at, slot_of};
@@ -17,7 +18,6 @@ use super::bytes::{byte_table, unpack};
 use super::weight::Weight;
 use crate::cube::matmul::band::{BandOptions, Extent, Four, SLICES, reduce, zeroed};
 use crate::cube::matmul::grid::Grid;
-use crate::format::{LANES, STEP};
 
 #[cube]
 fn dot_each(quads: Four<u32>, activations: u32, sums: Four<i32>) -> Four<i32> {

@@ -15,6 +15,7 @@
 //! and gets rows `2t` and `2t + 1` of those outputs. A group of 16 takes an instruction of its own,
 //! with the other group's activations at zero.
 
+use burn_quant_kernels::format::STEP;
 use cubecl::prelude::*;
 
 use super::activations::{BAND, NUMBERS, first_step};
@@ -24,7 +25,6 @@ use super::patch::{PAIR, Patch};
 use super::weight::{Weight, base};
 use crate::cube::matmul::band::{Extent, Four, Two, zeroed};
 use crate::cube::matmul::grid::Grid;
-use crate::format::STEP;
 
 /// The scaled products of four outputs with each of a lane's two rows.
 #[cube]

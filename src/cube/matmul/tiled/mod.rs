@@ -21,6 +21,7 @@ use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Slice, TensorData, TensorMetadata};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
+use burn_quant_kernels::format::{LANES, Product, STEP};
 use cubecl::prelude::*;
 
 use self::abilities::Abilities;
@@ -35,7 +36,6 @@ use super::band::{BandOptions, ExtentLaunch};
 use super::grid::launches;
 use crate::cube::launch::{buffer, cube_dim, empty};
 use crate::cube::view::KernelView;
-use crate::format::{LANES, Product, STEP};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Method {

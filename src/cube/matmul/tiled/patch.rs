@@ -1,9 +1,10 @@
 //! How the planes of a cube share out its part of a product on matrix units.
 
+use burn_quant_kernels::format::{LANES, STEP};
+
 use super::activations::{BAND, MOST_SPLITS, ROUND};
 use super::mma::PLANE;
 use super::tiling::Tiling;
-use crate::format::{LANES, STEP};
 
 /// The outputs of two tiles, which one 16-byte load of each lane covers.
 pub const PAIR: usize = 2 * LANES;

@@ -1,10 +1,11 @@
 //! Which weights can be read as tiles of bytes, and what a byte then stands for.
 
+use burn_quant_kernels::format::absmax::{FloatLevels, INTEGER_NF4};
+use burn_quant_kernels::format::grouped::{Codes, Offset};
+use burn_quant_kernels::format::scheme::QuantValue;
+use burn_quant_kernels::format::{BlockFormat, Compute, LANES, Levels, Product, STEP, Spec};
+
 use crate::cube::view::{Decoder, KernelView, Strides};
-use crate::format::absmax::{FloatLevels, INTEGER_NF4};
-use crate::format::grouped::{Codes, Offset};
-use crate::format::scheme::QuantValue;
-use crate::format::{BlockFormat, Compute, LANES, Levels, Product, STEP, Spec};
 
 /// How a kernel reads a weight. A value is `unit * scale * byte - minimum`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

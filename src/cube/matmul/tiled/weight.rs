@@ -1,5 +1,7 @@
 //! Loads a step of four neighbouring outputs, from any family that has a [`Tiling`].
 
+use burn_quant_kernels::format::grouped::{Offset, ScaleType};
+use burn_quant_kernels::format::{Grouped, LANES, Levels, STEP, Scale, Spec};
 use cubecl::prelude::*;
 
 use super::abilities::Abilities;
@@ -12,8 +14,6 @@ use crate::cube::matmul::band::Four;
 use crate::cube::matmul::quarter::{block_floats, block_header, halves, sub_floats};
 use crate::cube::numbers::{float_at, unsigned_level};
 use crate::cube::view::Decoder;
-use crate::format::grouped::{Offset, ScaleType};
-use crate::format::{Grouped, LANES, Levels, STEP, Scale, Spec};
 
 /// An index to which small constants are added. As those cannot then wrap, a compiler moves them into the loads.
 #[cube]

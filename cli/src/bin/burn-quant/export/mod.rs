@@ -1,0 +1,7 @@
+//! What `quantize` needs to write a model for another runtime.
+
+pub mod calibrate;
+pub mod convert;
+pub mod folder;
+pub mod paths;
+mod vocabulary;

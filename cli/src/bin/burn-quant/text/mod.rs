@@ -1,0 +1,9 @@
+//! From a prompt to tokens, and from logits to an answer.
+
+pub mod answer;
+pub mod chat;
+pub mod ends;
+mod jinja;
+pub mod sampler;
+pub mod stops;
+pub mod tokenizer;

@@ -1,0 +1,12 @@
+//! The program as users run it, on models of one small block.
+
+mod any_model;
+mod arithmetic;
+mod endings;
+mod hub;
+mod mixtures;
+mod models;
+mod prompts;
+mod quantizing;
+mod run;
+mod sampling;

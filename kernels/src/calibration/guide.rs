@@ -1,0 +1,166 @@
+//! Encodes a layer under its statistics.
+
+use core::ops::Range;
+
+use crate::cpu::{self, AnyIsa, Floats, Rounder, Subject, cut};
+use crate::format::{Family, Layout};
+use faer::linalg::matmul::matmul;
+use faer::{Accum, MatMut, MatRef, Par};
+use rayon::prelude::*;
+
+use super::errors::{Errors, share};
+use super::factor::Side;
+use super::feedback::{Feedback, Rounded};
+use super::{LayerStatistics, Moments};
+use crate::{Format, Result};
+
+/// The rows that a thread takes at a time, where rows do not make up for each other.
+const GROUP: usize = 64;
+
+/// How far moments are distrusted, as [`Side::new`] takes it. The inputs to come are not those that were seen.
+#[derive(Clone, Copy)]
+struct Damping {
+    own: f32,
+    /// What `own` gains if there are no more samples than values.
+    by_chance: f32,
+    floor: f32,
+}
+
+// Chosen on SmolLM2-135M and technical prose.
+const INPUTS: Damping = Damping { own: 0.03, by_chance: 0.5, floor: 0.02 };
+const OUTPUTS: Damping = Damping { own: 0.1, by_chance: 3.0, floor: 0.05 };
+
+pub struct Guide<'a> {
+    pub(super) statistics: &'a LayerStatistics,
+    pub(super) inputs: Side,
+    pub(super) outputs: Option<Side>,
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+impl<'a> Guide<'a> {
+    /// Floats lose too little for statistics to matter.
+    pub fn helps(format: Format) -> bool {
+        format.can_encode() && format.row_block() != Some(1)
+    }
+
+    pub fn new(statistics: &'a LayerStatistics) -> Result<Self> {
+        // The fewer the samples, the more of a correlation is chance. Lookups are not counted.
+        let side = |moments: &Moments, damping: Damping| {
+            let chance = match statistics.count {
+                0 => 0.1,
+                count => (moments.span as f32 / count as f32).min(1.0),
+            };
+            Side::new(moments, damping.own + damping.by_chance * chance, damping.floor)
+        };
+        let outputs =
+            statistics.outputs.as_ref().map(|outputs| side(outputs, OUTPUTS)).transpose()?;
+        Ok(Self { statistics, inputs: side(&statistics.inputs, INPUTS)?, outputs })
+    }
+
+    pub(super) fn feedback(&self, format: Format, is_on: bool) -> Result<Feedback> {
+        // The other families have all their scales before the first column is rounded.
+        let block =
+            if let Family::Block(format) = format.family() { format.spec().block } else { 1 };
+        let mut costs = self.inputs.damped.clone();
+        let squares = 0..if is_on { self.inputs.squares.len() } else { 0 };
+        let factors: Vec<_> =
+            squares.map(|square| self.inputs.factor(square, block)).collect::<Result<_>>()?;
+        factors.iter().for_each(|factor| factor.place_costs(&mut costs));
+        Ok(Feedback { block, costs, factors })
+    }
+
+    /// `tr(G Δ H Δᵀ)` for the rows of one group. With no `rows`, `G` is left out.
+    pub(super) fn measure(&self, values: &[f32], rows: Option<Range<usize>>) -> f64 {
+        let cols = self.inputs.diagonal.len();
+        let (len, mut right) = (values.len() / cols, values.to_vec());
+        let matrix = MatRef::from_column_major_slice(values, cols, len);
+        let mut product = MatMut::from_column_major_slice_mut(&mut right, cols, len);
+        for (part, square) in cut(0..cols, self.inputs.span).zip(&self.inputs.squares) {
+            let out = product.as_mut().get_mut(part.clone(), ..);
+            matmul(out, Accum::Replace, square, matrix.get(part, ..), 1.0, Par::Seq);
+        }
+        if self.inputs.squares.is_empty() {
+            let squares = self.inputs.diagonal.iter().cycle();
+            right.iter_mut().zip(squares).for_each(|(value, square)| *value *= square);
+        }
+        let Some((outputs, rows)) = self.outputs.as_ref().zip(rows) else {
+            return dot(values, &right);
+        };
+        let Some(square) = outputs.squares.get(rows.start / outputs.span) else {
+            let each = values.chunks(cols).zip(right.chunks(cols)).zip(&outputs.diagonal[rows]);
+            return each.map(|((left, right), &square)| f64::from(square) * dot(left, right)).sum();
+        };
+        let mut left = vec![0.0; values.len()];
+        let out = MatMut::from_column_major_slice_mut(&mut left, cols, len);
+        matmul(out, Accum::Replace, matrix, square, 1.0, Par::Seq);
+        dot(&left, &right)
+    }
+
+    pub(super) fn rounder<'b>(
+        &self,
+        layout: &'b Layout,
+        values: Floats<'_>,
+        turned: bool,
+    ) -> Result<Box<dyn Rounder + 'b>> {
+        cpu::rounder(
+            AnyIsa::selected(),
+            layout,
+            Subject { values, importance: &self.inputs.damped, turned },
+        )
+    }
+
+    /// Encodes a weight whose `values` have a row for each output, into a buffer of zeros. If it is
+    /// `turned`, the layout has a row for each input.
+    pub fn encode(
+        &self,
+        (layout, turned): (&Layout, bool),
+        values: Floats<'_>,
+        buffer: &mut [u8],
+    ) -> Result<Errors> {
+        let (format, [first, second]) = (layout.format(), layout.matrix());
+        let dims @ [rows, cols] = if turned { [second, first] } else { [first, second] };
+        let values = |rows: Range<usize>| {
+            let values = values(rows.clone())?;
+            format.check_values(&values, rows.start * cols, &dims).map(|()| values)
+        };
+        self.statistics.check_first_row(&values(0..1)?)?;
+        let rounder = self.rounder(layout, &values, turned)?;
+        let (plain, fed) = (self.feedback(format, false)?, self.feedback(format, true)?);
+        let outputs = self.outputs.as_ref().filter(|outputs| !outputs.squares.is_empty());
+
+        let encode = |rows: Range<usize>| {
+            let (values, indices) = (values(rows.clone())?, Vec::from_iter(rows.clone()));
+            let measured =
+                |rounded: Rounded| (self.measure(&rounded.errors, Some(rows.clone())), rounded);
+            let with_feedback = || {
+                let factor =
+                    outputs.map(|side| side.factor(rows.start / side.span, 1)).transpose()?;
+                let has_any = factor.is_some() || !fed.factors.is_empty();
+                Ok(has_any
+                    .then(|| measured(fed.round(&*rounder, &indices, &values, factor.as_ref()))))
+            };
+            let without = || {
+                let size = self.measure(&values, Some(rows.clone()));
+                (measured(plain.round(&*rounder, &indices, &values, None)), size)
+            };
+            // Feedback is greedy and its matrices are damped, so it can lose.
+            let (fed, (plain, size)): (Result<_>, _) = rayon::join(with_feedback, without);
+            let (error, Rounded { bytes, errors, .. }) =
+                fed?.filter(|fed| fed.0 <= plain.0).unwrap_or(plain);
+            Ok((bytes.concat(), [dot(&errors, &errors), dot(&values, &values), error, size]))
+        };
+        let groups = Vec::from_iter(cut(0..rows, outputs.map_or(GROUP, |side| side.span)));
+        let groups: Vec<Result<_>> = groups.into_par_iter().map(encode).collect();
+        let (mut bytes, mut sums) = (Vec::new(), [0.0; 4]);
+        for group in groups {
+            let (own, parts) = group?;
+            bytes.extend(own);
+            sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
+        }
+        rounder.fill(bytes, buffer);
+        Ok(Errors { weights: share(sums[0], sums[1]), outputs: Some(share(sums[2], sums[3])) })
+    }
+}

@@ -1,0 +1,30 @@
+//! CPU kernels on plain slices.
+//!
+//! `docs/architecture.md` draws a tile and has the glossary: step, quad, line, band, patch, panel.
+
+pub mod attention;
+mod bands;
+mod columns;
+mod convert;
+pub mod convolution;
+pub mod dense;
+pub mod elementwise;
+mod family;
+mod float;
+mod int8;
+mod isa;
+mod known;
+mod matmul;
+mod order;
+pub mod threads;
+mod unpack;
+
+pub use columns::columns;
+pub use convert::{
+    copy_rows, decode, encode, from_file, place_order, place_rows, rounder, to_file,
+};
+pub use family::{Floats, Rounder, Subject, TileRounder, absmax, scheme};
+pub use float::cut;
+pub use int8::{Expert, Multiplier, Outputs, Projection, expert_products, products};
+pub use isa::AnyIsa;
+pub use matmul::Matrix;

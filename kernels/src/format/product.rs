@@ -1,0 +1,57 @@
+//! The ways to multiply by a packed matrix.
+
+/// How a product treats its activations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Compute {
+    /// Activations stay float. Each output is within 1e-5 of Σ|w||x| of the product with the
+    /// decoded weight.
+    Exact,
+    /// Activations are rounded to eight bits, with a scale for each 32, and multiplied as integers.
+    /// Each moves by at most 1/254 of the largest among its 32. For inputs that are spread like a
+    /// Gaussian, the normalised mean squared error is then below 5e-4. An outlier takes the precision
+    /// of its neighbours, so with one of 100 times their size it can be 0.2. NF4's levels are rounded
+    /// too, to multiples of 1/127. Where no integer kernel is faster, it computes as
+    /// [`Compute::Exact`] does.
+    #[default]
+    Int8,
+    /// Activations are rounded to E4M3 floats, with a scale for each row, and then multiplied as
+    /// under [`Compute::Exact`]. Gradients pass the rounding unchanged.
+    Fp8,
+    /// As [`Compute::Int8`], but for weights with 8-bit levels on the CPU. There an activation that
+    /// stands far out of its row stays float, which halves a transformer's error. On x86 with no
+    /// VNNI the others take a larger scale, which is faster, so processors differ in their results.
+    /// For Gaussian inputs the normalised mean squared error is below 1e-3.
+    AdaptiveInt8,
+}
+
+impl Compute {
+    #[doc(hidden)]
+    pub fn allows_integers(self) -> bool {
+        matches!(self, Self::Int8 | Self::AdaptiveInt8)
+    }
+}
+
+/// A product of an input's rows with a packed matrix `W`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    /// `input · W` if set, and otherwise `input · Wᵀ`, as a layer computes it.
+    pub sums_rows: bool,
+    pub compute: Compute,
+}
+
+impl Product {
+    pub fn forward(compute: Compute) -> Self {
+        Self { sums_rows: false, compute }
+    }
+
+    pub fn output_dims(&self, input: &[usize], layout: &super::Layout) -> Vec<usize> {
+        [&input[..input.len() - 1], &[self.lengths(layout.matrix()).1]].concat()
+    }
+
+    /// The lengths of an input's row and an output's row, for a matrix of this shape.
+    pub fn lengths(&self, [rows, cols]: [usize; 2]) -> (usize, usize) {
+        if self.sums_rows { (rows, cols) } else { (cols, rows) }
+    }
+}

@@ -24,8 +24,8 @@ def peer(script: str, *arguments: str) -> Path:
 
 
 def build(kind: str, name: str) -> str:
-    """The path of an example or a benchmark, built for release."""
-    command = ["cargo", "build", "--release", f"--{kind}", name, "--message-format=json-render-diagnostics"]
+    """The path of the program, an example or a benchmark, built for release."""
+    command = ["cargo", "build", "--release", "-pburn-quant", "-pburn-quant-cli", f"--{kind}", name, "--message-format=json-render-diagnostics"]
     messages = map(json.loads, output(command, quiet=False, cwd=HERE.parent).splitlines())
     return next(message["executable"] for message in messages if message.get("executable"))
 

@@ -50,6 +50,18 @@ pub use policy::{
 };
 pub use tensor::QTensor;
 
+/// The snippets of the README and the manual are compiled and run as tests.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+mod manual {
+    macro_rules! pages {
+        ($($name:ident)*) => {$(
+            #[doc = include_str!(concat!("../docs/", stringify!($name), ".md"))]
+            mod $name {}
+        )*};
+    }
+    pages!(architecture backend calibration command device experts files formats gpu kinds);
+    pages!(performance policy saving stored training);
+
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+}

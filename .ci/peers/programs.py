@@ -1,4 +1,4 @@
-"""Runs our examples and llama.cpp's programs."""
+"""Runs our program and llama.cpp's."""
 
 import json
 import os
@@ -21,10 +21,10 @@ def run(program: Path, *arguments: object) -> str:
     return done.stdout
 
 
-def example(name: str, *arguments: object) -> str:
-    return run(Path(os.environ["EXAMPLES"], name), *arguments)
+def burn_quant(*arguments: object) -> str:
+    return run(Path(os.environ["BURN_QUANT"]), *arguments)
 
 
 def prompt_for(model: Path, text: str) -> tuple[str, list[int]]:
-    prompt = json.loads(example("llama", "prompt", "--model", model, "--", text))
+    prompt = json.loads(burn_quant("prompt", "--model", model, "--", text))
     return prompt["text"], prompt["tokens"]

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from programs import LLAMA_CPP, MODELS, example, prompt_for, run
+from programs import LLAMA_CPP, MODELS, burn_quant, prompt_for, run
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -85,7 +85,7 @@ def converted(request, tmp_path_factory):
     tokenizer, ours, theirs = save_model(folder, request.param), folder / "ours.gguf", folder / "theirs.gguf"
     converter = MODELS.parent / "convert_hf_to_gguf.py"
     subprocess.run([sys.executable, converter, folder, "--outtype", "f32", "--outfile", theirs], check=True)
-    example("llama", "quantize", "--model", folder, "--format", "none", ours)
+    burn_quant("quantize", folder, "--format", "none", ours)
     return request.param.split()[0], tokenizer, ours, theirs
 
 
@@ -126,7 +126,7 @@ def test_our_logits_are_those_of_transformers_and_llama_cpp(converted, logits_pr
     distance = lambda a, b: np.linalg.norm(a - b) / np.linalg.norm(b)
 
     def ours(model, *options):
-        example("llama", "generate", "--model", model, *options, "--tokens", 0, "--logits", out, prompt)
+        burn_quant("generate", "--model", model, *options, "--tokens", 0, "--logits", out, prompt)
         return np.fromfile(out, np.float32)
 
     def llama_cpp(model):
@@ -155,14 +155,14 @@ def test_a_calibrated_file_runs_and_importance_matrices_pass_both_ways(converted
     name, _, _, source = converted
     out, ours, theirs = (tmp_path / f"{file}.gguf" for file in ("out", "ours", "theirs"))
     calibration = ["--calibration-text", PROSE, "--calibration-tokens", 256, "--save-imatrix", ours]
-    example("llama", "quantize", "--model", source.parent, "--bits", 6, *calibration, out)
+    burn_quant("quantize", source.parent, "--bits", 6, *calibration, out)
     assert "pp8" in run(LLAMA_CPP / "llama-bench", "-m", out, "-p", 8, "-n", 2, "-r", 1)
     run(LLAMA_CPP / "llama-quantize", "--imatrix", ours, source, out, "IQ2_XS")
 
     # We calibrate on the model in Q8_0, so llama.cpp gets the same weights.
-    example("checkpoint", "quantize", source, out, "--format", "Q8_0")
+    burn_quant("quantize", source, out, "--format", "Q8_0")
     run(LLAMA_CPP / "llama-imatrix", "-m", out, "-f", PROSE, "-c", 128, "--chunks", 2, "--no-ppl", "-o", theirs)
-    assert "output error" in example("checkpoint", "quantize", source, out, "--format", "Q4_0", "--imatrix", theirs)
+    assert "output error" in burn_quant("quantize", source, out, "--format", "Q4_0", "--imatrix", theirs)
     # Where a window starts with BOS, llama.cpp drops a token for it and we move the text along.
     if not name.startswith("llama"):
         own = tensors(ours)

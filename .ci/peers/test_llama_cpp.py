@@ -97,7 +97,7 @@ def left_float(path):
 def test_it_runs_and_spares_what_llama_quantize_spares(architecture, options, tmp_path):
     source, ours, theirs = (tmp_path / f"{name}.gguf" for name in ("float", "ours", "theirs"))
     write_float_model(source, architecture)
-    example("checkpoint", "quantize", source, ours, *options.split())
+    burn_quant("quantize", source, ours, *options.split())
     run(LLAMA_CPP / "llama-quantize", source, theirs, "Q4_0")
     assert left_float(theirs) <= left_float(ours) < left_float(source)
 

@@ -44,6 +44,6 @@ def test_a_tokenizer_gives_the_tokens_of_llama_cpp(inputs, tmp_path):
     try:
         _, tokens = prompt_for(tmp_path / "vocabulary.gguf", "".join(text + marker for text in texts))
     except Refused as refusal:
-        assert "this example" in str(refusal)
+        assert "burn-quant" in str(refusal)
         pytest.skip(str(refusal))
     assert tokens == expected

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 import words
-from programs import example
+from programs import burn_quant
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -38,7 +38,7 @@ def their_logits(model):
 
 def our_logits(folder, *options, precision=("--format", "none")):
     path = folder / "logits"
-    example("llama", "generate", "--model", folder, *precision, "--tokens", 0, "--logits", path, *options, PROMPT)
+    burn_quant("generate", "--model", folder, *precision, "--tokens", 0, "--logits", path, *options, PROMPT)
     return np.fromfile(path, np.float32)
 
 
@@ -84,7 +84,7 @@ def test_an_adapter_goes_from_peft_and_back(options, tmp_path):
     usual = dict(r=4, lora_alpha=6, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
     peft.get_peft_model(load(base), peft.LoraConfig(**usual | options)).save_pretrained(theirs)
     text.write_text(f"{PROMPT} " * 10)
-    example("llama", "finetune", "--model", base, "--format", "none", "--adapter", theirs, "--out", ours, "--steps", 1, text)
+    burn_quant("finetune", "--model", base, "--format", "none", "--adapter", theirs, "--out", ours, "--steps", 1, text)
 
     for adapter in (theirs, ours):
         expected = their_logits(peft.PeftModel.from_pretrained(load(base), adapter))
@@ -117,7 +117,7 @@ def test_transformers_reads_nf4_as_it_would_have_written_it(model_type, settings
     load(base, quantization_config=nf4).save_pretrained(theirs)
     ours.mkdir()
     (ours / "config.json").write_bytes((theirs / "config.json").read_bytes())
-    example("checkpoint", "quantize", base, ours / "model.safetensors", "--format", format)
+    burn_quant("quantize", base, ours / "model.safetensors", "--format", format)
 
     assert shapes(ours) == shapes(theirs)
     floats, ours, theirs = (their_logits(load(folder)) for folder in (base, ours, theirs))
@@ -160,7 +160,7 @@ def test_a_mixture_means_the_same_with_its_experts_apart_or_stacked(model_type, 
 def test_transformers_runs_our_packed_groups(model_type, settings, options, tmp_path):
     base, packed = tmp_path / "base", tmp_path / "packed"
     save_random(base, model_type, **settings)
-    example("llama", "quantize", "--model", base, *options, packed)
+    burn_quant("quantize", base, *options, packed)
     assert transformers.AutoTokenizer.from_pretrained(packed).encode(PROMPT) == transformers.AutoTokenizer.from_pretrained(base).encode(PROMPT)
     theirs = their_logits(load(packed))
     assert distance(our_logits(packed, "--exact", precision=()), theirs) < CLOSE < distance(theirs, their_logits(load(base)))

@@ -38,18 +38,36 @@ pub fn shielded<T: Send>(op: impl FnOnce() -> T + Send) -> T {
 
 #[inline]
 pub fn shielded_if<T: Send>(needed: bool, op: impl FnOnce() -> T + Send) -> T {
-    let (mut op, mut result) = (Some(op), None);
-    let mut run = || result = op.take().map(|op| op());
-    if needed {
-        elsewhere(&mut run)
-    } else {
-        run()
+    let mut job = Once { op: Some(op), result: None };
+    run(needed, &mut job);
+    job.result.expect("the op has run")
+}
+
+/// Unlike a `dyn FnMut`, it has one entry, so each of the hundreds of ops is compiled once.
+trait Job: Send {
+    fn run(&mut self);
+}
+
+struct Once<F, T> {
+    op: Option<F>,
+    result: Option<T>,
+}
+
+impl<F: FnOnce() -> T + Send, T: Send> Job for Once<F, T> {
+    fn run(&mut self) {
+        if let Some(op) = self.op.take() {
+            self.result = Some(op());
+        }
     }
-    result.expect("the op has run")
+}
+
+#[inline(never)]
+fn run(needed: bool, job: &mut dyn Job) {
+    if needed { elsewhere(job) } else { job.run() }
 }
 
 #[cold]
-fn elsewhere(op: &mut (dyn FnMut() + Send)) {
+fn elsewhere(job: &mut dyn Job) {
     static POOLS: Mutex<BTreeMap<usize, Arc<ThreadPool>>> = Mutex::new(BTreeMap::new());
     let threads = rayon::current_num_threads();
     let start = || {
@@ -63,7 +81,7 @@ fn elsewhere(op: &mut (dyn FnMut() + Send)) {
         .or_insert_with(start)
         .clone();
     // `install` itself would let this worker take on jobs.
-    thread::scope(|scope| scope.spawn(|| pool.install(op)).join())
+    thread::scope(|scope| scope.spawn(|| pool.install(|| job.run())).join())
         .unwrap_or_else(|payload| panic::resume_unwind(payload));
 }
 

@@ -12,7 +12,7 @@ impl<const D: usize> QTensor<D> {
     /// Takes blocks as GGUF stores them, row after row, without encoding them again.
     ///
     /// A row that the block does not divide is padded to whole blocks. For a
-    /// [`Format::Scheme`], the bytes are those of Burn's `TensorData`. `docs/checkpoints.md` has
+    /// [`Format::Scheme`], the bytes are those of Burn's `TensorData`. `docs/stored.md` has
     /// those of a [`Format::Absmax`].
     ///
     /// # Errors

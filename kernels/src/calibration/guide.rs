@@ -2,11 +2,11 @@
 
 use core::ops::Range;
 
+use crate::cpu::threads::map_jobs;
 use crate::cpu::{self, AnyIsa, Floats, Rounder, Subject, cut};
 use crate::format::{Family, Layout};
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
-use rayon::prelude::*;
 
 use super::errors::{Errors, share};
 use super::factor::Side;
@@ -131,7 +131,7 @@ impl<'a> Guide<'a> {
         let (plain, fed) = (self.feedback(format, false)?, self.feedback(format, true)?);
         let outputs = self.outputs.as_ref().filter(|outputs| !outputs.squares.is_empty());
 
-        let encode = |rows: Range<usize>| {
+        let encode = |_, rows: Range<usize>| {
             let (values, indices) = (values(rows.clone())?, Vec::from_iter(rows.clone()));
             let measured =
                 |rounded: Rounded| (self.measure(&rounded.errors, Some(rows.clone())), rounded);
@@ -152,8 +152,8 @@ impl<'a> Guide<'a> {
                 fed?.filter(|fed| fed.0 <= plain.0).unwrap_or(plain);
             Ok((bytes.concat(), [dot(&errors, &errors), dot(&values, &values), error, size]))
         };
-        let groups = Vec::from_iter(cut(0..rows, outputs.map_or(GROUP, |side| side.span)));
-        let groups: Vec<Result<_>> = groups.into_par_iter().map(encode).collect();
+        let groups: Vec<Result<_>> =
+            map_jobs(cut(0..rows, outputs.map_or(GROUP, |side| side.span)), encode);
         let (mut bytes, mut sums) = (Vec::new(), [0.0; 4]);
         for group in groups {
             let (own, parts) = group?;

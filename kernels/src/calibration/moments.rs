@@ -16,9 +16,9 @@
 use core::ops::Range;
 
 use crate::cpu::cut;
+use crate::cpu::threads::map_jobs;
 use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
-use rayon::prelude::*;
 
 use super::store::{Room, Store};
 use crate::Result;
@@ -95,8 +95,7 @@ impl Moments {
                 let sums = rest.split_off_mut(..rows.len() * cols.len());
                 (rows, cols, sums.expect("the store has every strip"))
             };
-            let strips: Vec<_> = strips(len, span).map(with_sums).collect();
-            strips.into_par_iter().for_each(|(rows, cols, sums)| {
+            map_jobs(strips(len, span).map(with_sums), |_, (rows, cols, sums)| {
                 let sums = MatMut::from_column_major_slice_mut(sums, cols.len(), rows.len());
                 let [rows, cols] = [rows, cols].map(|part| vectors.get(part, ..));
                 matmul(sums, Accum::Add, cols, rows.transpose(), 1.0, Par::Seq);

@@ -2,12 +2,12 @@
 
 use core::ops::Range;
 
+use crate::cpu::threads::map_jobs;
 use crate::format::Layout;
-use rayon::prelude::*;
 
 use super::Guide;
 use super::errors::share;
-use crate::{Error, Format, Result};
+use crate::{Format, Result};
 
 /// The rows on which a budget tries a format.
 const TRIAL_ROWS: usize = 32;
@@ -79,15 +79,16 @@ impl Guide<'_> {
             alike
                 .iter()
                 .try_for_each(|(format, _)| format.check_values(&values, 0, &[TRIAL_ROWS, cols]))?;
-            alike.par_iter_mut().try_for_each(|(format, error)| {
+            let tried = map_jobs(alike, |_, (format, error)| {
                 let layout = Layout::new(*format, &[TRIAL_ROWS, cols])?;
                 let part =
                     |rows: Range<usize>| Ok(values[rows.start * cols..rows.end * cols].to_vec());
                 let rounded =
                     feedback.round(&*self.rounder(&layout, &part, false)?, &rows, &values, None);
                 **error = share(rounded.cost, size);
-                Ok::<_, Error>(())
-            })?;
+                Ok(())
+            });
+            tried.into_iter().collect::<Result<()>>()?;
         }
         // `G` and `H` each hold the sizes of both, which their trace takes out again.
         let effect = self.outputs.as_ref().map(|side| {

@@ -1,6 +1,6 @@
 //! CPU kernels on plain slices.
 //!
-//! `docs/architecture.md` draws a tile and has the glossary: step, quad, line, band, patch, panel.
+//! The crate's README draws a tile and has the glossary: step, quad, line, band, patch, panel.
 
 pub mod attention;
 mod bands;

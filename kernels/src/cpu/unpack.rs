@@ -10,12 +10,21 @@ use crate::format::{Described, Levels, Line, STEP, Scale, Spec, Subs, Tile};
 /// The groups of four codes in a step.
 pub const QUADS: usize = STEP / 4;
 
-/// Repeats a block for each listed value, which it then sees as a constant.
+/// Repeats a block for each listed value, which it then sees as a constant. Given an instruction
+/// set, it is a plain loop if that has [one copy](Isa::ONE_COPY) for all formats.
 macro_rules! unroll {
-    ($name:ident in [$($value:literal),*] $body:block) => {$({
+    ($isa:ty, $name:ident in [$($value:literal),*] $body:block) => {
+        if const { <$isa as $crate::cpu::isa::Isa>::ONE_COPY } {
+            let all: &[usize] = &[$($value),*];
+            for &$name in all $body
+        } else {
+            unroll!($name in [$($value),*] $body)
+        }
+    };
+    ($name:ident in [$($value:literal),*] $body:block) => {{$({
         let $name: usize = $value;
         $body
-    })*};
+    })*}};
 }
 pub(super) use unroll;
 
@@ -48,11 +57,13 @@ pub fn e4m3_over_256<I: Isa>(isa: I, codes: I::Int) -> I::Float {
 /// The level of each byte's code, plus `bias`.
 #[inline(always)]
 pub fn look_up_levels<I: Isa>(isa: I, table: &Table, codes: I::Int, bias: u8) -> I::Int {
-    let mut raised = [0; 16];
-    for (raised, level) in raised.iter_mut().zip(table.levels) {
-        *raised = bias.wrapping_add_signed(level);
-    }
-    isa.look_up(&raised, codes)
+    // Adds to all sixteen bytes at once, with no carry from one to the next.
+    const ONES: u128 = u128::MAX / 0xff;
+    let (levels, bias) =
+        (u128::from_le_bytes(bytemuck::cast(table.levels)), ONES * u128::from(bias));
+    let raised =
+        ((levels & (0x7f * ONES)) + (bias & (0x7f * ONES))) ^ ((levels ^ bias) & (0x80 * ONES));
+    isa.look_up(&raised.to_le_bytes(), codes)
 }
 
 /// One step of a tile.

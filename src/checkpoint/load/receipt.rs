@@ -13,7 +13,7 @@ const VERSION: u32 = 1;
 
 /// A record of a load as canonical JSON: keys in order, no spaces, no paths and no times.
 ///
-/// The same load gives the same receipt. `docs/files.md` has its format.
+/// The same load gives the same receipt. `docs/stored.md` has its format.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Receipt {
     json: String,

@@ -1,4 +1,4 @@
-//! [`Statistics`] as a safetensors file. `docs/calibration.md` has its format.
+//! [`Statistics`] as a safetensors file. `docs/stored.md` has its format.
 
 mod imatrix;
 

@@ -3,7 +3,6 @@
 use core::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use rayon::prelude::*;
 
 use super::block_rounder::{BlockRounder, choose_scales};
 use super::{
@@ -15,22 +14,22 @@ use crate::cpu::float::{Source, Vector};
 use crate::cpu::int8::{Multiplier, Weights, kernel};
 use crate::cpu::isa::{AnyIsa, Dots, Isa, with_isa};
 use crate::cpu::known::{HasSpec, Known, with_spec};
+use crate::cpu::threads::map_jobs;
 use crate::cpu::unpack::{Prefetcher, QUADS, StepOf, TileStep, narrow_offset, unroll};
 use crate::format::block::search::{self, Columns, EVEN, Fits};
 use crate::format::{
-    Block, BlockCodec, BlockLayout, Described, LANES, Lanes, Product, STEP, Spec, Tile, TileMut,
-    with_block_codec,
+    Block, BlockCodec, BlockFormat, BlockLayout, Described, LANES, Lanes, Product, STEP, Spec,
+    Tile, TileMut, with_block_codec,
 };
 
 impl CpuFamily for BlockLayout {
     fn encode(&self, isa: AnyIsa, values: Floats<'_>, buffer: &mut [u8]) -> Result<()> {
-        let encode = |(index, tile): (usize, _)| {
+        let encode = |index: usize, tile| {
             let rows = values(index * LANES..self.rows.min((index + 1) * LANES))?;
-            with_block_codec!(self.format, C => encode_tile::<C>(isa, &rows, self.cols, tile));
+            encode_tile(isa, self.format, &rows, self.cols, tile);
             Ok(())
         };
-        let tiles = Vec::from_iter(self.tiles_mut(buffer)).into_par_iter().enumerate();
-        tiles.map(encode).find_first(Result::is_err).unwrap_or(Ok(()))
+        map_jobs(self.tiles_mut(buffer), encode).into_iter().collect()
     }
 
     fn rounder<'a>(&'a self, isa: AnyIsa, _: Subject<'_>) -> Result<Box<dyn Rounder + 'a>> {
@@ -61,7 +60,10 @@ impl CpuFamily for BlockLayout {
     }
 
     fn write_file(&self, buffer: &[u8], file: &mut [u8]) {
-        with_block_codec!(self.format, C => pack_rows::<C>(self, buffer, cast_slice_mut(file)));
+        let rows = file.chunks_mut(self.blocks() * self.format.block_bytes());
+        map_jobs(rows, |row, out| {
+            with_block_codec!(self.format, C => pack_row::<C>(self, buffer, row, cast_slice_mut(out)));
+        });
     }
 
     fn decode_rows(&self, buffer: &[u8], rows: Option<&[usize]>, out: &mut [f32]) {
@@ -90,23 +92,29 @@ impl CpuFamily for BlockLayout {
     }
 }
 
-fn encode_tile<C: BlockCodec>(isa: AnyIsa, rows: &[f32], cols: usize, mut tile: TileMut<'_>) {
-    let mut columns = vec![[0.0; LANES]; C::SPEC.block];
-    let mut blocks = [Block::EMPTY; LANES];
-    for (index, first) in (0..cols).step_by(C::SPEC.block).enumerate() {
-        let columns = &mut columns[..C::SPEC.block.min(cols - first)];
+fn encode_tile(isa: AnyIsa, format: BlockFormat, rows: &[f32], cols: usize, mut tile: TileMut<'_>) {
+    let (len, mut blocks) = (format.spec().block, [Block::EMPTY; LANES]);
+    let mut columns = vec![[0.0; LANES]; len];
+    for (index, first) in (0..cols).step_by(len).enumerate() {
+        let columns = &mut columns[..len.min(cols - first)];
         for (lane, row) in rows.chunks_exact(cols).enumerate() {
             for (column, &value) in columns.iter_mut().zip(&row[first..]) {
                 column[lane] = value;
             }
         }
-        let fits =
-            choose_scales::<C>(isa, Columns { values: columns, importance: EVEN }, &mut blocks);
-        with_isa!(isa, isa => choose_codes::<_, C>(isa, columns, &fits, &mut blocks));
-        for (lane, block) in blocks.iter().enumerate().take(rows.len() / cols) {
-            tile.write(&C::SPEC, lane, index, block);
-        }
+        with_block_codec!(format, C => {
+            let fits = choose_scales::<C>(isa, Columns { values: columns, importance: EVEN }, &mut blocks);
+            with_isa!(isa, isa => choose_codes::<_, C>(isa, columns, &fits, &mut blocks));
+            for (lane, block) in blocks[..rows.len() / cols].iter().enumerate() {
+                write_block::<C>(&mut tile, lane, index, block);
+            }
+        })
     }
+}
+
+#[inline(never)]
+fn write_block<C: Described>(tile: &mut TileMut<'_>, lane: usize, index: usize, block: &Block) {
+    tile.write(&C::SPEC, lane, index, block);
 }
 
 fn choose_codes<I: Isa, C: Described>(
@@ -146,17 +154,15 @@ fn fill_tile<C: BlockCodec>(rows: &[Row<'_>], tile: &mut TileMut<'_>) -> Option<
     None
 }
 
-fn pack_rows<C: BlockCodec>(layout: &BlockLayout, buffer: &[u8], file: &mut [C]) {
-    file.par_chunks_mut(layout.blocks()).enumerate().for_each(|(row, out)| {
-        for_each_block::<C>(layout, buffer, row, |index, block| out[index] = C::pack(block));
-    });
+fn pack_row<C: BlockCodec>(layout: &BlockLayout, buffer: &[u8], row: usize, out: &mut [C]) {
+    for_each_block::<C>(layout, buffer, row, &mut |index, block| out[index] = C::pack(block));
 }
 
 fn for_each_block<C: BlockCodec>(
     layout: &BlockLayout,
     buffer: &[u8],
     row: usize,
-    mut visit: impl FnMut(usize, &Block),
+    visit: &mut dyn FnMut(usize, &Block),
 ) {
     let (tile, mut block) = (layout.tile(buffer, row / LANES), Block::EMPTY);
     for index in 0..layout.blocks() {
@@ -166,7 +172,7 @@ fn for_each_block<C: BlockCodec>(
 }
 
 fn decode_row<C: BlockCodec>(layout: &BlockLayout, buffer: &[u8], row: usize, out: &mut [f32]) {
-    for_each_block::<C>(layout, buffer, row, |index, block| {
+    for_each_block::<C>(layout, buffer, row, &mut |index, block| {
         let first = index * C::SPEC.block;
         block.decode(&C::SPEC, &mut out[first..layout.cols.min(first + C::SPEC.block)]);
     });
@@ -244,7 +250,7 @@ fn decode_step<I: Isa>(
     let offset = narrow_offset(&step.spec);
     let (mut scale, mut shift) = (isa.splat(0.0), isa.splat(0.0));
     let group_quads = QUADS * step.spec.group / STEP;
-    unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+    unroll!(I, quad in [0, 1, 2, 3, 4, 5, 6, 7] {
         if quad.is_multiple_of(group_quads) {
             // Both products of a value are exact in f32, so this rounds as the reference does.
             scale = step.scale(isa, quad / group_quads);

@@ -15,6 +15,7 @@ use crate::format::{
 /// sums in f32, which would lose the others.
 const LEAST_IMPORTANCE: f32 = 1e-3;
 
+#[inline(never)]
 pub fn choose_scales<C: BlockCodec>(
     isa: AnyIsa,
     columns: Columns<'_>,
@@ -105,20 +106,25 @@ impl<C: BlockCodec> TileRounder for BlockTile<'_, C> {
     }
 
     fn finish(self: Box<Self>) -> Vec<Vec<u8>> {
-        let sizes = self.layout.tile_bytes();
-        let mut bytes = vec![0; sizes.0 + sizes.1];
-        let mut tile = TileMut::all(&mut bytes, LANES, sizes).next().expect("there is one tile");
-        for (index, both) in self.blocks.iter().flatten().enumerate() {
-            for (lane, block) in both.1.iter().enumerate() {
-                tile.write(&C::SPEC, lane, index, block);
-            }
-        }
-        let tile = Tile::new(&bytes[..sizes.0], &bytes[sizes.0..]);
-        let row = |lane: usize| {
-            let mut row = Vec::with_capacity(bytes.len() / LANES);
-            tile.read_lane(&C::SPEC, lane, &mut row);
-            row
-        };
-        (0..self.rows).map(row).collect()
+        rows_of(self.layout, &self.blocks, self.rows)
     }
+}
+
+/// The first `rows` rows of a tile, each as [`Tile::read_lane`] gives it.
+fn rows_of(layout: &BlockLayout, blocks: &[Option<Box<Scaled>>], rows: usize) -> Vec<Vec<u8>> {
+    let (spec, sizes) = (layout.format.spec(), layout.tile_bytes());
+    let mut bytes = vec![0; sizes.0 + sizes.1];
+    let mut tile = TileMut::all(&mut bytes, LANES, sizes).next().expect("there is one tile");
+    for (index, both) in blocks.iter().flatten().enumerate() {
+        for (lane, block) in both.1.iter().enumerate() {
+            tile.write(&spec, lane, index, block);
+        }
+    }
+    let tile = Tile::new(&bytes[..sizes.0], &bytes[sizes.0..]);
+    let row = |lane: usize| {
+        let mut row = Vec::with_capacity(bytes.len() / LANES);
+        tile.read_lane(&spec, lane, &mut row);
+        row
+    };
+    (0..rows).map(row).collect()
 }

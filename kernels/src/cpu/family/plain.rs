@@ -12,17 +12,18 @@ use super::{
 use crate::Result;
 use crate::cpu::float::{InPlace, Source, Vector};
 use crate::cpu::isa::{AnyIsa, Isa};
+use crate::cpu::threads::map_jobs;
 use crate::format::{FamilyLayout, LANES, PlainCodec, PlainFormat, PlainLayout, with_plain_codec};
 
 impl CpuFamily for PlainLayout {
     fn encode(&self, _: AnyIsa, values: Floats<'_>, buffer: &mut [u8]) -> Result<()> {
-        let encode = |(index, out): (usize, &mut [u8])| {
+        let encode = |index: usize, out: &mut [u8]| {
             let rows = values(index * LANES..self.rows.min((index + 1) * LANES))?;
             with_plain_codec!(self.format, C => C::encode(&rows, cast_slice_mut(out)));
             Ok(())
         };
-        let parts = buffer[..self.file_bytes()].par_chunks_mut(LANES * self.row_bytes().max(1));
-        parts.enumerate().map(encode).find_first(Result::is_err).unwrap_or(Ok(()))
+        let parts = buffer[..self.file_bytes()].chunks_mut(LANES * self.row_bytes().max(1));
+        map_jobs(parts, encode).into_iter().collect()
     }
 
     fn place_rows(&self, rows: &[Row<'_>], buffer: &mut [u8]) -> Result<()> {

@@ -17,9 +17,10 @@ use bytemuck::{Zeroable, cast_ref};
 
 use super::Pair;
 use super::panel::Unpacked;
+use super::plan::{bias, sums_are_floats};
 use super::stacks::Stack;
 use super::stream::Job;
-use super::sums::{SPAN, add_to, bias, sums_are_floats};
+use super::sums::{SPAN, add_to};
 use crate::cpu::float::Vector;
 use crate::cpu::isa::amx::{Amx, Sums};
 use crate::cpu::isa::avx512::Avx512;

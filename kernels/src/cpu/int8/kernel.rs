@@ -6,8 +6,8 @@ use bytemuck::Zeroable;
 
 use super::activations::{Rounded, Rounding};
 use super::outliers::{self, Outlier};
+use super::plan::term;
 use super::stream::{FinishBand, Job, Run};
-use super::sums::term;
 use super::{Finish, Multiplier, Pair, Scratch, Weights};
 use crate::cpu::bands::Band;
 use crate::cpu::float::Vector;

@@ -17,6 +17,7 @@ mod experts;
 mod kernel;
 mod outliers;
 mod panel;
+mod plan;
 mod projection;
 mod stacks;
 mod step;

@@ -12,8 +12,9 @@ use bytemuck::{Pod, Zeroable, cast, cast_ref, cast_slice_mut};
 
 use super::Pair;
 
+use super::plan::Plan;
 use super::stream::Job;
-use super::sums::{Operand, SPAN, add_to, bias, multiply};
+use super::sums::{Operand, SPAN, add_to, multiply};
 use crate::cpu::float::Vector;
 use crate::cpu::isa::{Dots, Isa};
 use crate::cpu::known::HasSpec;
@@ -38,7 +39,7 @@ impl Unpacked {
 
     #[inline(always)]
     pub fn fill<I: Isa>(&mut self, isa: I, step: TileStep<'_, impl HasSpec>, bias: u8) {
-        unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+        unroll!(I, quad in [0, 1, 2, 3, 4, 5, 6, 7] {
             self.levels[quad] = cast(isa.store_int(step.levels(isa, quad, bias)));
         });
         for group in 0..STEP / step.spec.group {
@@ -88,7 +89,7 @@ impl Job<'_> {
                     #[inline(always)]
                     || {
                         for (unpacked, step) in panel.iter_mut().zip(steps.clone()) {
-                            unpacked.fill(isa, StepOf::<C>::new(tile, step), bias::<D>(&C::SPEC));
+                            unpacked.fill(isa, StepOf::<C>::new(tile, step), Plan::<D, C>::BIAS);
                         }
                         let mut prefetcher =
                             Prefetcher::<C>::new(tile, self.ahead, bands).skip(first * bands);

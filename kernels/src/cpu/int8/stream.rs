@@ -10,7 +10,8 @@ use bytemuck::Zeroable;
 
 use super::Pair;
 use super::Step;
-use super::sums::{SPAN, add_to, multiply, sum_registers};
+use super::plan::sum_registers;
+use super::sums::{SPAN, add_to, multiply};
 use crate::cpu::bands::Band;
 use crate::cpu::isa::{Dots, Isa};
 use crate::cpu::unpack::{Prefetcher, StepOf};

@@ -12,14 +12,16 @@
 //!
 //! A format with a scale for each sixteen values has two sums a step. Each meets its weight scales,
 //! and they meet the row's scale together.
+#![allow(clippy::needless_range_loop)]
 
 use super::Pair;
 use super::Step;
-use super::activations::{FLOAT_BASE, Term};
-use crate::cpu::isa::{Dots, Isa};
+use super::activations::FLOAT_BASE;
+use super::plan::Plan;
+use crate::cpu::isa::{Dots, Int, Isa};
 use crate::cpu::known::HasSpec;
-use crate::cpu::unpack::{QUADS, TileStep, narrow_offset, unroll};
-use crate::format::{Described, STEP, Scale, Spec};
+use crate::cpu::unpack::{TileStep, unroll};
+use crate::format::Described;
 
 /// The steps summed before the sum joins the output, which keeps rounding errors from piling up.
 pub const SPAN: usize = 32;
@@ -51,60 +53,9 @@ impl<I: Isa, S: HasSpec> Operand<I> for TileStep<'_, S> {
     }
 }
 
-/// What is added to a level before it is multiplied.
-#[inline(always)]
-pub const fn bias<D: Dots>(spec: &Spec) -> u8 {
-    match narrow_offset(spec) {
-        Some(offset) => offset,
-        None => D::WIDE_BIAS,
-    }
-}
-
-/// Whether sums start from [`FLOAT_BASE`], which spares their conversion. Its product with a scale has to
-/// be exact, as it is with an f16 times a sub-scale.
-pub const fn sums_are_floats<D: Dots>(spec: &Spec) -> bool {
-    D::FLOAT_SUMS && matches!(spec.scale, Scale::F16 | Scale::One)
-}
-
-pub const fn term<D: Dots>(spec: &Spec) -> Term {
-    match (narrow_offset(spec), spec.minimum) {
-        (Some(0) | None, true) => Term::Minimum,
-        (Some(offset), false) if D::NARROW_SUMS && group_fits(spec) => Term::PairOffsets(offset),
-        (_, false) if sums_are_floats::<D>(spec) => Term::FloatOffset(bias::<D>(spec)),
-        (_, false) => Term::Offset(bias::<D>(spec)),
-        (_, true) => panic!("a format with a minimum must have plain unsigned codes"),
-    }
-}
-
-/// The quads whose products with levels up to `largest` fit a 16-bit sum.
-const fn fitting_quads(largest: i32) -> usize {
-    i16::MAX as usize / (2 * largest as usize * 127)
-}
-
-/// Whether a group fits a 16-bit sum. Such a sum may wrap on its way: it starts from the offset's
-/// term, so only the products with the signed levels have to fit.
-const fn group_fits(spec: &Spec) -> bool {
-    let (low, high) = spec.level_range();
-    fitting_quads(if -low > high { -low } else { high }) >= QUADS * spec.group / STEP
-}
-
-/// A power of two.
-const fn quads_per_carry(spec: &Spec) -> usize {
-    let (low, high) = spec.level_range();
-    match narrow_offset(spec).is_none() || group_fits(spec) {
-        true => QUADS * spec.group / STEP,
-        false => 1 << fitting_quads(high - low).ilog2(),
-    }
-}
-
-/// The registers that a sum takes while it runs.
-pub const fn sum_registers<D: Dots>(spec: &Spec) -> usize {
-    let carries = quads_per_carry(spec);
-    1 + (D::NARROW_SUMS && carries > 1 && carries < QUADS * spec.group / STEP) as usize
-}
-
-pub type Totals<D, const ROWS: usize, const WIDTH: usize> =
-    [[<<D as Dots>::Isa as Isa>::Float; WIDTH]; ROWS];
+type Float<D> = <<D as Dots>::Isa as Isa>::Float;
+type Sums<D, const ROWS: usize, const WIDTH: usize> = [[<D as Dots>::Sum; WIDTH]; ROWS];
+pub type Totals<D, const ROWS: usize, const WIDTH: usize> = [[Float<D>; WIDTH]; ROWS];
 
 /// The product of `ROWS` rows with `WIDTH` tiles.
 #[inline(always)]
@@ -129,7 +80,6 @@ pub fn multiply<
 /// Each output sees the same operations in the same order whatever `ROWS` and `WIDTH` are, so a row's
 /// result does not depend on its neighbours.
 #[inline(always)]
-#[allow(clippy::needless_range_loop)]
 pub fn add_step<
     D: Dots,
     C: Described,
@@ -142,108 +92,181 @@ pub fn add_step<
     mut steps: [O; WIDTH],
     totals: &mut Totals<D, ROWS, WIDTH>,
 ) {
-    let isa = dots.isa();
-    let (bias, term) = const { (bias::<D>(&C::SPEC), term::<D>(&C::SPEC)) };
-    let narrow = const { narrow_offset(&C::SPEC).is_some() };
-    let as_floats = const { sums_are_floats::<D>(&C::SPEC) };
-    let group_quads = const { QUADS * C::SPEC.group / STEP };
-    let carry_quads = const { quads_per_carry(&C::SPEC) };
-
-    let zero = isa.splat_int(0);
-    let mut sums = [[dots.start_sum(zero); WIDTH]; ROWS];
+    let (isa, len) = (dots.isa(), Plan::<D, C>::GROUP_QUADS);
+    let mut sums = [[dots.start_sum(isa.splat_int(0)); WIDTH]; ROWS];
     let mut first_halves = [[isa.splat(0.0); WIDTH]; ROWS];
     unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
-        let group = quad / group_quads;
-        let mut weights = [zero; WIDTH];
-        for t in 0..WIDTH {
-            weights[t] = steps[t].levels(isa, quad, bias);
-        }
-        for r in 0..ROWS {
-            if quad.is_multiple_of(group_quads) {
-                let initial = isa.splat_int(input[r].terms[group]);
-                sums[r] = [match term {
-                    Term::Offset(1..) | Term::FloatOffset(_) => dots.start_sum(initial),
-                    Term::PairOffsets(_) => dots.start_pairs(initial),
-                    _ if as_floats => dots.start_sum(isa.splat_int(FLOAT_BASE.to_bits())),
-                    _ => dots.start_sum(zero),
-                }; WIDTH];
-            }
-            if D::TWO_ROWS && ROWS > 1 {
-                if r % 2 == 1 && quad % 2 == 1 {
-                    let inputs = [input[r - 1].two_quads(quad / 2), input[r].two_quads(quad / 2)];
-                    for t in 0..WIDTH {
-                        let mut both = [sums[r - 1][t], sums[r][t]];
-                        if quad % group_quads == 1 {
-                            both = dots.mix(both);
-                        }
-                        let levels = [steps[t].levels(isa, quad & !1, bias), weights[t]];
-                        both = dots.dot_two_rows(both, levels, inputs);
-                        if (quad + 1).is_multiple_of(group_quads) {
-                            both = dots.mix(both);
-                        }
-                        [sums[r - 1][t], sums[r][t]] = both;
-                    }
-                }
-                continue;
-            }
-            // Both quads of a 16-bit sum go in at once, so that it holds no register between.
-            if D::COARSE && quad.is_multiple_of(2) {
-                continue;
-            }
-            let four = isa.splat_int(input[r].quads[quad]);
+        add_quad::<D, C, O, ROWS, WIDTH>(dots, quad, input, &mut steps, &mut sums);
+        if quad % len == len - 1 {
             for t in 0..WIDTH {
-                if D::COARSE {
-                    let earlier = isa.splat_int(input[r].quads[quad & !1]);
-                    let levels = steps[t].levels(isa, quad & !1, bias);
-                    sums[r][t] = dots.dot(sums[r][t], levels, earlier);
-                }
-                sums[r][t] = match narrow {
-                    true => dots.dot(sums[r][t], weights[t], four),
-                    false => dots.dot_wide(sums[r][t], weights[t], four),
-                };
-                if narrow && D::NARROW_SUMS && (quad + 1).is_multiple_of(carry_quads) {
-                    sums[r][t] = dots.carry(sums[r][t]);
-                }
-            }
-        }
-        if (quad + 1).is_multiple_of(group_quads) {
-            for t in 0..WIDTH {
-                let scale = steps[t].scale(isa, group);
-                let base = isa.mul(scale, isa.splat(-FLOAT_BASE));
-                for r in 0..ROWS {
-                    let (sum, row_scale) = (dots.finish_sum(sums[r][t]), isa.splat(input[r].scale));
-                    let (float, scaled) = match as_floats {
-                        true => {
-                            let raised = isa.reinterpret(sum);
-                            (isa.add(raised, isa.splat(-FLOAT_BASE)), isa.mul_add(raised, scale, base))
-                        }
-                        false => (isa.to_float(sum), isa.mul(isa.to_float(sum), scale)),
-                    };
-                    let [a, b] = match (group_quads < QUADS, group) {
-                        (true, 0) => {
-                            first_halves[r][t] = scaled;
-                            continue;
-                        }
-                        (true, _) => [isa.mul_add(float, scale, first_halves[r][t]), row_scale],
-                        (false, _) if as_floats => [scaled, row_scale],
-                        (false, _) => [float, isa.mul(scale, row_scale)],
-                    };
-                    totals[r][t] = isa.mul_add(a, b, totals[r][t]);
-                }
-                if C::SPEC.minimum {
-                    let mut minimum = steps[t].minimum(isa, group);
-                    // Here no term takes the bias out of the sums.
-                    if bias > 0 {
-                        minimum = isa.mul_add(scale, isa.splat(bias.into()), minimum);
-                    }
-                    for r in 0..ROWS {
-                        let sum = isa.splat(f32::from_bits(input[r].terms[group]));
-                        totals[r][t] = isa.mul_add(minimum, sum, totals[r][t]);
-                    }
-                }
+                add_group::<D, C, O, ROWS, WIDTH>(dots, quad / len, t, (input, &steps[t]), &sums, &mut first_halves, totals);
             }
         }
     });
+}
+
+#[inline(always)]
+fn add_quad<D: Dots, C: Described, O: Operand<D::Isa>, const ROWS: usize, const WIDTH: usize>(
+    dots: D,
+    quad: usize,
+    input: &[Step; ROWS],
+    steps: &mut [O; WIDTH],
+    sums: &mut Sums<D, ROWS, WIDTH>,
+) {
+    let (isa, bias, len) = (dots.isa(), Plan::<D, C>::BIAS, Plan::<D, C>::GROUP_QUADS);
+    // Two quads go in at once where an instruction takes them, and where a coarse sum would hold a register between.
+    let in_twos = const { D::COARSE || D::TWO_ROWS && ROWS > 1 };
+    if in_twos && quad & 1 == 0 {
+        return;
+    }
+    let starts = quad % len == usize::from(in_twos);
+    let zero = isa.splat_int(0);
+    let mut weights = [[zero, zero]; WIDTH];
+    for t in 0..WIDTH {
+        if in_twos {
+            weights[t][0] = steps[t].levels(isa, quad - 1, bias);
+        }
+        weights[t][1] = steps[t].levels(isa, quad, bias);
+    }
+    for r in 0..ROWS {
+        if starts {
+            sums[r] = [start_sum::<D, C>(dots, input[r].terms[quad / len]); WIDTH];
+        }
+        if const { D::TWO_ROWS && ROWS > 1 } {
+            if r & 1 == 1 {
+                add_two_rows::<D, C, ROWS, WIDTH>(dots, quad, r & !1, input, &weights, sums);
+            }
+        } else {
+            add_row::<D, C, WIDTH>(dots, quad, &input[r], &weights, &mut sums[r]);
+        }
+    }
+}
+
+/// The sum that a group starts from, given the bits of its term.
+#[inline(always)]
+fn start_sum<D: Dots, C: Described>(dots: D, term: u32) -> D::Sum {
+    let isa = dots.isa();
+    if Plan::<D, C>::STARTS_FROM_TERM {
+        dots.start_sum(isa.splat_int(term))
+    } else if Plan::<D, C>::STARTS_FROM_PAIRS {
+        dots.start_pairs(isa.splat_int(term))
+    } else if Plan::<D, C>::SUMS_ARE_FLOATS {
+        dots.start_sum(isa.splat_int(FLOAT_BASE.to_bits()))
+    } else {
+        dots.start_sum(isa.splat_int(0))
+    }
+}
+
+/// Each tile's `weights` are those of the quad before, which only a coarse sum takes, and of this one.
+#[inline(always)]
+fn add_row<D: Dots, C: Described, const WIDTH: usize>(
+    dots: D,
+    quad: usize,
+    input: &Step,
+    weights: &[[Int<D>; 2]; WIDTH],
+    sums: &mut [D::Sum; WIDTH],
+) {
+    let isa = dots.isa();
+    let four = isa.splat_int(input.quads[quad]);
+    for t in 0..WIDTH {
+        let (sum, weights) = (&mut sums[t], &weights[t]);
+        if D::COARSE {
+            *sum = dots.dot(*sum, weights[0], isa.splat_int(input.quads[quad & !1]));
+        }
+        if Plan::<D, C>::IS_WIDE {
+            *sum = dots.dot_wide(*sum, weights[1], four);
+        } else {
+            *sum = dots.dot(*sum, weights[1], four);
+            if D::NARROW_SUMS && (quad + 1) & (Plan::<D, C>::QUADS_PER_CARRY - 1) == 0 {
+                *sum = dots.carry(*sum);
+            }
+        }
+    }
+}
+
+/// Adds an odd `quad` and the one before it, for the row `first` and the next. Within a group their sums stay mixed.
+#[inline(always)]
+fn add_two_rows<D: Dots, C: Described, const ROWS: usize, const WIDTH: usize>(
+    dots: D,
+    quad: usize,
+    first: usize,
+    input: &[Step; ROWS],
+    weights: &[[Int<D>; 2]; WIDTH],
+    sums: &mut Sums<D, ROWS, WIDTH>,
+) {
+    let len = Plan::<D, C>::GROUP_QUADS;
+    let inputs = [input[first].two_quads(quad / 2), input[first + 1].two_quads(quad / 2)];
+    for t in 0..WIDTH {
+        let mut both = [sums[first][t], sums[first + 1][t]];
+        if quad % len == 1 {
+            both = dots.mix(both);
+        }
+        both = dots.dot_two_rows(both, weights[t], inputs);
+        if quad % len == len - 1 {
+            both = dots.mix(both);
+        }
+        [sums[first][t], sums[first + 1][t]] = both;
+    }
+}
+
+/// Scales tile `t`'s sums of a group, and adds them to the totals. The first of two waits in `first_halves`.
+#[inline(always)]
+fn add_group<D: Dots, C: Described, O: Operand<D::Isa>, const ROWS: usize, const WIDTH: usize>(
+    dots: D,
+    group: usize,
+    t: usize,
+    (input, step): (&[Step; ROWS], &O),
+    sums: &Sums<D, ROWS, WIDTH>,
+    first_halves: &mut Totals<D, ROWS, WIDTH>,
+    totals: &mut Totals<D, ROWS, WIDTH>,
+) {
+    let (isa, scale) = (dots.isa(), step.scale(dots.isa(), group));
+    let scale = [scale, isa.mul(scale, isa.splat(-FLOAT_BASE))];
+    for r in 0..ROWS {
+        let (first_half, total) = (&mut first_halves[r][t], &mut totals[r][t]);
+        add_scaled::<D, C>(dots, group, sums[r][t], &scale, input[r].scale, first_half, total);
+    }
+    if Plan::<D, C>::HAS_MINIMUM {
+        let mut minimum = step.minimum(isa, group);
+        // Here no term takes the bias out of the sums.
+        if Plan::<D, C>::BIAS > 0 {
+            minimum = isa.mul_add(scale[0], isa.splat(Plan::<D, C>::BIAS.into()), minimum);
+        }
+        for r in 0..ROWS {
+            let sum = isa.splat(f32::from_bits(input[r].terms[group]));
+            totals[r][t] = isa.mul_add(minimum, sum, totals[r][t]);
+        }
+    }
+}
+
+/// Takes the weights' scale, and its product with `-FLOAT_BASE`.
+#[inline(always)]
+fn add_scaled<D: Dots, C: Described>(
+    dots: D,
+    group: usize,
+    sum: D::Sum,
+    &[scale, base]: &[Float<D>; 2],
+    row_scale: f32,
+    first_half: &mut Float<D>,
+    total: &mut Float<D>,
+) {
+    let isa = dots.isa();
+    let (sum, row_scale) = (dots.finish_sum(sum), isa.splat(row_scale));
+    let as_floats = Plan::<D, C>::SUMS_ARE_FLOATS;
+    let sum = if as_floats { isa.reinterpret(sum) } else { isa.to_float(sum) };
+    if Plan::<D, C>::HAS_TWO_GROUPS {
+        if group == 0 {
+            *first_half =
+                if as_floats { isa.mul_add(sum, scale, base) } else { isa.mul(sum, scale) };
+        } else {
+            let sum = if as_floats { isa.add(sum, isa.splat(-FLOAT_BASE)) } else { sum };
+            *total = isa.mul_add(isa.mul_add(sum, scale, *first_half), row_scale, *total);
+        }
+    } else if as_floats {
+        *total = isa.mul_add(isa.mul_add(sum, scale, base), row_scale, *total);
+    } else {
+        *total = isa.mul_add(sum, isa.mul(scale, row_scale), *total);
+    }
 }
 
 /// Adds the totals of a span to the outputs of the tiles from `first` on.

@@ -103,7 +103,7 @@ impl Isa for Avx2 {
 
     intrinsics! {
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
-        fn splat_int(value: u32) -> Int { [_mm256_set1_epi32(value as i32); 2] }
+        fn splat_int(value: u32) -> Int { both!(_i => _mm256_set1_epi32(value as i32)) }
         fn load_i8(bytes: &[u8; LANES]) -> Int {
             let halves: [i64; 2] = cast(*bytes);
             both!(i => _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[i])))
@@ -218,7 +218,7 @@ impl Isa for Avx2 {
             both!(i => _mm256_blendv_ps(otherwise[i], then[i], less[i]))
         }
         fn to_float(a: Int) -> Float { both!(i => _mm256_cvtepi32_ps(a[i])) }
-        fn splat(value: f32) -> Float { [_mm256_set1_ps(value); 2] }
+        fn splat(value: f32) -> Float { both!(_i => _mm256_set1_ps(value)) }
         fn load_f16(bytes: &[u8; 2 * LANES]) -> Float {
             let halves: [__m128i; 2] = cast(*bytes);
             both!(i => _mm256_cvtph_ps(halves[i]))

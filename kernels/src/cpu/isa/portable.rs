@@ -64,7 +64,7 @@ impl Isa for Portable {
         a.map(|lane| lane >> bits)
     }
 
-    #[inline]
+    #[inline(never)]
     fn look_up(self, table: &[u8; 16], indices: Int) -> Int {
         let indices: Line = bytemuck::cast(indices);
         bytemuck::cast(indices.map(|index| table[usize::from(index) % 16]))
@@ -75,7 +75,7 @@ impl Isa for Portable {
         bytemuck::cast(a)
     }
 
-    #[inline]
+    #[inline(never)]
     fn look_up_float(self, table: &Lanes, indices: Int) -> Lanes {
         indices.map(|index| table[index as usize % 16])
     }
@@ -114,7 +114,7 @@ impl Isa for Portable {
         *values
     }
 
-    #[inline]
+    #[inline(never)]
     fn load_f16(self, bytes: &[u8; 2 * LANES]) -> Lanes {
         bytemuck::cast::<_, [f16; LANES]>(*bytes).map(f16::to_f32)
     }

@@ -2,9 +2,11 @@
 
 mod desk;
 pub mod fresh;
+mod jobs;
 mod patches;
 mod pool;
 
+pub use jobs::map_jobs;
 pub use patches::{Patch, for_each_patch};
 
 /// Calls `work` on each item, with scratch space that each thread makes once.

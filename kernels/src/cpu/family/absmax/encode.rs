@@ -2,9 +2,8 @@
 
 use core::ops::Range;
 
-use rayon::prelude::*;
-
 use super::file::fill_tiles;
+use crate::cpu::threads::map_jobs;
 use crate::format::absmax::{DYNAMIC_LEVELS, NESTED_BLOCK, float_at};
 use crate::format::absmax::{E4M3, FloatLevels};
 use crate::format::{AbsmaxLayout, LANES};
@@ -132,7 +131,7 @@ fn summarize_blocks<T: Copy + Send, E: Send>(
         Ok(parts.map(|(_, part)| summarize(first + part.start, &values[part])).collect())
     };
     let tiles = if layout.cols == 0 { 0 } else { layout.rows.div_ceil(LANES) };
-    let tiles: Vec<Result<Vec<_>, E>> = (0..tiles).into_par_iter().map(of_tile).collect();
+    let tiles: Vec<Result<Vec<_>, E>> = map_jobs(0..tiles, |tile, _| of_tile(tile));
     let mut blocks = vec![empty; layout.blocks()];
     for (tile, parts) in tiles.into_iter().enumerate() {
         let blocks = &mut blocks[tile * LANES * layout.cols / layout.block()..];

@@ -1,8 +1,7 @@
 //! Moves codes between tiles and the flat order of a file.
 
-use rayon::prelude::*;
-
 use super::matrix::AbsmaxMatrix;
+use crate::cpu::threads::map_jobs;
 use crate::format::{AbsmaxLayout, LANES, TileMut};
 
 /// Calls `fill` with each tile and its rows, on all cores, and writes the tables.
@@ -13,12 +12,10 @@ pub(super) fn fill_tiles<E: Send>(
 ) -> Result<(), E> {
     let (codes, tables) = buffer.split_at_mut(layout.tables_at());
     tables.iter_mut().zip(layout.tables()).for_each(|(out, byte)| *out = byte);
-    let tiles = codes.par_chunks_mut(layout.tile_bytes().max(1)).enumerate();
-    let error = tiles.find_map_first(|(index, codes)| {
+    let results = map_jobs(codes.chunks_mut(layout.tile_bytes().max(1)), |index, codes| {
         fill(AbsmaxLayout::tile_mut(codes), index * LANES..layout.rows.min((index + 1) * LANES))
-            .err()
     });
-    error.map_or(Ok(()), Err)
+    results.into_iter().collect()
 }
 
 /// The error is the first row that would decode to NaN or an infinity.
@@ -68,7 +65,7 @@ pub fn to_file(layout: &AbsmaxLayout, buffer: &[u8], file: &mut [u8]) {
         out.copy_from_slice(&stored[4 * layout.first_block()..][..own]);
     }
     // Two rows are whole bytes.
-    flat.par_chunks_mut((layout.cols * bits / 4).max(1)).enumerate().for_each(|(pair, out)| {
+    map_jobs(flat.chunks_mut((layout.cols * bits / 4).max(1)), |pair, out| {
         for row in 2 * pair..layout.rows.min(2 * pair + 2) {
             matrix.for_each_code(row, |col, code| match (bits, row % 2 * layout.cols + col) {
                 (4, at) => out[at / 2] |= code << (4 - at % 2 * 4),

@@ -100,7 +100,7 @@ impl<'a> AbsmaxMatrix<'a> {
             prefetcher.request(isa);
             let out = &mut out[(first - cols.start) * stride..];
             let mut levels = [isa.splat(0.0); STEP];
-            unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+            unroll!(I, quad in [0, 1, 2, 3, 4, 5, 6, 7] {
                 let four = step.codes(isa, quad);
                 for byte in 0..4 {
                     let codes = isa.shift_right(four, 8 * byte as u32);

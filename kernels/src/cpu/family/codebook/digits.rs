@@ -24,10 +24,10 @@ pub fn unpack<I: Isa>(
     headers: &mut [Line],
 ) {
     let (lines, steps) = (lines.as_chunks_mut::<2>().0, spec.block / STEP);
-    unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+    unroll!(I, step in [0, 1, 2, 3, 4, 5, 6, 7] {
         if step < steps {
             let mut two = [isa.splat_int(0); 2];
-            unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+            unroll!(I, quad in [0, 1, 2, 3, 4, 5, 6, 7] {
                 let codes = next_codes(isa, spec, blocks, step * QUADS + quad);
                 two[quad % 2] = isa.xor(two[quad % 2], isa.shift_left(codes, quad as u32 / 2 * 2));
             });

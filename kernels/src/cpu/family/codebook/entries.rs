@@ -8,7 +8,7 @@ use bytemuck::cast;
 
 use super::blocks::Blocks;
 use crate::cpu::float::Vector;
-use crate::cpu::isa::Isa;
+use crate::cpu::isa::{Isa, MAX_ENTRIES};
 use crate::cpu::known::HasCodebookSpec;
 use crate::cpu::unpack::unroll;
 use crate::format::block::{MAX_BLOCK, Table};
@@ -57,9 +57,25 @@ impl<C: CodebookCodec> Ranks<C> {
         Table::new(levels)
     };
 
-    pub const fn rank(entry: usize, value: usize) -> u16 {
-        let (ranks, width) = (Self::BOOK.entries.as_chunks().0[entry], 16 / Self::SPAN);
-        (u16::from_le_bytes(ranks) >> (width * value)) & ((1 << width) - 1) & 7
+    /// Each entry with the rank of its value `v` moved to the bit `places[v]`. The compiler works
+    /// this out, slowly, so the loop holds as little as it can.
+    pub const fn spread(places: [u32; 8]) -> [u64; MAX_ENTRIES] {
+        let (bytes, width) = (Self::BOOK.entries, 16 / Self::SPAN);
+        let ([a, b, c, d, e, f, g, h], mask) = (places, ((1 << width) - 1) & 7);
+        let (mut entries, mut at) = ([0; MAX_ENTRIES], 0);
+        while at < Self::LEN {
+            let all = bytes[2 * at] as u64 | (bytes[2 * at + 1] as u64) << 8;
+            entries[at] = (all & mask) << a
+                | (all >> width & mask) << b
+                | (all >> (2 * width) & mask) << c
+                | (all >> (3 * width) & mask) << d
+                | (all >> (4 * width) & mask) << e
+                | (all >> (5 * width) & mask) << f
+                | (all >> (6 * width) & mask) << g
+                | (all >> (7 * width) & mask) << h;
+            at += 1;
+        }
+        entries
     }
 }
 
@@ -80,7 +96,7 @@ pub fn read_indices<I: Isa>(
 ) {
     let (spec, (low, high)) = (&*spec, book_of(&spec).index);
     let count = STEP / 2 / low.span;
-    unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+    unroll!(I, step in [0, 1, 2, 3, 4, 5, 6, 7] {
         unroll!(entry in [0, 1, 2, 3] {
             if entry < count {
                 let value = step * STEP + entry * low.span;

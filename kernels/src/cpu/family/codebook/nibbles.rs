@@ -22,11 +22,10 @@ use crate::format::{Line, STEP};
 impl<C: CodebookCodec> Ranks<C> {
     /// A nibble holds a rank. An entry of eight has two in each, with those of its last four above.
     pub const NIBBLES: &'static Entries = &{
+        let spread = Self::spread([0, 8, 4, 12, 2, 10, 6, 14]);
         let (mut entries, mut at) = ([0; MAX_ENTRIES], 0);
-        while at < Self::LEN * Self::SPAN {
-            let (entry, value) = (at / Self::SPAN, at % Self::SPAN);
-            let place = 4 * [0, 2, 1, 3][value % 4] + value / 4 * 2;
-            entries[entry] |= Self::rank(entry, value) << place;
+        while at < Self::LEN {
+            entries[at] = spread[at] as u16;
             at += 1;
         }
         entries
@@ -51,7 +50,7 @@ pub fn unpack<I: Isa>(
     isa.look_up_entries(nibbles, book.entries.len() / 2, cast_slice_mut(indices));
 
     let (lines, headers) = (&mut lines.as_chunks_mut::<4>().0[..8], &mut headers[..8 * groups]);
-    unroll!(step in [0, 1, 2, 3, 4, 5, 6, 7] {
+    unroll!(I, step in [0, 1, 2, 3, 4, 5, 6, 7] {
         let (entries, out) = (&indices[step * count..], &mut lines[step]);
         unroll!(eight in [0, 1] {
             let tops = top_bits(isa, spec, blocks, step * STEP + 8 * eight);

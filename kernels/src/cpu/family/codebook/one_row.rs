@@ -135,10 +135,10 @@ struct StepOfEntries<'a, I: Isa, C> {
 impl<C: CodebookCodec> Ranks<C> {
     /// A byte holds a rank.
     const BYTES: &'static [u64; MAX_ENTRIES] = &{
-        let (mut entries, mut at) = ([0; MAX_ENTRIES], 0);
-        while at < Self::LEN * Self::SPAN {
-            entries[at / 8] |=
-                (Self::rank(at / Self::SPAN, at % Self::SPAN) as u64) << (at % 8 * 8);
+        let (mut entries, mut at) = (Self::spread([0, 8, 16, 24, 32, 40, 48, 56]), 0);
+        // Two entries of four share a word.
+        while Self::SPAN == 4 && at < Self::LEN / 2 {
+            entries[at] = entries[2 * at] | entries[2 * at + 1] << 32;
             at += 1;
         }
         entries

@@ -3,13 +3,12 @@
 use core::array::from_fn;
 use core::ops::Range;
 
-use rayon::prelude::*;
-
 use crate::Result;
 use crate::cpu::family::rounder::Grid;
 use crate::cpu::family::{Floats, Subject};
 use crate::cpu::float::cut;
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
+use crate::cpu::threads::map_jobs;
 use crate::format::absmax::E4M3;
 use crate::format::block::search::{clamp, ratio, round};
 use crate::format::grouped::{Codes, GroupedRow, Numbers, Offset};
@@ -139,7 +138,7 @@ pub fn encode(
 ) -> Result<()> {
     write_order(&mut buffer[layout.order_at()..]);
     let (even, group) = (vec![1.0; layout.cols], layout.group());
-    let encode = |(index, mut tile)| {
+    let encode = |index, mut tile| {
         let (values, mut row) = (values(rows_of(layout, index))?, GroupedRow::new(layout));
         let rows = choose(isa, layout, &values, &even).into_iter().zip(values.chunks(layout.cols));
         for (lane, (numbers, values)) in rows.enumerate() {
@@ -152,8 +151,7 @@ pub fn encode(
         }
         Ok(())
     };
-    let tiles = Vec::from_iter(layout.tiles_mut(buffer)).into_par_iter().enumerate();
-    tiles.map(encode).find_first(Result::is_err).unwrap_or(Ok(()))
+    map_jobs(layout.tiles_mut(buffer), encode).into_iter().collect()
 }
 
 /// Rounds single values. All scales are chosen first, so columns may come in any order.
@@ -165,10 +163,10 @@ pub struct GroupedGrid<'a> {
 
 impl<'a> GroupedGrid<'a> {
     pub fn new(isa: AnyIsa, layout: &'a GroupedLayout, subject: Subject<'_>) -> Result<Self> {
-        let tile = |index| {
+        let tile = |index, _| {
             Ok(choose(isa, layout, &(subject.values)(rows_of(layout, index))?, subject.importance))
         };
-        let tiles: Vec<_> = (0..layout.rows.div_ceil(LANES)).into_par_iter().map(tile).collect();
+        let tiles = map_jobs(0..layout.rows.div_ceil(LANES), tile);
         Ok(Self { layout, numbers: tiles.into_iter().collect::<Result<Vec<_>>>()?.concat() })
     }
 }

@@ -146,7 +146,7 @@ impl Piece<'_> {
             let step = StepOf::<BareCodes<BITS>>::new(&self.tile, cols.start / STEP);
             prefetcher.request(isa);
             let mut codes = [isa.splat(0.0); STEP];
-            unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+            unroll!(I, quad in [0, 1, 2, 3, 4, 5, 6, 7] {
                 let four = step.codes(isa, quad);
                 for byte in 0..4 {
                     let code = isa.and(isa.shift_right(four, 8 * byte as u32), isa.splat_int(0xff));

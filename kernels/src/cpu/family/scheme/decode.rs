@@ -1,9 +1,8 @@
 //! Decodes any view of a buffer.
 
-use rayon::prelude::*;
-
 use super::TASK;
 use super::codes::Codes;
+use crate::cpu::threads::map_jobs;
 use crate::format::SchemeLayout;
 use crate::format::scheme::{Axis, Place, SchemeSpec};
 
@@ -85,7 +84,7 @@ impl<'a> Reader<'a> {
         let axes = &self.layout.axes[usize::from(rows.is_some())..];
         let (last, leading) = axes.split_last().unwrap_or((&Axis::UNIT, &[]));
         let lines_per_row: usize = leading.iter().map(|axis| axis.len).product();
-        out.par_chunks_mut(TASK).enumerate().for_each(|(task, mut out)| {
+        map_jobs(out.chunks_mut(TASK), |task, mut out| {
             let (mut line, mut first) = (task * TASK / last.len, task * TASK % last.len);
             while !out.is_empty() {
                 let origin = self.layout.origin;

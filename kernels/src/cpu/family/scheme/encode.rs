@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::TASK;
 use super::codes::write_codes;
 use super::summary::{Summary, summaries};
+use crate::cpu::threads::map_jobs;
 use crate::format::SchemeLayout;
 use crate::format::scheme::{GLOBAL_REACH, ScaleDtype, stored_scale};
 use crate::format::scheme::{Parts, Place};
@@ -125,18 +126,16 @@ fn write(
 
     let (bits, lines) = (spec.bits(), leading.iter().map(|axis| axis.len).product::<usize>());
     let pitch = layout.pitch();
-    buffer[..layout.scales_at()].par_chunks_mut(TASK / 8 * bits).enumerate().for_each(
-        |(task, bytes)| {
-            let mut codes = vec![0; bytes.len() * 8 / bits];
-            let (first, end) = (task * TASK, task * TASK + codes.len());
-            for line in first / pitch..lines.min(end.div_ceil(pitch)) {
-                let span = first.max(line * pitch)..end.min(line * pitch + last.len);
-                if !span.is_empty() {
-                    let positions = span.start - line * pitch..span.end - line * pitch;
-                    codes_of(line, positions, &mut codes[span.start - first..span.end - first]);
-                }
+    map_jobs(buffer[..layout.scales_at()].chunks_mut(TASK / 8 * bits), |task, bytes| {
+        let mut codes = vec![0; bytes.len() * 8 / bits];
+        let (first, end) = (task * TASK, task * TASK + codes.len());
+        for line in first / pitch..lines.min(end.div_ceil(pitch)) {
+            let span = first.max(line * pitch)..end.min(line * pitch + last.len);
+            if !span.is_empty() {
+                let positions = span.start - line * pitch..span.end - line * pitch;
+                codes_of(line, positions, &mut codes[span.start - first..span.end - first]);
             }
-            write_codes(&codes, 0, bits, bytes);
-        },
-    );
+        }
+        write_codes(&codes, 0, bits, bytes);
+    });
 }

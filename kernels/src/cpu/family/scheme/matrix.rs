@@ -72,9 +72,11 @@ impl<'a> SchemeMatrix<'a> {
             isa.prefetch_all(&bytes[..span.len() * BITS / 8], ahead);
 
             // Four vectors at a time from the start of a run, where every shift is a constant.
-            let done = if first.is_multiple_of(8 / BITS * LANES) { out.len() / 4 * 4 } else { 0 };
+            let is_aligned = !I::ONE_COPY && first.is_multiple_of(8 / BITS * LANES);
+            let done = if is_aligned { out.len() / 4 * 4 } else { 0 };
             let (fours, rest) = out.split_at_mut(done);
             match scales.sharing {
+                _ if I::ONE_COPY => {}
                 Sharing::Pairs => {
                     decode_fours::<I, BITS>(isa, bytes, &levels, &scales, Sharing::Pairs, fours)
                 }

@@ -3,6 +3,7 @@
 use rayon::prelude::*;
 
 use super::TASK;
+use crate::cpu::threads::map_jobs;
 use crate::format::SchemeLayout;
 use crate::format::scheme::{Axis, SchemeSpec};
 
@@ -82,7 +83,7 @@ pub fn summaries(layout: &SchemeLayout, values: &[f32]) -> Vec<Summary> {
     }
     let (mut all, (leading, last)) = (vec![Summary::EMPTY; layout.scales], layout.lines());
     let per_task = TASK * all.len() / values.len().max(1) + 1;
-    all.par_chunks_mut(per_task).enumerate().for_each(|(task, mut rest)| {
+    map_jobs(all.chunks_mut(per_task), |task, mut rest| {
         let (mut row, mut first) =
             (task * per_task / last.blocks(), task * per_task % last.blocks());
         while let Some(blocks @ [_, ..]) =

@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use super::Reader;
 use super::codes::{Codes, write_codes};
 use super::gather::{fill, part_len, stretches};
+use crate::cpu::threads::map_jobs;
 use crate::format::scheme::{CODES_PADDED_TO, Gather, Transfer};
 use crate::format::{LANES, SchemeLayout};
 
@@ -47,12 +48,10 @@ fn copy_scales(gather: &Gather, list: &[usize], reader: &Reader<'_>, out: &mut [
         [u8; SIZE]: bytemuck::Zeroable,
     {
         let (source, len, span) = (source.as_chunks::<SIZE>().0, part_len(gather), gather.span());
-        out.as_chunks_mut().0[span.clone()].par_chunks_mut(len).enumerate().for_each(
-            |(index, out)| {
-                let first = span.start + index * len;
-                fill(gather, list, source, &stretches(gather, list, first..first + out.len()), out);
-            },
-        );
+        map_jobs(out.as_chunks_mut().0[span.clone()].chunks_mut(len), |index, out| {
+            let first = span.start + index * len;
+            fill(gather, list, source, &stretches(gather, list, first..first + out.len()), out);
+        });
     }
     match reader.spec.scale_bytes() {
         1 => copy::<1>(gather, list, reader.scales, out),

@@ -11,7 +11,6 @@
 use core::cell::Cell;
 use core::ops::Range;
 use core::slice;
-use std::collections::BTreeSet;
 
 use burn::backend::quantization::QuantScheme;
 use burn::backend::tensor::FloatTensor;
@@ -63,7 +62,9 @@ pub fn regions(dims: &[usize], grain: &[usize], seams: &[(usize, usize)]) -> Vec
         let seams = seams.iter().filter(|seam| seam.0 == axis);
         let seams = seams.map(|(_, position)| position / grain[axis] * grain[axis]);
         let cuts = (0..dims[axis]).step_by(lens[axis]).chain(seams).chain([dims[axis]]);
-        let cuts = Vec::from_iter(BTreeSet::from_iter(cuts));
+        let mut cuts = Vec::from_iter(cuts);
+        cuts.sort_unstable();
+        cuts.dedup();
         let longer = |region: Region| {
             cuts.windows(2)
                 .map(move |cut| [&region[..], slice::from_ref(&(cut[0]..cut[1]))].concat())

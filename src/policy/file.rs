@@ -15,7 +15,8 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
         return Err(Error::Policy("it is empty".to_owned()));
     }
     match text.trim_start().starts_with('{') {
-        true => serde_json::from_str(text).map_err(|error| Error::Policy(error.to_string())),
+        true => serde_json::from_slice(text.as_bytes())
+            .map_err(|error| Error::Policy(error.to_string())),
         false => toml::from_str(text)
             .map_err(|error| Error::Policy(error.to_string().trim_end().to_owned())),
     }

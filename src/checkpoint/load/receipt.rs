@@ -110,13 +110,13 @@ impl Receipt {
 
         let json = json.trim_start_matches('\u{feff}').trim();
         let damaged = |error| Error::InvalidData(format!("the receipt is damaged: {error}"));
-        let Version { version } = serde_json::from_str(json).map_err(damaged)?;
+        let Version { version } = serde_json::from_slice(json.as_bytes()).map_err(damaged)?;
         if version != VERSION {
             return Err(Error::InvalidData(format!(
                 "the receipt has version {version}, and this release reads {VERSION}"
             )));
         }
-        let Read { sources } = serde_json::from_str(json).map_err(damaged)?;
+        let Read { sources } = serde_json::from_slice(json.as_bytes()).map_err(damaged)?;
         Ok(Self {
             json: json.to_owned(),
             digests: sources.into_iter().map(|source| (source.name, source.sha256)).collect(),

@@ -120,8 +120,9 @@ fn read(file: &Arc<Checkpoint>) -> Result<Layers> {
         }
         None => return Err(damaged("it holds neither statistics nor an importance matrix")),
     }
-    let described: Vec<Described> = serde_json::from_str(text(LAYERS_KEY).unwrap_or_default())
-        .map_err(|error| damaged(format!("its list of layers is damaged: {error}")))?;
+    let described: Vec<Described> =
+        serde_json::from_slice(text(LAYERS_KEY).unwrap_or_default().as_bytes())
+            .map_err(|error| damaged(format!("its list of layers is damaged: {error}")))?;
     let layer = |(index, Described { paths, count, input_span, output_span })| {
         let misfit = || damaged(format!("the tensors of {paths:?} do not fit each other"));
         let moments = |side: &str, span: usize| {

@@ -182,10 +182,15 @@ impl Input<'_> {
                     }
                     let mut totals = [[isa.splat(0.0); LINES]; ROWS];
                     for (index, input) in input.iter().enumerate() {
+                        // Before the loads, since vectors that live across a branch are spilled.
+                        if is_cold {
+                            for line in weights {
+                                isa.prefetch(line.as_ptr().wrapping_add(index + ahead).cast());
+                            }
+                        }
                         unroll!(part in [0, 1] {
                             if part < I::PARTS {
-                                let ahead = (is_cold && part == 0).then_some(ahead);
-                                let weights = load_lines(isa, weights, index, ahead);
+                                let weights = load_lines(isa, weights, index);
                                 add_products(isa, part, input, weights, &mut totals);
                             }
                         });
@@ -210,21 +215,17 @@ impl Input<'_> {
     }
 }
 
-/// One vector of each line. It may prefetch the one that lies some vectors `ahead`.
+/// One vector of each line.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 fn load_lines<I: Isa, T: Stored, const LINES: usize>(
     isa: I,
     lines: [&[T]; LINES],
     index: usize,
-    ahead: Option<usize>,
 ) -> [I::Float; LINES] {
     let mut vectors = [isa.splat(0.0); LINES];
     for l in 0..LINES {
         vectors[l] = lines[l][index].load(isa);
-        if let Some(ahead) = ahead {
-            isa.prefetch(lines[l].as_ptr().wrapping_add(index + ahead).cast());
-        }
     }
     vectors
 }

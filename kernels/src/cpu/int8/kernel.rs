@@ -58,7 +58,8 @@ pub fn kernel<'a, D: Dots, C: Described>(
     weights: Box<dyn Weights + 'a>,
     compute: Compute,
 ) -> Box<dyn Multiplier + 'a> {
-    if const { C::COMMON } {
+    // Levels of eight bits are where a set without 16-bit sums gains most.
+    if const { C::COMMON || is_wide(&C::SPEC) && !D::NARROW_SUMS } {
         on::<D, C>(dots, weights, compute)
     } else {
         on::<D::Shared, C>(dots.shared(), weights, compute)

@@ -36,15 +36,15 @@ impl Dots for I8mm {
     const WIDE_BIAS: u8 = 0;
     const TWO_ROWS: bool = true;
     type Isa = Neon;
-    type Shared = Neon;
+    type Shared = Self;
     type Sum = Int;
 
     fn detect() -> Option<Self> {
         Neon::detect().filter(|_| std::arch::is_aarch64_feature_detected!("i8mm")).map(Self)
     }
 
-    fn shared(self) -> Neon {
-        self.0
+    fn shared(self) -> Self {
+        self
     }
 
     #[inline(always)]

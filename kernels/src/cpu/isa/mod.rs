@@ -258,7 +258,7 @@ pub trait Dots: Copy + Send + Sync + 'static {
     const TWO_ROWS: bool = false;
 
     type Isa: Isa;
-    /// The set whose kernels it uses for the formats that are not [common](crate::format::Described::COMMON).
+    /// The set whose integer kernel it uses for the rarer formats, so that they are compiled less often.
     type Shared: Dots;
     /// A dot product in progress.
     type Sum: Copy;

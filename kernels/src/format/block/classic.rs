@@ -96,7 +96,6 @@ pub struct Q5_0 {
 const _: () = assert!(size_of::<Q5_0>() == 22);
 
 impl Described for Q5_0 {
-    const COMMON: bool = true;
     const SPEC: Spec = per_32(5, Levels::Linear { offset: 16 });
 }
 

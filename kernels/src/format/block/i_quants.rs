@@ -47,7 +47,6 @@ pub struct IQ4_XS {
 const _: () = assert!(size_of::<IQ4_XS>() == 136);
 
 impl Described for IQ4_XS {
-    const COMMON: bool = true;
     const SPEC: Spec = Spec { block: 256, subs: Subs::Bytes(-32, 31), ..IQ4_NL::SPEC };
 }
 

@@ -148,7 +148,6 @@ pub struct Q5_K {
 const _: () = assert!(size_of::<Q5_K>() == 176);
 
 impl Described for Q5_K {
-    const COMMON: bool = true;
     const SPEC: Spec = Spec { bits: 5, ..Q4_K::SPEC };
 }
 

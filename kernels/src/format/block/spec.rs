@@ -307,8 +307,6 @@ pub struct Widened<const BITS: usize, const MINIMUM: bool>;
 
 impl<const BITS: usize, const MINIMUM: bool> Described for Widened<BITS, MINIMUM> {
     const SPEC: Spec = Spec::widened(BITS, MINIMUM);
-    // Burn's own schemes all come to this one.
-    const COMMON: bool = BITS == 8 && !MINIMUM;
 }
 
 /// A block as files store it. Implementors are `repr(C)` and have no alignment.

@@ -36,7 +36,7 @@ fn read(path: &Path, files: &mut Vec<Handle>) -> Result<Option<Settings>> {
     // Python writes numbers that JSON does not have.
     let endless = Regex::new(r"([:,\[]\s*)(-?Infinity|NaN)\b").expect("the pattern is valid");
     let text = endless.replace_all(text.trim_start_matches('\u{feff}'), "${1}null");
-    let settings = serde_json::from_str(&text)
+    let settings = serde_json::from_slice(text.as_bytes())
         .map_err(|error| file.refuse(format!("it is no JSON object: {error}")))?;
     files.push(file);
     Ok(Some(settings))
@@ -63,7 +63,8 @@ impl Settings {
                 settings = Some(all);
             }
         }
-        let written = || serde_json::from_str(metadata.get(CONFIG_KEY)?.as_str()?).ok();
+        let written =
+            || serde_json::from_slice(metadata.get(CONFIG_KEY)?.as_str()?.as_bytes()).ok();
         Ok((settings.or_else(written).unwrap_or_default(), files))
     }
 

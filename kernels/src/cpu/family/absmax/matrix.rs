@@ -188,7 +188,6 @@ pub struct IntegerNf4<'a, I>(I, AbsmaxMatrix<'a>);
 pub struct IntegerNf4Format;
 
 impl Described for IntegerNf4Format {
-    const COMMON: bool = true;
     const SPEC: Spec = INTEGER_NF4;
 }
 

@@ -118,7 +118,8 @@ pub fn of_entries<D: Dots, C: CodebookCodec, T: Described>(
             for (((input, indices), tops), scales) in
                 input.iter().zip(indices).zip(&tops).zip(&scales)
             {
-                let entries = StepOfEntries { indices, tops, scales, codec: PhantomData::<C> };
+                let entries =
+                    StepOfEntries { indices, tops, scales, later: *tops, codec: PhantomData::<C> };
                 add_step::<D, T, _, 1, 1>(dots, array::from_ref(input), [entries], totals);
             }
         },
@@ -129,6 +130,8 @@ struct StepOfEntries<'a, I: Isa, C> {
     indices: &'a [Vector],
     tops: &'a I::Int,
     scales: &'a [I::Float; 2],
+    /// The second quad of the last entries of eight.
+    later: I::Int,
     codec: PhantomData<C>,
 }
 
@@ -153,7 +156,12 @@ impl<I: Isa, C: CodebookCodec> Operand<I> for StepOfEntries<'_, I, C> {
         let bytes = &Ranks::<C>::BYTES[..Ranks::<C>::LEN * span / 8];
         let ranks = match span {
             4 => isa.gather(cast_slice(bytes), indices, half),
-            _ => isa.gather_pairs(bytes, indices, half)[quad % 2],
+            _ if quad % 2 == 1 => self.later,
+            _ => {
+                let [first, later] = isa.gather_pairs(bytes, indices, half);
+                self.later = later;
+                first
+            }
         };
         let tops = match top_place::<C>(quad) {
             place @ ..3 => isa.shift_left(*self.tops, 3 - place),

@@ -28,7 +28,7 @@ pub fn multiplier<'a, D: Dots>(
     bytes: &'a [u8],
     compute: Compute,
 ) -> Option<Box<dyn Multiplier + 'a>> {
-    // None of these formats is common.
+    // These formats are rare and narrow, so their kernel is the shared one.
     let (own, dots) = (dots, dots.shared());
     // Each kernel is long to compile, so formats with the same levels and groups share one.
     macro_rules! kernels {

@@ -3,7 +3,7 @@
 use burn::prelude::*;
 use burn_quant::{
     Capabilities, Compute, DeviceClass, Format, Kept, Mode, Policy, Profile, QEmbedding,
-    QEmbeddingConfig, QLinear, Report,
+    QEmbeddingConfig, QLinear, QuantizeModule, Report,
 };
 
 use crate::support::{Scratch, assert_refused, bare_layer, device, relative_error, uneven, values};
@@ -75,6 +75,23 @@ fn modes_parse_however_they_are_typed() {
     }
     assert_refused("int9".parse::<Mode>(), &["int9", "fp8_dynamic", "auto", "Q4_K"]);
     assert_refused(dry_run("mode = 'iq2_xs'"), &["IQ2_XS", "not encoded"]);
+}
+
+#[test]
+fn a_name_gives_the_same_weights_as_a_mode_and_as_a_format() {
+    // Real layers are this small, and need NVFP4's scale for the whole tensor.
+    let weight = uneven([16, 128], 1) * 1e-3;
+    for name in ["int8", "INT8", "fp8", "nvfp4", "NV-FP4", "q4k", "nf4", "int4", "int8:group=row"] {
+        let [mut by_mode, mut by_format] = [(); 2].map(|()| layer(weight.clone()));
+        Policy::new(name.parse::<Mode>().unwrap()).apply(&mut by_mode).unwrap();
+        by_format.quantize(name.parse().unwrap()).unwrap();
+        assert_eq!(by_mode.format(), name.parse().ok(), "{name}");
+        assert_eq!(values(by_mode.float_weight()), values(by_format.float_weight()), "{name}");
+        assert!(
+            relative_error(by_mode.float_weight().transpose(), weight.clone()) < 0.03,
+            "{name}"
+        );
+    }
 }
 
 #[test]

@@ -4,7 +4,8 @@ use burn::prelude::*;
 use burn::store::BurnpackStore;
 use burn_quant::checkpoint::{Checkpoint, Entry, Loader};
 use burn_quant::{
-    Compute, Format, Policy, QEmbeddingConfig, QLinearConfig, QTensor, QuantizeModule,
+    Calibration, Compute, Format, Policy, QEmbeddingConfig, QLinear, QLinearConfig, QTensor,
+    QuantizeModule,
 };
 
 use crate::support::{Scratch, assert_refused, device, relative_error, stored, uneven};
@@ -116,4 +117,48 @@ fn each_expert_has_a_scale_and_any_other_shape_is_refused() {
         writer.finish().unwrap();
         assert_refused(Checkpoint::open(scratch.path("bad.gguf")), &["0.scale", cause]);
     }
+}
+
+#[test]
+fn nvfp4_finds_a_scale_in_a_load_and_under_statistics_and_a_file_loses_none() {
+    let scratch = Scratch::new();
+    for size in [1e-30, 1e-4, 1e6] {
+        let weight = uneven([16, 64], 1) * size;
+        let file =
+            scratch.checkpoint("in.gguf", vec![stored("0.weight", weight.clone(), Format::F32)]);
+        let load = |policy: Policy| {
+            let mut module = [QLinearConfig::new(64, 16).with_bias(false).init(&device())];
+            Loader::new()
+                .policy(policy)
+                .plan(&file, &module)
+                .unwrap()
+                .load(&file, &mut module)
+                .unwrap();
+            module
+        };
+        let run = |model: &[QLinear; 1], batch| model[0].try_forward(batch).map(drop);
+        let statistics =
+            Calibration::new().collect(&load(Policy::default()), [uneven([200, 64], 2)], run);
+        let plain = Policy::new(Format::NVFP4);
+        for policy in [plain.clone(), plain.with_statistics(statistics.unwrap())] {
+            let [layer] = load(policy);
+            assert!(
+                relative_error(layer.float_weight().transpose() / size, weight.clone() / size)
+                    < 0.03,
+                "{size}"
+            );
+        }
+    }
+    // Blocks that cross rows are read whole, as a load reads them.
+    let weight = uneven([16, 64], 1);
+    let file =
+        scratch.checkpoint("in.safetensors", vec![stored("0.weight", weight.clone(), Format::NF4)]);
+    let mut layers = [QLinearConfig::new(64, 16).with_bias(false).init(&device())];
+    Loader::new().plan(&file, &layers).unwrap().load(&file, &mut layers).unwrap();
+    let run = |model: &[QLinear; 1], batch| model[0].try_forward(batch).map(drop);
+    let statistics = Calibration::new().collect(&layers, [uneven([200, 64], 2)], run).unwrap();
+    let out = scratch.path("out.gguf");
+    file.quantize_to(&out, &Policy::new(Format::NVFP4).with_statistics(statistics), |_| {})
+        .unwrap();
+    assert!(relative_error(floats::<2>(&Checkpoint::open(out).unwrap()), weight) < 0.06);
 }

@@ -178,6 +178,11 @@ impl Grouped {
         Self { codes, group: group.and_then(NonZero::new), scale, ordered: false }
     }
 
+    /// With one group for each row.
+    pub const fn by_row(self) -> Self {
+        Self { group: None, ..self }
+    }
+
     pub const fn codes(self) -> Codes {
         self.codes
     }

@@ -31,9 +31,9 @@ pub fn number(
     block: usize,
     #[comptime] format: Absmax,
 ) -> f32 {
-    if comptime!(format.double) {
-        let levels =
-            regions.tables_at + comptime!(if format.levels.bits() == 4 { 16usize } else { 0usize });
+    if comptime!(format.is_double()) {
+        let levels = regions.tables_at
+            + comptime!(if format.levels().bits() == 4 { 16usize } else { 0usize });
         let code = usize::cast_from(bytes_at(words, first, block) & 0xff);
         let floats = first + regions.blocks.div_ceil(4usize);
         f32::reinterpret(words[levels + code])
@@ -52,15 +52,16 @@ pub fn absmax_value(
     col: usize,
     #[comptime] format: Absmax,
 ) -> f32 {
-    let code = tile_code(words, regions, row, col, comptime!(Spec::of_codes(format.levels.bits())));
-    let level = if comptime!(format.levels.bits() == 4) {
+    let code =
+        tile_code(words, regions, row, col, comptime!(Spec::of_codes(format.levels().bits())));
+    let level = if comptime!(format.levels().bits() == 4) {
         f32::reinterpret(words[regions.tables_at + usize::cast_from(code)])
     } else {
         widen(code, Minifloat::E4M3)
     };
     let block = (row * regions.cols + col) / regions.block;
     let mut value = level * number(words, regions, regions.scales_at, block, format);
-    if comptime!(format.zero_point) {
+    if comptime!(format.has_zero_point()) {
         value += number(words, regions, regions.zeros_at, block, format);
     }
     value

@@ -18,16 +18,12 @@ impl CubeFamily for GroupedLayout {
             row_blocks: self.groups(),
             ..Regions::default()
         };
-        KernelView::of_matrix(
-            self,
-            Decoder::Grouped(Grouped { group: None, ..self.format }),
-            regions,
-        )
+        KernelView::of_matrix(self, Decoder::Grouped(self.format.by_row()), regions)
     }
 }
 
 pub fn scale_dtype(format: Grouped) -> ScaleDtype {
-    match format.scale {
+    match format.scale() {
         ScaleType::F16 => ScaleDtype::F16,
         ScaleType::BF16 => ScaleDtype::BF16,
         ScaleType::F32 => ScaleDtype::F32,
@@ -51,13 +47,13 @@ pub fn grouped_value(
     #[comptime] format: Grouped,
 ) -> f32 {
     let mut col = input;
-    if comptime!(format.ordered) {
+    if comptime!(format.is_ordered()) {
         col = usize::cast_from(words[regions.tables_at + input]);
     }
     let (tile, lane) = (row / LANES, row % LANES);
     let header = header_at(regions, tile, col, format);
-    let offsets = header + comptime!(LANES * format.scale.bytes() / 4);
-    let mut level = if comptime!(format.codes == Codes::E4M3) {
+    let offsets = header + comptime!(LANES * format.scale().bytes() / 4);
+    let mut level = if comptime!(format.codes() == Codes::E4M3) {
         let column = (tile * regions.steps * STEP + col) * comptime!(LANES / 4);
         widen(bytes_at(words, column, lane), Minifloat::E4M3)
     } else {

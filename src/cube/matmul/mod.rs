@@ -85,8 +85,8 @@ pub fn matmul(input: CubeTensor, packed: &Buffer<CubeTensor>, product: Product) 
             Kernel::Tiled(tiled)
         }
         _ if rows <= FEW_ROWS => Kernel::Stream { planes: has_planes(&words.client) },
-        Compute::Exact | Compute::Fp8 => Kernel::Staged,
         Compute::Int8 | Compute::AdaptiveInt8 => Kernel::Panels { bytes: PANEL_BYTES },
+        _ => Kernel::Staged,
     };
     let out = empty(words, shape, input.dtype);
     multiply(kernel, input, words, &view, product.sums_rows, out)

@@ -76,7 +76,7 @@ impl<B: Backend> Cases<'_, B> {
         name: &str,
         check: impl FnOnce(&Subject<B>, &mut Rng) + Clone + Send + 'static,
     ) {
-        let (first, supported) = (self.list.len(), B::supports_dtype(&self.device, dtype.into()));
+        let (first, supported) = (self.list.len(), B::supports_dtype(self.device, dtype.into()));
         self.add(extensions, &format!("{name}::{dtype:?}").to_lowercase(), check);
         self.list[first..].iter_mut().for_each(|case| case.skipped |= !supported);
     }

@@ -43,7 +43,7 @@ impl Tiling {
             _ if sums_rows => return None,
             Decoder::Block(spec) => integers(spec),
             Decoder::Grouped(format) if is_in_steps(block) || block >= inputs.len => {
-                match format.codes {
+                match format.codes() {
                     Codes::E4M3 => Self { turned: true, ..floats },
                     Codes::Integers(bits, offset) => {
                         integers(Spec::widened(bits.into(), offset != Offset::Middle))
@@ -51,11 +51,11 @@ impl Tiling {
                 }
             }
             Decoder::Absmax(format)
-                if !format.zero_point
+                if !format.has_zero_point()
                     && (is_in_steps(block) && is_in_steps(inputs.len)
                         || block.is_multiple_of(inputs.len)) =>
             {
-                match format.levels {
+                match format.levels() {
                     FloatLevels::NF4 => integers(INTEGER_NF4),
                     levels if levels.bits() == 8 => floats,
                     _ => return None,
@@ -69,7 +69,7 @@ impl Tiling {
 
     /// Whether the inputs are stored in another order.
     pub fn is_ordered(self) -> bool {
-        matches!(self.decoder, Decoder::Grouped(format) if format.ordered)
+        matches!(self.decoder, Decoder::Grouped(format) if format.is_ordered())
     }
 
     /// The groups in a step.

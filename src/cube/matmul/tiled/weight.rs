@@ -182,7 +182,7 @@ impl<S: Float> Weight<S> {
 
     fn group_floats(&self, first: usize, output: usize, #[comptime] format: Grouped) -> Four<f32> {
         let mut floats = Four::<f32>::empty();
-        if comptime!(format.scale == ScaleType::F16) {
+        if comptime!(format.scale() == ScaleType::F16) {
             floats = self.four_halves(first, 0usize, output / 4 % 4);
         } else {
             #[unroll]
@@ -205,7 +205,7 @@ impl<S: Float> Weight<S> {
         #[comptime] format: Grouped,
     ) -> Four<f32> {
         let header = header_at(&self.matrix.regions, self.tile(output), step * STEP, format);
-        let offsets = header + comptime!(LANES * format.scale.bytes() / 4);
+        let offsets = header + comptime!(LANES * format.scale().bytes() / 4);
         let mut number = self.group_floats(header, output, format);
         if minimum {
             let offset = comptime!(-self.tiling.spec.level(0) as u32);

@@ -79,7 +79,7 @@ pub enum Scaling<B: PackedBackend> {
     Kept(FloatTensor<B>),
     /// Each gets the smallest that clips nothing, and so does the global scale.
     Tight,
-    /// As `Tight`, under this [shared scale](PackedTensor::shared_scale).
+    /// As `Tight`, under this shared scale.
     Under(FloatTensor<B>),
 }
 

@@ -49,8 +49,9 @@ const PLAIN_STREAM: Way = Way::Float(Kernel::Stream { planes: false });
 const STAGED: Way = Way::Float(Kernel::Staged);
 const DOTS: Way = Way::Tiled(Forced::Dots { plain: false });
 const PLAIN_DOTS: Way = Way::Tiled(Forced::Dots { plain: true });
-/// With the smallest patch, and with the largest.
+/// With the smallest patch, one between, and the largest.
 const NARROW: Way = Way::Tiled(Forced::Matrix { processors: 1 << 20, plain: false });
+const DEEP: Way = Way::Tiled(Forced::Matrix { processors: 4, plain: false });
 const WIDE: Way = Way::Tiled(Forced::Matrix { processors: 1, plain: true });
 
 fn is_fp8(format: Format) -> bool {
@@ -312,7 +313,8 @@ fn matrix_units(device: &CubeDevice, format: Format) {
     // Blocks that cross rows have no tiled kernel.
     let k = if matches!(format, Format::Absmax(_)) { 1216 } else { 1200 };
     let weight = packed(&uneven([70, k], 3), format);
-    for (rows, way) in [(3, NARROW), (13, WIDE), (37, NARROW), (131, WIDE)] {
+    for (rows, way) in [(3, NARROW), (7, WIDE), (13, WIDE), (37, NARROW), (131, DEEP), (131, WIDE)]
+    {
         assert_eq!(compare(device, &weight, rows, false, &[way]), 1);
     }
     let whole = packed(&uneven([144, 128], 3), format);
@@ -406,8 +408,9 @@ fn corrupted_block(device: &CubeDevice, format: Format) {
         bytes[(row * 3584 + 1792) / per_byte..][..16].iter_mut().for_each(|byte| *byte ^= 0x80);
         QTensor::from_bytes(&bytes, weight.dims(), format, &Device::flex()).unwrap()
     } else if format.can_encode() {
-        // At two bits, a whole step may be zeros.
-        let part = s![row, 1792..if format.bits_per_weight() < 2.5 { 2048 } else { 1824 }];
+        // At two bits, a whole step may be zeros. FP8 units may be off by as much as one step adds.
+        let is_long = format.bits_per_weight() < 2.5 || is_fp8(format);
+        let part = s![row, 1792..if is_long { 2048 } else { 1824 }];
         packed(&source.clone().slice_assign(part, -source.slice(part)), format)
     } else {
         let mut bytes = weight.to_bytes();

@@ -13,7 +13,7 @@ pub trait Rounder: Sync {
 
 pub trait TileRounder {
     /// Chooses the scales of the block that starts at column `first`, before any of it is rounded.
-    /// A [`Grid`] has chosen all of them beforehand.
+    /// A `Grid` has chosen all of them beforehand.
     fn choose_scales(&mut self, _first: usize, _targets: &[Lanes], _importance: &[f32]) {}
 
     /// Keeps the nearest code to each target, and gives the values that those stand for.

@@ -55,7 +55,7 @@ impl Blank<'_> {
     }
 }
 
-/// Makes a matrix of `rows` rows for each of `widths`, as [`for_each_patch_of`] would fill them.
+/// Makes a matrix of `rows` rows for each of `widths`, as `for_each_patch_of` would fill them.
 /// `fill` must write the whole of each patch.
 pub fn matrices<S>(
     (rows, widths): (usize, &[usize]),

@@ -77,16 +77,15 @@ pub fn on_matrix_units<F: Float, S: Float>(
         (comptime!(tiling.groups()), comptime!(tiling.vectors()), comptime!(tiling.numbers()));
     let (pairs, bands, units) =
         (comptime!(patch.pairs), comptime!(patch.bands), comptime!(patch.units()));
-    let (splits, down, unrolled) =
-        (comptime!(patch.splits), comptime!(patch.down), comptime!(mma.native));
+    let (splits, unrolled) = (comptime!(patch.splits), comptime!(mma.native));
     let (round, decoded_by_lane) =
         (comptime!(patch.round), comptime!(patch.round / 4 * pairs * fields));
 
     let (unit, steps) = (usize::cast_from(UNIT_POS), weight.matrix.inputs.len.div_ceil(STEP));
     let (plane, lane, t) = (unit / PLANE, unit % PLANE, unit % 4);
-    let first_band = (grid.down() * down + plane / splits % down) * bands;
+    let first_band = grid.down() * bands;
     let first_output = grid.across() * comptime!(patch.outputs())
-        + plane / comptime!(splits * down) * comptime!(pairs * PAIR)
+        + plane / splits * comptime!(pairs * PAIR)
         + lane / 4 * 4;
 
     let table = byte_table(tiling, abilities);

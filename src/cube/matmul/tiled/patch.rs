@@ -1,6 +1,6 @@
 //! How the planes of a cube share out its part of a product on matrix units.
 
-use burn_quant_kernels::format::{LANES, STEP};
+use burn_quant_kernels::format::{LANES, Levels, STEP};
 
 use super::activations::{BAND, MOST_SPLITS, ROUND};
 use super::mma::PLANE;
@@ -17,47 +17,55 @@ pub struct Patch {
     pub bands: usize,
     /// The steps whose loads it issues together.
     pub round: usize,
-    /// The planes along the inputs, the rows and the outputs.
+    /// The planes along the inputs and the outputs.
     pub splits: usize,
-    pub down: usize,
     pub across: usize,
 }
 
 impl Patch {
-    /// The largest patch that leaves work for most of a device's `processors`.
+    /// The patch for so much work on each of a device's `processors`. The limits come from an H100.
     pub fn choose(
         tiling: Tiling,
         rows: usize,
         [outputs, inputs]: [usize; 2],
         processors: usize,
     ) -> Self {
-        let fills = |patch: &Self| {
-            4 * patch.cubes(rows, outputs).iter().product::<usize>() >= 3 * processors
+        let load = |patch: Self| {
+            patch.cubes(rows, outputs).iter().product::<usize>() as f64 / processors as f64
         };
-        let bands = rows.div_ceil(BAND).next_power_of_two().clamp(2, 4);
+        let bands = rows.div_ceil(BAND).next_power_of_two().min(4);
         // The most planes leave each unit 128 registers.
-        let splits = if bands == 2 && !tiling.gathers() { MOST_SPLITS } else { MOST_SPLITS / 2 };
-        let narrow = Self { pairs: 1, bands, round: ROUND, splits, down: 1, across: 1 };
-        // One band leaves registers for a long round, which halves the work on addresses.
-        let long = Self { bands: 1, round: 2 * ROUND, splits: MOST_SPLITS / 2, ..narrow };
+        let splits = if bands <= 2 && !tiling.gathers() { MOST_SPLITS } else { MOST_SPLITS / 2 };
+        let narrow = Self { pairs: 1, bands, round: ROUND, splits, across: 1 };
+        if bands == 1 {
+            // Tables and minimums take more instructions, and a long round halves the work on addresses.
+            let is_costly = tiling.spec.minimum || matches!(tiling.spec.levels, Levels::Table(_));
+            let half = Self { splits: MOST_SPLITS / 2, ..narrow };
+            if is_costly && inputs.div_ceil(STEP) >= 2 * ROUND {
+                return Self { round: 2 * ROUND, ..half };
+            }
+            return if load(half) >= 1.5 { half } else { narrow };
+        }
         // A second pair halves the loads of activations, if its numbers and codes find room.
         let pairs = if tiling.numbers() <= 2 && !tiling.gathers() { 2 } else { 1 };
-        let square = Self { pairs, splits: 1, down: 4, across: 2, ..narrow };
+        // Cubes of four planes are fastest, once a processor has several to run side by side.
+        let flat = Self { pairs, splits: 1, across: 4, ..narrow };
+        let deep = Self { pairs, splits: 4, ..narrow };
         let wide = Self { pairs, splits: MOST_SPLITS / 2, ..narrow };
-        match rows {
-            ..=BAND if inputs.div_ceil(STEP) >= long.round => long,
-            _ if 2 * rows > square.rows() && fills(&square) => square,
-            _ if pairs > 1 && tiling.vectors() == 1 && fills(&wide) => wide,
+        match bands {
+            4 if load(flat) >= 3.0 => flat,
+            4 if load(deep) >= 1.5 => deep,
+            _ if pairs > 1 && tiling.vectors() == 1 && load(wide) >= 0.75 => wide,
             _ => narrow,
         }
     }
 
     pub fn units(self) -> usize {
-        PLANE * self.splits * self.down * self.across
+        PLANE * self.splits * self.across
     }
 
     pub fn rows(self) -> usize {
-        BAND * self.bands * self.down
+        BAND * self.bands
     }
 
     pub fn outputs(self) -> usize {

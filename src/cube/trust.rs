@@ -1,4 +1,4 @@
-//! Lets a kernel that no card has passed run only where it has matched the portable one.
+//! Lets a fast kernel run only where it has matched the portable one.
 
 use core::fmt;
 use core::hash::{BuildHasher, Hash};

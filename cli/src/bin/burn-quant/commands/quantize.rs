@@ -7,10 +7,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use burn_quant::checkpoint::{Checkpoint, OutputFile};
-use burn_quant::{Policy, Statistics};
+use burn_quant::{Format, Policy, Statistics};
 use burn_quant_cli::files::ModelFiles;
 use burn_quant_cli::memory::peak_mib;
-use burn_quant_cli::precision::Precision;
+use burn_quant_cli::precision::{Precision, with_eight_bit_tables};
 use burn_quant_cli::{exit, progress, use_threads};
 
 use super::inspect::totals;
@@ -25,9 +25,9 @@ pub struct Quantize {
     model: String,
     /// What to write. The ending says which kind.
     ///
-    /// A .gguf file is for llama.cpp and burn-quant. A .safetensors file holds NF4 or FP4 as
-    /// bitsandbytes does, or integer groups as compressed-tensors does. Any other name is a new
-    /// folder for vLLM and transformers, which by default has four bits.
+    /// A .gguf file is for llama.cpp and burn-quant, and by default holds Q4_K. A .safetensors file
+    /// holds NF4 or FP4 as bitsandbytes does, or integer groups as compressed-tensors does. Any other
+    /// name is a new folder for vLLM and transformers, which by default has four bits.
     #[arg(value_name = "OUT")]
     output: PathBuf,
     #[command(flatten)]
@@ -56,7 +56,9 @@ pub struct Quantize {
 
 impl Quantize {
     pub fn run(self) -> Result<()> {
-        let (start, asked) = (Instant::now(), self.precision.policy()?);
+        let start = Instant::now();
+        let usual = || self.ends_in("gguf").then(|| with_eight_bit_tables(Format::Q4_K.into()));
+        let asked = self.precision.policy()?.or_else(usual);
         ensure!(asked.is_some() || !self.is_a_file(), "give one of --format, --bits and --policy");
         let statistics = self.imatrix.as_ref().map(Statistics::open).transpose()?;
         use_threads(self.threads)?;

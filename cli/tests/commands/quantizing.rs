@@ -61,6 +61,14 @@ fn an_end_that_only_the_generation_config_names_goes_into_the_file() {
 }
 
 #[test]
+fn a_gguf_file_gets_q4_k_unless_a_format_is_given() {
+    let scratch = folder(&Model::for_folder(), json!({}));
+    scratch.run(&format!("{QUANTIZE} usual.gguf")).unwrap();
+    scratch.run(&format!("{QUANTIZE} --format q4_k given.gguf")).unwrap();
+    assert_eq!(scratch.read("usual.gguf"), scratch.read("given.gguf"));
+}
+
+#[test]
 fn calibration_repeats_on_any_threads_and_through_its_saved_files() {
     let scratch = folder(&Model::for_folder(), json!({}));
     let made = |options: &str| {
@@ -91,7 +99,7 @@ fn what_cannot_work_is_refused_and_leaves_the_files_as_they_were() {
     scratch.put("empty", "");
     scratch.put("out.gguf", "old");
     let cases = [
-        ("--calibrate out.gguf", "--format"),
+        ("--calibrate out.safetensors", "--format"),
         ("--bits 1 --calibrate out.gguf", "too small"),
         ("--format nf4 --calibrate out.gguf", "cannot hold"),
         ("--format q4_k out.safetensors", "cannot hold"),

@@ -35,7 +35,7 @@ class Fault(Exception):
 @dataclass(frozen=True)
 class Reading:
     registers: int
-    # For a product of bytes: the instruction that it is built on, and its loop's instructions for each weight.
+    # For a fast product: the instruction that it is built on, and its loop's instructions for each weight.
     instruction: str = ""
     per_weight: float = 0.0
 
@@ -92,6 +92,8 @@ def product_of(source: Path) -> tuple[float, str] | None:
 def architectures(source: Path) -> list[str]:
     if source.suffix == ".ptx":
         return re.findall(r"^\.target (\w+)", source.read_text(), re.M)
+    if "warpgroups" in source.name:
+        return ["sm_90a"]
     product = product_of(source)
     return ["sm_89" if product and product[1] == "QMMA" else "sm_80", "sm_90a"]
 
@@ -100,6 +102,8 @@ def read(source: Path, arch: str) -> Reading:
     ptx, cubin, listing = (Path(f"{source}.{arch}.{suffix}") for suffix in ("in", "cubin", "sass"))
     ptx.write_bytes(to_ptx(source, arch))
     log = tool("ptxas", "-v", f"-arch={arch}", ptx, "-o", cubin)
+    if "instructions are serialized" in log:
+        raise Fault(f"each of its products waits for the one before:\n{log}")
     if stack := max(map(int, re.findall(r"(\d+) bytes stack frame", log))):
         if stack > KNOWN_SPILLS.get((source.name, arch), 0):
             raise Fault(f"it keeps values in local memory:\n{log}")

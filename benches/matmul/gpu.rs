@@ -3,24 +3,30 @@
 //! Times are the device's own, and of a graph where it has those, so that they leave out the host's cost of a launch.
 
 use anyhow::Result;
+use burn::nn::LinearConfig;
 use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
 use burn::tensor::{DType, Device, Distribution, Tensor, capture};
-use burn_quant::{Format, QLinear};
+use burn_quant::{Format, QuantizeModule};
 use burn_std::future::block_on;
 
-use crate::{Args, SAMPLES, copies, median};
+use crate::{Args, SAMPLES, copies, layers, median};
 
 /// The bytes of the copy that measures bandwidth, which lavapipe's buffers still hold.
 const COPY_BYTES: usize = 128 << 20;
 
-pub fn figures(args: &Args, format: Format, layers: &[QLinear], device: &Device) -> Result<String> {
+pub fn figures(args: &Args, format: Format, device: &Device) -> Result<String> {
     let dtype =
         if device.supports_dtype(DType::F16) && !args.f32 { DType::F16 } else { DType::F32 };
     let random = |dims, deviation| {
         Tensor::<2>::random(dims, Distribution::Normal(0.0, deviation), device).cast(dtype)
     };
     let input = random([args.rows, args.k], 1.0);
-    let micros = device_micros(device, layers, |layer| layer.forward(input.clone()))?;
+    let micros = match args.backward {
+        true => backward_micros(args, format, dtype, device)?,
+        false => device_micros(device, &layers(args, format, device)?, |layer| {
+            layer.forward(input.clone())
+        })?,
+    };
 
     let buffers = [(); 3].map(|()| Tensor::<2>::ones([1024, COPY_BYTES / 4096], device));
     let copy_rate =
@@ -54,6 +60,24 @@ pub fn figures(args: &Args, format: Format, layers: &[QLinear], device: &Device)
         "{own} burn_{}_micros={float:.1} burn_quantized_micros={quantized:.1}",
         dtype.name(),
     ))
+}
+
+/// Autodiff would add launches of its own, so this multiplies by the transpose of a layer's weight.
+fn backward_micros(args: &Args, format: Format, dtype: DType, gpu: &Device) -> Result<f64> {
+    let device = burn_quant::device_on(gpu)?;
+    let mut layer = LinearConfig::new(args.k, args.n).with_bias(false).init(&burn_quant::device());
+    layer.quantize(format)?;
+    layer.set_compute(args.compute());
+    let copy = |_| {
+        let mut layer = layer.clone();
+        layer.move_quantized(&device).map(|()| layer.weight.val().transpose())
+    };
+    let bytes = format.bits_per_weight() / 8.0 * (args.k * args.n) as f64;
+    let weights = (0..copies(args, bytes as usize)).map(copy).collect::<Result<Vec<_>, _>>()?;
+    let gradient =
+        Tensor::<2>::random([args.rows, args.n], Distribution::Normal(0.0, 1.0), &device);
+    let gradient = gradient.cast(dtype);
+    device_micros(gpu, &weights, |weight| gradient.clone().matmul(weight.clone()))
 }
 
 fn device_micros<W: Sync>(

@@ -53,6 +53,9 @@ struct Args {
     /// On a GPU, takes f32 activations even if it has f16.
     #[arg(long)]
     f32: bool,
+    /// On a GPU, times the product that carries a gradient back through the layer.
+    #[arg(long)]
+    backward: bool,
     /// On a GPU, leaves out Burn's products.
     #[arg(long)]
     alone: bool,
@@ -100,9 +103,7 @@ fn run(args: Args) -> Result<()> {
                 median_micros(&[weight], |weight| QTensor::quantize(weight.clone(), format))
             )
         }
-        format if args.device != DeviceName::Cpu => {
-            gpu::figures(&args, format, &layers(&args, format, &device)?, &device)?
-        }
+        format if args.device != DeviceName::Cpu => gpu::figures(&args, format, &device)?,
         Format::Scheme(scheme) => scheme_figures(&args, scheme, &input)?,
         format => {
             let layers = layers(&args, format, &device)?;

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
+use burn::backend::cubecl::dtype_to_storage_type;
 use burn_quant_kernels::format::{Layout, Product};
+use burn_std::DType;
+use cubecl::features::{MmaConfig, WgmmaConfig, WgmmaElems};
 use cubecl::ir::{
     ContiguousElements, FloatKind, HardwareProperties, MemoryDeviceProperties, MmaProperties,
     TargetProperties,
@@ -24,10 +27,15 @@ use super::matmul::any_layout::{
     MatrixCompilationArg, Quads, few_rows::FewRows, many_rows::ManyRows,
 };
 use super::matmul::band::{BandOptions, ExtentCompilationArg, FLOAT_BAND};
+use super::matmul::float16::choice::{Reading, WARPGROUPS};
+use super::matmul::float16::cooperative::{Cooperative, by_cooperation::ByCooperation};
+use super::matmul::float16::streaming::{Streaming, by_streaming::ByStreaming};
+use super::matmul::float16::twins::{Float16, Twins};
+use super::matmul::float16::warpgroups::{Warpgroups, by_warpgroups::ByWarpgroups};
+use super::matmul::float16::{self, Float16Kernel};
 use super::matmul::grid::GridCompilationArg;
 use super::matmul::oriented;
 use super::matmul::panels::decode_tiles::DecodeTiles;
-use super::matmul::rounding::round_steps::RoundSteps;
 use super::matmul::stream::stream_tiles::StreamTiles;
 use super::matmul::tiled::abilities::{Abilities, Support};
 use super::matmul::tiled::activations::{
@@ -35,6 +43,7 @@ use super::matmul::tiled::activations::{
 };
 use super::matmul::tiled::dots::by_dots::ByDots;
 use super::matmul::tiled::matrix::on_matrix_units::OnMatrixUnits;
+use super::matmul::tiled::mma::PLANE;
 use super::matmul::tiled::patch::Patch;
 use super::matmul::tiled::tiling::Tiling;
 use super::matmul::tiled::weight::WeightCompilationArg;
@@ -94,7 +103,7 @@ const MATRIX: MatrixCompilationArg =
 const EXTENT: ExtentCompilationArg = ExtentCompilationArg { rows: (), outputs: (), pitch: () };
 const GRID: GridCompilationArg = GridCompilationArg { first_down: (), first_across: () };
 
-/// What cards from sm_80 on have in common.
+/// What cards from sm_80 on have in common, and Hopper's warpgroups.
 fn properties() -> DeviceProperties {
     let hardware = HardwareProperties {
         load_width: 128,
@@ -119,6 +128,14 @@ fn properties() -> DeviceProperties {
     let mut properties =
         DeviceProperties::new(Default::default(), memory, hardware, timing, Default::default());
     cubecl_cpp::register_supported_types(&mut properties);
+    for float in [FloatKind::F16, FloatKind::BF16].map(ElemType::Float) {
+        let elems = WgmmaElems { a: float, b: float, cd: ElemType::Float(FloatKind::F32) };
+        let config = WgmmaConfig { elems, m: 64, n_granularity: 8, n_max: 256, k: 16 };
+        properties.features.matmul.wgmma.insert(config);
+        let config =
+            MmaConfig { a_type: float, b_type: float, cd_type: elems.cd, m: 16, n: 16, k: 16 };
+        properties.features.matmul.cmma.insert(config);
+    }
     properties
 }
 
@@ -128,7 +145,7 @@ pub struct CudaSource {
     pub name: String,
     /// CUDA C++, or from LLVM PTX.
     pub text: String,
-    /// For a product of bytes: the instruction that it is built on, and a lane's weights for each of those.
+    /// For a fast product: the instruction that it is built on, and a lane's weights for each of those.
     pub product: Option<(&'static str, f32)>,
 }
 
@@ -170,17 +187,63 @@ fn compile(kernel: KernelDefinition, llvm: Option<u32>) -> String {
     }
 }
 
+fn weight<S: Float>(tiling: Tiling, abilities: Abilities) -> WeightCompilationArg<S> {
+    let (lines, words, halves, matrix) = (BUFFER, BUFFER, BUFFER, MATRIX);
+    WeightCompilationArg { lines, words, halves, matrix, tiling, abilities }
+}
+
+fn abilities(llvm: bool) -> Abilities {
+    let permute = if llvm { Support::Absent } else { Support::Native };
+    Abilities { mma: true, permute, dp4a: !llvm, halves: true, planes: true }
+}
+
+/// The 16-bit kernels for inputs in `dtype`. Beyond the largest patch, each is taken in one direction.
+fn float16_kernels(layout: &Layout, dtype: DType, llvm: Option<u32>) -> Vec<Float16Kernel> {
+    let mut kernels = Vec::new();
+    for sums_rows in [false, true] {
+        let product = Product { sums_rows, compute: Compute::Float16 };
+        let Some(Reading { tiling, transposed, float }) =
+            Reading::of(&oriented(layout, product), product, dtype)
+        else {
+            continue;
+        };
+        let streaming = [(1, 64), (16, 64), (32, 64)]
+            .map(|(rows, outputs)| Streaming::choose(rows, outputs, 132))
+            .map(float16::Method::Streaming);
+        let warpgroups = WARPGROUPS.map(|(squares, rows, _)| {
+            float16::Method::Warpgroups(Warpgroups { squares, rows, inline: llvm.is_none() })
+        });
+        let cooperative =
+            Cooperative::fitting((16, 16, 16), PLANE, 48 << 10).map(float16::Method::Cooperative);
+        let warpgroups = match (llvm, sums_rows) {
+            (Some(arch), _) if arch != 90 => &[],
+            (_, true) => &warpgroups[3..],
+            (_, false) => &warpgroups[..],
+        };
+        let methods =
+            streaming.iter().filter(|_| !transposed).chain(warpgroups).chain(&cooperative);
+        let (abilities, twins) = (abilities(llvm.is_some()), Twins { float, native: true });
+        kernels.extend(methods.map(|&method| Float16Kernel {
+            tiling,
+            transposed,
+            abilities,
+            twins,
+            method,
+        }));
+    }
+    kernels
+}
+
 /// The kernels that an H100 multiplies an 8192 x 8192 weight by, for some numbers of rows.
 fn tiled_kernels(layout: &Layout, llvm: bool) -> Vec<Tiled> {
     let tiling = |(compute, sums_rows)| {
         let product = Product { sums_rows, compute };
-        Tiling::of(&oriented(layout, product), product)
+        Tiling::for_bytes(&oriented(layout, product), product)
     };
     let products = [(Compute::Int8, false), (Compute::Int8, true), (Compute::Fp8, false)];
     let mut kernels = Vec::new();
     for tiling in products.into_iter().filter_map(tiling).filter(|tiling| !(llvm && tiling.fp8)) {
-        let permute = if llvm { Support::Absent } else { Support::Native };
-        let abilities = Abilities { mma: true, permute, dp4a: !llvm, halves: true, planes: true };
+        let abilities = abilities(llvm);
         let dots = (!llvm && !tiling.fp8).then(|| Method::dots(tiling, 1));
         let patches = [8, 16, 32, 512].map(|rows| Patch::choose(tiling, rows, [8192; 2], 132));
         let methods = dots.into_iter().chain(patches.map(Method::Matrix));
@@ -213,23 +276,44 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
     }
     let axes = || SequenceCompilationArg::<Strides> { values: [AXIS, AXIS].into_iter().collect() };
     let [f32, f16, bf16] = [FloatKind::F32, FloatKind::F16, FloatKind::BF16].map(ElemType::Float);
+    let turned = |tiling: Tiling| if tiling.turned { "_turned" } else { "" };
     let band = |rows| BandOptions { rows, planes: true, sliced: false };
 
+    for dtype in [DType::F16, DType::F32] {
+        for kernel in float16_kernels(&layout, dtype, llvm) {
+            let Float16Kernel { tiling, transposed, abilities, twins, method } = kernel;
+            let name = format!(
+                "{method}_{}{}{}",
+                dtype.name(),
+                turned(tiling),
+                if transposed { "_transposed" } else { "" }
+            );
+            let units = CubeDim::new_1d(method.units() as u32);
+            let [given, operand] = [dtype, twins.float.dtype()].map(dtype_to_storage_type);
+            match method {
+                float16::Method::Streaming(patch) => add!(
+                    name, units, Some(("HMMA", 8.0 / patch.bands as f32))
+                        => ByStreaming, weight(tiling, abilities), BUFFER, BUFFER, EXTENT, GRID, patch, Float16::of(dtype), twins, given, f16
+                ),
+                // Its loop that counts is the one that decodes, which writes eight weights at a time.
+                float16::Method::Warpgroups(patch) => add!(
+                    name, units, Some(("STS", 8.0))
+                        => ByWarpgroups, weight(tiling, abilities), (), BUFFER, EXTENT, GRID, patch, transposed, twins, given, operand, f16
+                ),
+                float16::Method::Cooperative(patch) => add!(
+                    name, units, Some(("HMMA", 0.5))
+                        => ByCooperation, weight(tiling, abilities), BUFFER, BUFFER, EXTENT, GRID, patch, transposed, twins, given, operand, f16
+                ),
+                float16::Method::Emulated(_) => unreachable!("no card runs it"),
+            }
+        }
+    }
     for tiled @ Tiled { tiling, abilities, method } in tiled_kernels(&layout, llvm.is_some()) {
-        let name = format!("{method}{}", if tiling.turned { "_turned" } else { "" });
-        let (lines, words, halves, matrix) = (BUFFER, BUFFER, BUFFER, MATRIX);
-        let weight = || WeightCompilationArg {
-            lines: lines.clone(),
-            words: words.clone(),
-            halves: halves.clone(),
-            matrix: matrix.clone(),
-            tiling,
-            abilities,
-        };
+        let name = format!("{method}{}", turned(tiling));
         match method {
             Method::Dots(rows) => add!(
                 name, cube_dim(), Some(("IDP", 4.0 / rows as f32))
-                    => ByDots, weight(), BUFFER, BUFFER, BUFFER, EXTENT, GRID, band(rows), f16, f16
+                    => ByDots, weight(tiling, abilities), BUFFER, BUFFER, BUFFER, EXTENT, GRID, band(rows), f16, f16
             ),
             Method::Matrix(patch) => {
                 let units = CubeDim::new_1d(patch.units() as u32);
@@ -237,7 +321,7 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
                 let product = (if tiling.fp8 { "QMMA" } else { "IMMA" }, weights);
                 add!(
                     name, units, Some(product)
-                        => OnMatrixUnits, weight(), BUFFER, BUFFER, BUFFER, EXTENT, GRID, patch, tiled.mma(), f16, f16
+                        => OnMatrixUnits, weight(tiling, abilities), BUFFER, BUFFER, BUFFER, EXTENT, GRID, patch, tiled.mma(), f16, f16
                 );
             }
         }
@@ -304,7 +388,6 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
         Decoder::Plain(_) | Decoder::Codebook(_) | Decoder::Absmax(_) | Decoder::Grouped(_) => {}
         Decoder::Block(spec) => {
             add!("decode_tiles", DecodeTiles, BUFFER, BUFFER, BUFFER, REGIONS, (), spec, f16);
-            add!("round_steps", RoundSteps, BUFFER, BUFFER, (), f16);
             for rows in [1, FLOAT_BAND] {
                 add!(
                     format!("stream_{rows}"),

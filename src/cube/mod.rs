@@ -28,6 +28,6 @@ pub use decode::{decode, global_scale};
 pub use encode::{Scales, encode};
 pub use matmul::matmul;
 #[cfg(feature = "testing-gpu")]
-pub use matmul::{Kernel, matches_portable, multiply, oriented, tiled};
+pub use matmul::{Kernel, float16, matches_portable, multiply, oriented, tiled};
 pub use transfer::transfer;
 pub use trust::is_trusted;

@@ -138,6 +138,11 @@ impl KernelView {
         view
     }
 
+    /// A matrix with its axes swapped.
+    pub fn transposed(&self) -> Self {
+        Self { axes: vec![self.axes[1], self.axes[0]], ..self.clone() }
+    }
+
     pub fn axes_arg(&self) -> SequenceArg<Strides> {
         let mut axes = SequenceArg::new();
         self.axes.iter().for_each(|axis| axes.push(axis.arg()));

@@ -179,8 +179,10 @@ impl View {
         if let Some(watcher) = self.watcher.as_ref().filter(|_| !sums_rows) {
             watcher.note_inputs(Tensor::from_dispatch(tuned::as_rows(input.clone())));
         }
-        let product =
-            Product { sums_rows, compute: if sums_rows { Compute::Exact } else { self.compute } };
+        let product = Product {
+            sums_rows,
+            compute: if sums_rows { self.compute.across() } else { self.compute },
+        };
         let rows = tuned::contiguous(input.clone());
         let is_needed = self.packed.needs_other_ops(product) && is_exposed();
         let output = shielded_if(is_needed, || self.packed.product(rows, product));

@@ -6,7 +6,7 @@ use burn::backend::autodiff::ops::{Backward, Ops, OpsKind, unary};
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Autodiff, AutodiffBackend};
 use burn_quant_kernels::format::scheme::Transfer;
-use burn_quant_kernels::format::{Compute, Layout, Product, SchemeLayout};
+use burn_quant_kernels::format::{Layout, Product, SchemeLayout};
 
 use super::{PackedOps, Part};
 
@@ -19,7 +19,7 @@ impl<B: PackedOps> Backward<B, 1> for PackedMatmul {
 
     fn backward(self, ops: Ops<Self::State, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
         let (words, layout, forward) = ops.state;
-        let product = Product { sums_rows: !forward.sums_rows, compute: Compute::Exact };
+        let product = Product { sums_rows: !forward.sums_rows, compute: forward.compute.across() };
         unary::<B, _>(ops.parents, ops.node, grads, |grad| {
             B::packed_matmul(grad, words, layout, product)
         });

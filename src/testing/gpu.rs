@@ -6,15 +6,20 @@ use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
 
+use crate::cube::float16::choice::{Reading, WARPGROUPS, has_warpgroups};
+use crate::cube::float16::square::Spacing;
+use crate::cube::float16::streaming::Streaming;
+use crate::cube::float16::warpgroups::Warpgroups;
 use crate::cube::tiled::abilities::{Abilities, Support};
 use crate::cube::tiled::patch::Patch;
 use crate::cube::tiled::tiling::Tiling;
 use crate::cube::tiled::{Method, Tiled, has_a_round};
 pub use crate::cube::{CudaSource, Kernel, cuda_sources, is_trusted};
 use burn_quant_kernels::format::Product;
+use burn_std::DType;
 
 use crate::buffer::Buffer;
-use crate::cube::{matches_portable, oriented};
+use crate::cube::{float16, matches_portable, oriented};
 use crate::{Compute, QTensor};
 
 /// Which tiled kernel to force.
@@ -26,6 +31,19 @@ pub enum Forced {
     Matrix { processors: usize, plain: bool },
     /// On matrix units, whether or not the device has them.
     NativeMatrix,
+}
+
+/// Which 16-bit kernel to force. With `plain`, it takes nothing special from the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ForcedFloat16 {
+    /// As a device with so many processors would choose. Without matrix units, or with `plain`, they are emulated.
+    Streaming { processors: usize, plain: bool },
+    /// One of the four patches, on a card that has warpgroups.
+    Warpgroups(usize),
+    /// On a device that has cooperative matrices.
+    Cooperative,
+    /// The squares of those two kernels, multiplied in plain arithmetic.
+    Squares { swizzled: bool, plain: bool },
 }
 
 /// A product of a weight on the CPU, to be run on a GPU: `input · weightᵀ`, or with `sums_rows` `input · weight`.
@@ -44,7 +62,7 @@ impl OnGpu {
     /// The kernel for `rows` rows, if it takes this weight.
     pub fn tiled(&self, forced: Forced, rows: usize) -> Option<Kernel> {
         let view = oriented(self.packed.layout(), self.product);
-        let tiling = Tiling::of(&view, self.product)?;
+        let tiling = Tiling::for_bytes(&view, self.product)?;
         let mut abilities = Abilities::of(&self.packed.words().client, tiling.fp8);
         if let Forced::Dots { plain: true } | Forced::Matrix { plain: true, .. } = forced {
             (abilities.mma, abilities.permute) = (false, Support::Absent);
@@ -72,14 +90,52 @@ impl OnGpu {
         Some(Kernel::Tiled(Tiled { tiling, abilities, method }))
     }
 
+    /// The kernel for `rows` rows in `dtype`, if it takes this weight and the device can run it.
+    pub fn float16(&self, forced: ForcedFloat16, rows: usize, dtype: DType) -> Option<Kernel> {
+        let (view, client) =
+            (oriented(self.packed.layout(), self.product), &self.packed.words().client);
+        let reading = Reading::of(&view, self.product, dtype)?;
+        let (method, plain) = match forced {
+            ForcedFloat16::Streaming { .. } if reading.transposed => return None,
+            ForcedFloat16::Streaming { processors, plain } => {
+                let patch = Streaming::choose(rows, view.axes[0].len, processors);
+                // The emulation's own shared memory leaves room for half as many planes.
+                let halved = usize::from(plain || !self.has_matrix_units());
+                (
+                    float16::Method::Streaming(Streaming {
+                        splits: patch.splits >> halved,
+                        ..patch
+                    }),
+                    plain,
+                )
+            }
+            ForcedFloat16::Warpgroups(index) => {
+                let ((squares, rows, _), inline) = (WARPGROUPS[index], has_warpgroups(client)?);
+                (float16::Method::Warpgroups(Warpgroups { squares, rows, inline }), false)
+            }
+            ForcedFloat16::Cooperative => (reading.cooperative(client)?, false),
+            ForcedFloat16::Squares { swizzled, plain } => {
+                let spacing = if swizzled { Spacing::Swizzled } else { Spacing::Padded };
+                (float16::Method::Emulated(spacing), plain)
+            }
+        };
+        let mut kernel = reading.kernel(client, method);
+        if plain {
+            (kernel.abilities.mma, kernel.abilities.permute) = (false, Support::Absent);
+            (kernel.abilities.halves, kernel.twins.native) = (false, false);
+        } else if kernel.abilities.permute == Support::Absent && !kernel.abilities.mma {
+            kernel.abilities.permute = Support::Emulated;
+        }
+        Some(Kernel::Float16(kernel))
+    }
+
     pub fn has_matrix_units(&self) -> bool {
         Abilities::of(&self.packed.words().client, false).mma
     }
 
-    /// Whether a product would use a tiled kernel once it had chosen it.
+    /// Whether a product would use a fast kernel once it had chosen it.
     pub fn passes_first_check(&self, kernel: Kernel) -> bool {
-        let Kernel::Tiled(tiled) = kernel else { return true };
-        matches_portable(tiled, &self.packed, self.product, burn_std::DType::F32)
+        matches_portable(kernel, &self.packed, self.product, DType::F32)
     }
 
     /// Multiplies into an output that starts as NaN.

@@ -42,6 +42,7 @@ pub fn trials() -> Vec<Trial> {
     let suite = crate::on_device("gpu::device", &device).into_iter();
     trials.extend(suite.filter(|trial| trial.name().contains("::faults::")));
     trials.extend(kernels::trials(&cube_device()));
+    trials.extend(crate::float16::trials(&cube_device()));
     let mut add = |name: String, case: Box<dyn FnOnce(&Device) + Send>, ignored| {
         let run = move || {
             case(&Device::new(cube_device()));
@@ -206,8 +207,13 @@ fn modes(gpu: &Device) {
             "{mode}"
         );
         for input in [uneven([2, 96], 11), uneven([20, 96], 12)] {
-            let on_cpu = layer.clone().to_device(&Device::flex()).forward(input.clone());
-            let error = relative_error(layer.forward(input.to_device(gpu)), on_cpu);
+            let mut on_cpu = layer.clone().to_device(&Device::flex());
+            // Burn's own product takes many rows of so few inputs, and they stay float.
+            if mode == Mode::Int8 && input.dims()[0] > 16 {
+                on_cpu.set_compute(Compute::Exact);
+            }
+            let error =
+                relative_error(layer.forward(input.clone().to_device(gpu)), on_cpu.forward(input));
             assert!(error < 1e-6, "{mode}: {error}");
         }
     }

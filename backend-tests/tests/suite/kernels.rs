@@ -54,12 +54,12 @@ const NARROW: Way = Way::Tiled(Forced::Matrix { processors: 1 << 20, plain: fals
 const DEEP: Way = Way::Tiled(Forced::Matrix { processors: 4, plain: false });
 const WIDE: Way = Way::Tiled(Forced::Matrix { processors: 1, plain: true });
 
-fn is_fp8(format: Format) -> bool {
+pub fn is_fp8(format: Format) -> bool {
     format.to_string().starts_with("FP8")
 }
 
 /// Whether a weight in `format` must have tiled kernels, if its rows are whole blocks of 128.
-fn is_tiled(format: Format) -> bool {
+pub fn is_tiled(format: Format) -> bool {
     let is_block = format.can_encode() && format.bits_per_weight() < 16.0;
     Format::GGUF.contains(&format) && is_block
         || TILED.iter().any(|name| name.parse::<Format>().unwrap() == format)
@@ -326,7 +326,7 @@ fn matrix_units(device: &CubeDevice, format: Format) {
 }
 
 /// A scheme with its block's axes swapped.
-fn turned(format: Format) -> Format {
+pub fn turned(format: Format) -> Format {
     let Format::Scheme(scheme) = format else { return format };
     let Some(level) = scheme.block_scale() else { return format };
     let block = level.size.to_dim_vec(2);

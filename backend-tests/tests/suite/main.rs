@@ -1,6 +1,8 @@
 //! The shared cases on each of burn-quant's backends.
 
 #[cfg(feature = "gpu")]
+mod float16;
+#[cfg(feature = "gpu")]
 mod gpu;
 #[cfg(feature = "gpu")]
 mod kernels;

@@ -24,12 +24,22 @@ pub enum Compute {
     /// VNNI the others take a larger scale, which is faster, so processors differ in their results.
     /// For Gaussian inputs the normalised mean squared error is below 1e-3.
     AdaptiveInt8,
+    /// On a GPU's matrix units, activations and decoded weights are rounded to 16-bit floats, and
+    /// summed in f32. The normalised mean squared error is below 5e-5, with or without outliers.
+    /// Elsewhere it computes as [`Compute::Exact`] does.
+    Float16,
 }
 
 impl Compute {
     #[doc(hidden)]
     pub fn allows_integers(self) -> bool {
         matches!(self, Self::Int8 | Self::AdaptiveInt8)
+    }
+
+    /// The mode of a product across the weight's blocks, such as a gradient. It is never rounded to bytes.
+    #[doc(hidden)]
+    pub fn across(self) -> Self {
+        if self == Self::Exact { Self::Exact } else { Self::Float16 }
     }
 }
 

@@ -2,12 +2,15 @@
 
 pub(super) mod any_layout;
 pub(super) mod band;
+pub mod float16;
 pub(super) mod grid;
 pub(super) mod panels;
 mod quarter;
 pub(super) mod rounding;
 pub(super) mod stream;
 pub mod tiled;
+
+use core::fmt::Display;
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::ops::FloatTensorOps;
@@ -16,9 +19,14 @@ use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
 use burn_quant_kernels::format::{Compute, LANES, Layout, Product, STEP};
+use burn_std::DType;
+use cubecl::prelude::Client;
 
 use self::any_layout::{Quads, SIDE, few_rows, many_rows, matrix_arg};
 use self::band::{BandOptions, ExtentLaunch, FLOAT_BAND};
+use self::float16::Float16Kernel;
+use self::float16::choice::Reading;
+use self::float16::twins::Float16;
 use self::grid::launches;
 use self::panels::by_panel;
 use self::stream::stream_tiles;
@@ -39,8 +47,8 @@ const PANEL_BYTES: usize = 64 << 20;
 /// The outputs of a weight that a tiled kernel is first checked on.
 const CHECKED_OUTPUTS: usize = 200;
 
-/// A way to multiply. All but the last are portable, and take every layout and shape.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A way to multiply. The first three are portable, and take every layout and shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(clippy::large_enum_variant)] // It lives for one launch.
 pub enum Kernel {
     /// Streams the weight past a few rows of floats.
@@ -57,6 +65,8 @@ pub enum Kernel {
     },
     /// Rounds the activations to bytes.
     Tiled(Tiled),
+    /// Rounds both operands to 16-bit floats.
+    Float16(Float16Kernel),
 }
 
 /// A weight as a product sees it: its axes are the outputs and the inputs.
@@ -77,33 +87,55 @@ pub fn matmul(input: CubeTensor, packed: &Buffer<CubeTensor>, product: Product) 
         return CubeBackend::float_zeros(shape, &input.device, input.dtype.into());
     }
     let (view, rows) = (oriented(layout, product), shape.num_elements() / outputs);
-    let tiled = Tiled::choose(&words.client, &view, product, rows);
+    let mut fast = fast_kernels(&words.client, &view, product, rows, input.dtype);
     let kernel = match product.compute {
-        _ if let Some(tiled) = tiled
-            && matches_portable(tiled, packed, product, input.dtype) =>
+        _ if let Some(kernel) =
+            fast.find(|&kernel| matches_portable(kernel, packed, product, input.dtype)) =>
         {
-            Kernel::Tiled(tiled)
+            kernel
         }
         _ if rows <= FEW_ROWS => Kernel::Stream { planes: has_planes(&words.client) },
-        Compute::Int8 | Compute::AdaptiveInt8 => Kernel::Panels { bytes: PANEL_BYTES },
-        _ => Kernel::Staged,
+        Compute::Exact | Compute::Fp8 => Kernel::Staged,
+        _ => Kernel::Panels { bytes: PANEL_BYTES },
     };
     let out = empty(words, shape, input.dtype);
     multiply(kernel, input, words, &view, product.sums_rows, out)
 }
 
+/// The kernels that the device may have for a product, the fastest first.
+fn fast_kernels(
+    client: &Client,
+    view: &KernelView,
+    product: Product,
+    rows: usize,
+    dtype: DType,
+) -> impl Iterator<Item = Kernel> + use<> {
+    let reading = Reading::of(view, product, dtype);
+    let in_float16 = |method| Some(Kernel::Float16(reading?.kernel(client, method)));
+    let tuned = reading.and_then(|reading| reading.tuned(client, rows, view.axes[0].len));
+    let cooperative =
+        reading.filter(|_| rows > FEW_ROWS).and_then(|reading| reading.cooperative(client));
+    let in_bytes = Tiled::choose(client, view, product, rows).map(Kernel::Tiled);
+    [tuned.and_then(in_float16), in_bytes, cooperative.and_then(in_float16)].into_iter().flatten()
+}
+
 /// Tries a kernel on the first outputs of the first weight that it is wanted for.
 pub fn matches_portable(
-    tiled: Tiled,
+    kernel: Kernel,
     packed: &Buffer<CubeTensor>,
     product: Product,
-    dtype: burn_std::DType,
+    dtype: DType,
 ) -> bool {
+    let (tiling, rows, method): (_, _, &dyn Display) = match &kernel {
+        Kernel::Tiled(tiled) => (tiled.tiling, tiled.method.rows(), &tiled.method),
+        Kernel::Float16(own) => (own.tiling, own.method.patch()[0], &own.method),
+        _ => return true,
+    };
     let (words, layout) = (packed.words(), packed.layout());
     let run = |kernel| {
         let view = oriented(layout, product);
         let view = view.window(0, 0, view.axes[0].len.min(CHECKED_OUTPUTS));
-        let input = tiled.sample(view.axes[1].len).convert_dtype(dtype);
+        let input = tiling.sample(rows + 3, view.axes[1].len).convert_dtype(dtype);
         // Reused memory may hold the result of another kernel's check.
         let out =
             TensorData::full([input.shape()[0], view.axes[0].len], f32::NAN).convert_dtype(dtype);
@@ -113,19 +145,21 @@ pub fn matches_portable(
         let out = multiply(kernel, input, words, &view, product.sums_rows, out);
         read_sync(CubeBackend::float_into_data(out))
     };
-    // NF4's levels are rounded, and FP8 units keep fewer bits of a sum.
-    let tolerance = match tiled.tiling {
-        tiling if tiling.fp8 => 1e-3,
-        tiling if matches!(tiling.decoder, Decoder::Absmax(_)) => 2e-2,
+    // As bytes NF4's levels are rounded, and FP8 units keep fewer bits of a sum.
+    let tolerance = match kernel {
+        Kernel::Float16(own) if own.twins.float == Float16::F16 => 2e-3,
+        Kernel::Float16(_) => 1e-2,
+        _ if tiling.fp8 => 1e-3,
+        _ if matches!(tiling.decoder, Decoder::Absmax(_)) => 2e-2,
         _ => 1e-4,
     };
     is_trusted(
         &words.client,
-        (tiled, dtype),
-        format_args!("{} by {} rows, {}", layout.format(), dtype.name(), tiled.method),
+        (kernel, dtype),
+        format_args!("{} by {} rows, {method}", layout.format(), dtype.name()),
         tolerance,
         || run(Kernel::Staged),
-        || run(Kernel::Tiled(tiled)),
+        || run(kernel),
     )
 }
 
@@ -146,6 +180,7 @@ pub fn multiply(
 
     match kernel {
         Kernel::Tiled(tiled) => return tiled.multiply(&input, words, view, out),
+        Kernel::Float16(kernel) => return kernel.multiply(&input, words, view, out),
         Kernel::Panels { bytes } => return by_panel(input, words, view, sums_rows, bytes, out),
         Kernel::Staged => {
             let input = into_contiguous(input);

@@ -16,7 +16,6 @@ use cubecl::prelude::*;
 
 use super::band::Four;
 use super::quarter::{codes_of, float_levels, group_floats, load_lines, shared_table};
-use super::rounding::round_steps;
 use crate::cube::decode::decode_view;
 use crate::cube::launch::{buffer, cube_dim, cubes_for, empty, padded};
 use crate::cube::view::{Decoder, KernelView, Regions};
@@ -79,17 +78,7 @@ pub fn by_panel(
         _ => None,
     };
     if tiled.is_some() {
-        let (rounded, steps) = (empty(words, [rows, pitch], dtype), rows * pitch / STEP);
-        round_steps::launch(
-            client,
-            cubes_for(client, steps),
-            cube_dim(),
-            buffer(&padded(input, pitch)),
-            buffer(&rounded),
-            steps,
-            dtype_to_storage_type(dtype),
-        );
-        input = rounded;
+        input = padded(input, pitch);
     }
     // A panel starts a tile or a block, or lies within a block.
     let whole = match tiled {

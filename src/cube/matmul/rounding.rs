@@ -30,25 +30,3 @@ pub fn round_step<F: Float>(input: &[Four<F>], first: usize, levels: &mut Array<
     }
     f32::reinterpret(peak) / 127f32
 }
-
-/// Writes the values that `steps` whole steps stand for once they are rounded.
-#[cube(launch)]
-pub fn round_steps<F: Float>(
-    input: &[Four<F>],
-    out: &mut [Four<F>],
-    steps: usize,
-    #[define(F)] _dtype: ElemType,
-) {
-    if ABSOLUTE_POS < steps {
-        let mut levels = Array::<Four<f32>>::new(8usize);
-        let scale = round_step::<F>(input, 8 * ABSOLUTE_POS, &mut levels);
-        #[unroll]
-        for quad in 0..8usize {
-            // Through integers, since a compiler may cancel a float subtraction against the sum.
-            let whole = Four::<i32>::reinterpret(levels[quad])
-                - Four::new(comptime!(NO_FRACTION.to_bits() as i32));
-            out[8 * ABSOLUTE_POS + quad] =
-                Four::<F>::cast_from(Four::<f32>::cast_from(whole) * Four::new(scale));
-        }
-    }
-}

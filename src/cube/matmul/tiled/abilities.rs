@@ -59,7 +59,7 @@ pub fn has_planes(client: &Client) -> bool {
 }
 
 /// Any crate in the build can switch CubeCL to it.
-fn compiles_by_nvrtc() -> bool {
+pub fn compiles_by_nvrtc() -> bool {
     cfg_select! {
         feature = "cuda" => {
             use cubecl::cuda::compiler::CudaBackend;

@@ -182,6 +182,34 @@ pub fn arrange<F: Float>(
     }
 }
 
+/// The input as a matrix, whose columns are in the order of the weight's.
+pub fn in_stored_order(
+    input: &CubeTensor,
+    words: &CubeTensor,
+    view: &KernelView,
+    tiling: Tiling,
+) -> CubeTensor {
+    let (client, len) = (&words.client, view.axes[1].len);
+    let rows = input.shape().num_elements() / len;
+    let input = CubeBackend::float_reshape(input.clone(), [rows, len].into());
+    if !tiling.is_ordered() {
+        return input;
+    }
+    let arranged = empty(words, [rows, len], input.dtype);
+    arrange::launch(
+        client,
+        cubes_for(client, rows * len),
+        cube_dim(),
+        buffer(&input),
+        buffer(words),
+        buffer(&arranged),
+        view.regions.tables_at,
+        ExtentLaunch::new(rows, len, len),
+        dtype_to_storage_type(input.dtype),
+    );
+    arranged
+}
+
 impl Activations {
     pub fn new(
         input: &CubeTensor,
@@ -193,22 +221,7 @@ impl Activations {
         let (client, dtype, len) =
             (&words.client, dtype_to_storage_type(input.dtype), view.axes[1].len);
         let (rows, pitch) = (input.shape().num_elements() / len, len.next_multiple_of(STEP));
-        let mut input = CubeBackend::float_reshape(input.clone(), [rows, len].into());
-        if tiling.is_ordered() {
-            let arranged = empty(words, [rows, len], input.dtype);
-            arrange::launch(
-                client,
-                cubes_for(client, rows * len),
-                cube_dim(),
-                buffer(&input),
-                buffer(words),
-                buffer(&arranged),
-                view.regions.tables_at,
-                ExtentLaunch::new(rows, len, len),
-                dtype,
-            );
-            input = arranged;
-        }
+        let input = in_stored_order(input, words, view, tiling);
         let peaks = match tiling.fp8 {
             true => {
                 let peaks = CubeBackend::float_max_abs_dim(input.clone(), 1);

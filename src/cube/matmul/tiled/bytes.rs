@@ -36,7 +36,8 @@ pub fn unpack(
         #[unroll]
         for lane in 0..4usize {
             let (codes, how) = (low.extract(lane), comptime!(abilities.permute));
-            let (even, odd) = (nibbles(codes, spec, how), nibbles(codes >> 16, spec, how));
+            let levels = comptime!(core::array::from_fn(|word| table_word(spec, word)));
+            let (even, odd) = (nibbles(codes, levels, how), nibbles(codes >> 16, levels, how));
             first.insert(lane, permute(even, odd, 0x6420u32, how));
             second.insert(lane, permute(even, odd, 0x7531u32, how));
         }
@@ -45,14 +46,7 @@ pub fn unpack(
     } else {
         #[unroll]
         for half in 0..2usize {
-            let mut bytes = if comptime!(half == 0) { low } else { high };
-            if comptime!(spec.bits < 8) {
-                bytes = plane(low, half, comptime!(spec.planes().0), raise);
-                if comptime!(spec.planes().1 > 0) {
-                    let above = comptime!(raise + spec.planes().0);
-                    bytes |= plane(high, half, comptime!(spec.planes().1), above);
-                }
-            }
+            let mut bytes = unsigned_codes(low, high, half, spec, raise);
             if is_table {
                 let codes = bytes;
                 bytes = Four::new(0u32);
@@ -70,6 +64,26 @@ pub fn unpack(
     quads
 }
 
+/// The codes of one of the two quads, a byte each, from bit `raise` up.
+#[cube]
+pub fn unsigned_codes(
+    low: Four<u32>,
+    high: Four<u32>,
+    #[comptime] half: usize,
+    #[comptime] spec: Spec,
+    #[comptime] raise: usize,
+) -> Four<u32> {
+    let mut bytes = if comptime!(half == 0) { low } else { high };
+    if comptime!(spec.bits < 8) {
+        bytes = plane(low, half, comptime!(spec.planes().0), raise);
+        if comptime!(spec.planes().1 > 0) {
+            let above = comptime!(raise + spec.planes().0);
+            bytes |= plane(high, half, comptime!(spec.planes().1), above);
+        }
+    }
+    bytes
+}
+
 /// A half's `bits` of each byte, moved to start at bit `to`.
 #[cube]
 fn plane(
@@ -83,15 +97,15 @@ fn plane(
     moved & Four::new(comptime!((((1u32 << bits) - 1) << to) * 0x0101_0101))
 }
 
-/// The levels of the four lowest nibbles. An instruction reaches eight entries, so each half of the table gets one.
+/// The bytes of a `table` that the four lowest nibbles pick. An instruction reaches eight entries, so each half of the table gets one.
 #[cube]
-fn nibbles(codes: u32, #[comptime] spec: Spec, #[comptime] how: Support) -> u32 {
+pub fn nibbles(codes: u32, #[comptime] table: [u32; 4], #[comptime] how: Support) -> u32 {
     let mut halves = Array::<u32>::new(2usize);
     #[unroll]
     for half in 0..2usize {
         halves[half] = permute(
-            comptime!(table_word(spec, 2 * half)).runtime(),
-            comptime!(table_word(spec, 2 * half + 1)).runtime(),
+            comptime!(table[2 * half]).runtime(),
+            comptime!(table[2 * half + 1]).runtime(),
             codes & 0x7777_7777,
             how,
         );
@@ -102,7 +116,7 @@ fn nibbles(codes: u32, #[comptime] spec: Spec, #[comptime] how: Support) -> u32 
 /// Picks four of the eight bytes of `low` and `high`, by the four lowest nibbles of `picks`, each below eight.
 #[cube]
 #[allow(clippy::identity_op)]
-fn permute(low: u32, high: u32, picks: u32, #[comptime] how: Support) -> u32 {
+pub fn permute(low: u32, high: u32, picks: u32, #[comptime] how: Support) -> u32 {
     let mut picked = 0u32;
     if comptime!(how == Support::Native) {
         // CubeCL would hand the instruction a variable's address. An operation gives its value.

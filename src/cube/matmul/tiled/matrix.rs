@@ -21,6 +21,7 @@ use cubecl::prelude::*;
 use super::activations::{BAND, NUMBERS, first_step};
 use super::bytes::{byte_table, unpack};
 use super::mma::{Mma, PLANE, exchange, products, sync_lanes};
+use super::output::write_rows;
 use super::patch::{PAIR, Patch};
 use super::weight::{Weight, base};
 use crate::cube::matmul::band::{Extent, Four, Two, zeroed};
@@ -165,37 +166,7 @@ pub fn on_matrix_units<F: Float, S: Float>(
         let output = first_output + part / bands * PAIR;
         let first_row = (first_band + part % bands) * BAND + 2 * t;
         let worth = Four::new(comptime!(tiling.unit()));
-        if comptime!(splits == 1) {
-            #[unroll]
-            for row in 0..2usize {
-                write::<F>(out, &extent, first_row + row, output, totals[2 * part + row] * worth);
-            }
-        } else {
-            sync_cube();
-            shared[unit] = totals[2 * part];
-            shared[units + unit] = totals[2 * part + 1];
-            sync_cube();
-            if plane < 2 {
-                let mut total = Four::new(0f32);
-                #[unroll]
-                for split in 0..splits {
-                    total += shared[plane * units + split * PLANE + lane];
-                }
-                write::<F>(out, &extent, first_row + plane, output, total * worth);
-            }
-        }
-    }
-}
-
-#[cube]
-fn write<F: Float>(
-    out: &mut [Four<F>],
-    extent: &Extent,
-    row: usize,
-    output: usize,
-    values: Four<f32>,
-) {
-    if row < extent.rows && output < extent.outputs {
-        out[row * extent.outputs.div_ceil(4usize) + output / 4] = Four::<F>::cast_from(values);
+        let (even, odd) = (totals[2 * part] * worth, totals[2 * part + 1] * worth);
+        write_rows::<F>(out, &extent, &mut shared, first_row, output, even, odd, splits);
     }
 }

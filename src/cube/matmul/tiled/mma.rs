@@ -64,36 +64,56 @@ pub fn products(
             * (scale + offset / Four::new(comptime!(-NO_FRACTION)))
             * Four::new(0.5f32)
     } else if comptime!(mma.fp8) {
-        instruction::<e4m3, f32>(a, b, 0f32) * scale
+        instruction::<e4m3, Const<4>, f32>(a, b, Four::new(0f32)) * scale
     } else {
         // A sum that starts at these bits reads as a float, so one `fma` converts and scales it.
-        let raised =
-            instruction::<i8, i32>(a, b, comptime!(NO_FRACTION.to_bits() as i32).runtime());
+        let start = Four::new(comptime!(NO_FRACTION.to_bits() as i32));
+        let raised = instruction::<i8, Const<4>, i32>(a, b, start);
         fma(Four::<f32>::reinterpret(raised), scale, offset)
     }
 }
 
+/// Adds to `start`. A word holds `N` operands.
 #[cube]
-fn instruction<B: Scalar, S: Numeric>(a: Four<u32>, b: Two<u32>, start: S) -> Four<S> {
-    let (mut left, mut right) = (Array::<Four<B>>::new(4usize), Array::<Four<B>>::new(2usize));
-    let mut starts = Array::<Two<S>>::new(2usize);
+pub fn instruction<B: Scalar, N: Size, S: Numeric>(
+    a: Four<u32>,
+    b: Two<u32>,
+    start: Four<S>,
+) -> Four<S> {
+    let mut left = Array::<Vector<B, N>>::new(4usize);
+    let (mut right, mut starts) =
+        (Array::<Vector<B, N>>::new(2usize), Array::<Two<S>>::new(2usize));
     #[unroll]
     for register in 0..4usize {
-        left[register] = Four::<B>::reinterpret(a.extract(register));
+        left[register] = Vector::<B, N>::reinterpret(a.extract(register));
     }
     #[unroll]
     for register in 0..2usize {
-        right[register] = Four::<B>::reinterpret(b.extract(register));
-        starts[register] = Two::new(start);
+        right[register] = Vector::<B, N>::reinterpret(b.extract(register));
+        let mut two = Two::new(start.extract(comptime!(2 * register)));
+        two.insert(1usize, start.extract(comptime!(2 * register + 1)));
+        starts[register] = two;
     }
-    let sums =
-        MmaDefinition::<B, B, S>::new(16usize, 8usize, 32usize).execute(&left, &right, &starts);
+    let in_word = N::value();
+    let definition = MmaDefinition::<B, B, S>::new(16usize, 8usize, comptime!(8 * in_word));
+    let sums = definition.execute(&left, &right, &starts);
     let mut result = Four::<S>::empty();
     #[unroll]
     for cell in 0..4usize {
         result.insert(cell, sums[comptime!(cell / 2)].extract(comptime!(cell % 2)));
     }
     result
+}
+
+/// Shows each lane's operands to the others: its `a`, and then its `b`.
+#[cube]
+pub fn share(a: Four<u32>, b: Two<u32>, exchange: &mut Shared<[Four<u32>]>) {
+    let (unit, mut own) = (usize::cast_from(UNIT_POS), Four::new(b.extract(0usize)));
+    own.insert(1usize, b.extract(1usize));
+    sync_cube();
+    exchange[2 * unit] = a;
+    exchange[2 * unit + 1] = own;
+    sync_cube();
 }
 
 #[cube]
@@ -112,13 +132,8 @@ fn emulated(
     exchange: &mut Shared<[Four<u32>]>,
     #[comptime] fp8: bool,
 ) -> Four<f32> {
-    let (unit, mut own) = (usize::cast_from(UNIT_POS), Four::new(b.extract(0usize)));
-    own.insert(1usize, b.extract(1usize));
-    sync_cube();
-    exchange[2 * unit] = a;
-    exchange[2 * unit + 1] = own;
-    sync_cube();
-
+    share(a, b, exchange);
+    let unit = usize::cast_from(UNIT_POS);
     let (plane, mut sums) = (unit / PLANE * PLANE, Four::new(0f32));
     for at in 0..16usize {
         let (t, byte) = (at / 4, u32::cast_from(at % 4));

@@ -5,10 +5,11 @@ pub mod abilities;
 pub mod tiling;
 
 pub mod activations;
-mod bytes;
+pub mod bytes;
 pub mod mma;
 pub mod weight;
 
+pub mod output;
 pub mod patch;
 
 pub mod dots;
@@ -17,9 +18,6 @@ pub mod matrix;
 use core::fmt;
 
 use burn::backend::cubecl::dtype_to_storage_type;
-use burn::backend::ops::FloatTensorOps;
-use burn::backend::{Slice, TensorData, TensorMetadata};
-use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use burn_quant_kernels::format::{LANES, Product, STEP};
 use cubecl::prelude::*;
@@ -27,14 +25,14 @@ use cubecl::prelude::*;
 use self::abilities::Abilities;
 use self::activations::{Activations, ROUND};
 use self::mma::Mma;
+use self::output::in_whole_vectors;
 use self::patch::Patch;
 use self::tiling::Tiling;
-use self::weight::WeightLaunch;
+use self::weight::weight_arg;
 use super::FEW_ROWS;
-use super::any_layout::matrix_arg;
 use super::band::{BandOptions, ExtentLaunch};
 use super::grid::launches;
-use crate::cube::launch::{buffer, cube_dim, empty};
+use crate::cube::launch::{buffer, cube_dim};
 use crate::cube::view::KernelView;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,6 +55,14 @@ impl Method {
     pub fn dots(tiling: Tiling, rows: usize) -> Self {
         let most = if tiling.vectors() == 1 && tiling.numbers() <= 2 { 4 } else { 2 };
         Self::Dots(rows.next_power_of_two().min(most))
+    }
+
+    /// Those of a cube.
+    pub fn rows(self) -> usize {
+        match self {
+            Self::Dots(rows) => rows,
+            Self::Matrix(patch) => patch.rows(),
+        }
     }
 
     /// The steps of a round.
@@ -85,7 +91,7 @@ impl Tiled {
         product: Product,
         rows: usize,
     ) -> Option<Self> {
-        let tiling = Tiling::of(view, product)?;
+        let tiling = Tiling::for_bytes(view, product)?;
         let abilities = Abilities::of(client, tiling.fp8);
         let has_dots = abilities.dp4a && !tiling.fp8 && rows <= FEW_ROWS;
         let has_matrix = abilities.mma && has_a_round(view);
@@ -108,26 +114,6 @@ impl Tiled {
         Mma { fp8: self.tiling.fp8, native: self.abilities.mma }
     }
 
-    /// Rows of `len` values that rounding leaves as they are, and more of them than a cube takes.
-    pub fn sample(self, len: usize) -> TensorData {
-        let rows = 3 + match self.method {
-            Method::Dots(rows) => rows,
-            Method::Matrix(patch) => patch.rows(),
-        };
-        let (mut rng, mut values) = (fastrand::Rng::with_seed(1), vec![0.0; rows * len]);
-        let peak: i8 = if self.tiling.fp8 { 14 } else { 127 };
-        // An order would mix the scales of steps. Half of the values are a peak, so each step has one.
-        let run = if self.tiling.is_ordered() { len } else { STEP };
-        for values in values.chunks_mut(len).flat_map(|row| row.chunks_mut(run)) {
-            let scale = 2f32.powi(rng.i32(-10..-7));
-            for (at, value) in values.iter_mut().enumerate() {
-                let level = if at % 2 == 0 { peak } else { rng.i8(0..peak) };
-                *value = scale * f32::from(if rng.bool() { level } else { -level });
-            }
-        }
-        TensorData::new(values, [rows, len])
-    }
-
     /// Multiplies into a contiguous `out`. No dimension is zero.
     pub fn multiply(
         self,
@@ -140,10 +126,7 @@ impl Tiled {
         let Activations { bytes, numbers, rows, slots } =
             Activations::new(input, words, view, self.tiling, self.method.round());
         let Self { tiling, abilities, .. } = self;
-        let weight = || {
-            let [lines, words, halves] = [words; 3].map(buffer);
-            WeightLaunch::new(lines, words, halves, matrix_arg(view), tiling, abilities)
-        };
+        let weight = || weight_arg(words, view, tiling, abilities);
         let (dtype, extent) =
             (dtype_to_storage_type(out.dtype), || ExtentLaunch::new(rows, outputs, slots));
         match self.method {
@@ -177,35 +160,29 @@ impl Tiled {
                     view.axes[1].len.div_ceil(STEP) >= patch.round,
                     "{patch:?} needs a whole round"
                 );
-                let (shape, pitch) = (out.shape(), outputs.next_multiple_of(4));
-                let out =
-                    if pitch == outputs { out } else { empty(words, [rows, pitch], out.dtype) };
                 let [down, across] = patch.cubes(rows, outputs);
-                for (cubes, grid) in launches(client, down, across) {
-                    // SAFETY: as above. It clamps its bands, outputs and steps, of which there is a round.
-                    unsafe {
-                        matrix::on_matrix_units::launch_unchecked(
-                            client,
-                            cubes,
-                            CubeDim::new_1d(patch.units() as u32),
-                            weight(),
-                            buffer(&bytes),
-                            buffer(&numbers),
-                            buffer(&out),
-                            extent(),
-                            grid,
-                            patch,
-                            self.mma(),
-                            dtype,
-                            abilities.half_type(),
-                        );
+                in_whole_vectors(out, [rows, outputs], |out| {
+                    for (cubes, grid) in launches(client, down, across) {
+                        // SAFETY: as above. It clamps its bands, outputs and steps, of which there is a round.
+                        unsafe {
+                            matrix::on_matrix_units::launch_unchecked(
+                                client,
+                                cubes,
+                                CubeDim::new_1d(patch.units() as u32),
+                                weight(),
+                                buffer(&bytes),
+                                buffer(&numbers),
+                                buffer(out),
+                                extent(),
+                                grid,
+                                patch,
+                                self.mma(),
+                                dtype,
+                                abilities.half_type(),
+                            );
+                        }
                     }
-                }
-                if pitch == outputs {
-                    return out;
-                }
-                let out = CubeBackend::float_slice(out, &[Slice::full(), (0..outputs).into()]);
-                CubeBackend::float_reshape(out, shape)
+                })
             }
         }
     }

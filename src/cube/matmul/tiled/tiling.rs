@@ -1,5 +1,6 @@
 //! Which weights can be read as tiles of bytes, and what a byte then stands for.
 
+use burn::backend::TensorData;
 use burn_quant_kernels::format::absmax::{FloatLevels, INTEGER_NF4};
 use burn_quant_kernels::format::grouped::{Codes, Offset};
 use burn_quant_kernels::format::scheme::QuantValue;
@@ -21,7 +22,7 @@ pub struct Tiling {
 
 impl Tiling {
     /// The view's axes are the outputs and the inputs. It takes what the CPU's integer kernel does, and FP8.
-    pub fn of(view: &KernelView, Product { sums_rows, compute }: Product) -> Option<Self> {
+    pub fn of(view: &KernelView, sums_rows: bool) -> Option<Self> {
         let (decoder, outputs, inputs) = (view.decoder, view.axes[0], view.axes[1]);
         let (block, is_in_steps) = (view.regions.block, |len: usize| len.is_multiple_of(STEP));
         let integers = |spec| Self { decoder, spec, fp8: false, turned: false };
@@ -63,8 +64,32 @@ impl Tiling {
             }
             _ => return None,
         };
-        let allowed = if tiling.fp8 { compute == Compute::Fp8 } else { compute.allows_integers() };
-        allowed.then_some(tiling)
+        Some(tiling)
+    }
+
+    /// The same, if the product may round its activations to such bytes.
+    pub fn for_bytes(view: &KernelView, Product { sums_rows, compute }: Product) -> Option<Self> {
+        let allowed = |tiling: &Self| match tiling.fp8 {
+            true => compute == Compute::Fp8,
+            false => compute.allows_integers(),
+        };
+        Self::of(view, sums_rows).filter(allowed)
+    }
+
+    /// Rows of `len` values that rounding leaves as they are.
+    pub fn sample(self, rows: usize, len: usize) -> TensorData {
+        let (mut rng, mut values) = (fastrand::Rng::with_seed(1), vec![0.0; rows * len]);
+        let peak: i8 = if self.fp8 { 14 } else { 127 };
+        // An order would mix the scales of steps. Half of the values are a peak, so each step has one.
+        let run = if self.is_ordered() { len } else { STEP };
+        for values in values.chunks_mut(len).flat_map(|row| row.chunks_mut(run)) {
+            let scale = 2f32.powi(rng.i32(-10..-7));
+            for (at, value) in values.iter_mut().enumerate() {
+                let level = if at % 2 == 0 { peak } else { rng.i8(0..peak) };
+                *value = scale * f32::from(if rng.bool() { level } else { -level });
+            }
+        }
+        TensorData::new(values, [rows, len])
     }
 
     /// Whether the inputs are stored in another order.

@@ -1,5 +1,6 @@
 //! Loads a step of four neighbouring outputs, from any family that has a [`Tiling`].
 
+use burn_cubecl::tensor::CubeTensor;
 use burn_quant_kernels::format::grouped::{Offset, ScaleType};
 use burn_quant_kernels::format::{Grouped, LANES, Levels, STEP, Scale, Spec};
 use cubecl::prelude::*;
@@ -9,11 +10,12 @@ use super::tiling::Tiling;
 use crate::cube::family::absmax::number;
 use crate::cube::family::grouped::{header_at, scale_dtype};
 use crate::cube::family::scheme::{scheme_codes, scheme_scale};
-use crate::cube::matmul::any_layout::Matrix;
+use crate::cube::launch::buffer;
+use crate::cube::matmul::any_layout::{Matrix, matrix_arg};
 use crate::cube::matmul::band::Four;
 use crate::cube::matmul::quarter::{block_floats, block_header, halves, sub_floats};
 use crate::cube::numbers::{float_at, unsigned_level};
-use crate::cube::view::Decoder;
+use crate::cube::view::{Decoder, KernelView};
 
 /// An index to which small constants are added. As those cannot then wrap, a compiler moves them into the loads.
 #[cube]
@@ -32,6 +34,17 @@ pub struct Weight<S: Float> {
     pub tiling: Tiling,
     #[cube(comptime)]
     pub abilities: Abilities,
+}
+
+/// The view's axes are the outputs and the inputs.
+pub fn weight_arg<S: Float>(
+    words: &CubeTensor,
+    view: &KernelView,
+    tiling: Tiling,
+    abilities: Abilities,
+) -> WeightLaunch<S> {
+    let [lines, words, halves] = [words; 3].map(buffer);
+    WeightLaunch::new(lines, words, halves, matrix_arg(view), tiling, abilities)
 }
 
 #[cube]

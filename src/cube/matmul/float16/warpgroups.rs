@@ -1,0 +1,256 @@
+//! The product of many rows on Hopper, whose matrix units read both operands from shared memory.
+//!
+//! ```text
+//! a cube takes one or two squares of outputs, and up to 256 rows
+//!     each decoding plane, for every few stages of 64 inputs:
+//!         ask for its square's codes, and wait until the stage's memory is empty
+//!         have the copy engine fetch the activations, decode the square, and mark the stage full
+//!     each warpgroup, for every stage:
+//!         wait until it is full, start its products, and mark the stage before as empty
+//!     pass the sums through shared memory, to write whole rows
+//! ```
+
+use cubecl::prelude::barrier::Barrier;
+use cubecl::prelude::*;
+use cubecl::wgmma::{Accumulator, Major, MatrixDescriptor, Swizzle, WgmmaTileLayout};
+
+use super::octets::{codes_of_side, level_table};
+use super::square::{OCTETS, SIDE, Share, Spacing};
+use super::twins::Twins;
+use super::wgmma;
+use crate::cube::matmul::band::{Extent, Four};
+use crate::cube::matmul::grid::Grid;
+use crate::cube::matmul::tiled::mma::PLANE;
+use crate::cube::matmul::tiled::output::write;
+use crate::cube::matmul::tiled::weight::{Weight, base};
+
+/// The planes that multiply a square together.
+const GROUP: usize = 4;
+
+/// The shared memory of a cube, less some for its barriers and its table.
+const STAGE_BYTES: usize = 224 << 10;
+
+type Octet<H> = Vector<H, Const<8>>;
+
+/// What a cube takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Warpgroups {
+    /// Each has a warpgroup.
+    pub squares: usize,
+    pub rows: usize,
+    /// Whether the instruction is inline PTX.
+    pub inline: bool,
+}
+
+impl Warpgroups {
+    pub fn outputs(self) -> usize {
+        SIDE * self.squares
+    }
+
+    /// The octets of a stage: its squares, and then its activations.
+    fn stage(self) -> usize {
+        (self.outputs() + self.rows) * OCTETS
+    }
+
+    fn stages(self) -> usize {
+        (STAGE_BYTES / (16 * self.stage())).min(8) / self.squares * self.squares
+    }
+
+    pub fn units(self) -> usize {
+        PLANE * (GROUP * self.squares + self.stages())
+    }
+
+    /// The sums from one row to the next in shared memory. The spare ones spread the rows over the banks.
+    fn pitch(self) -> usize {
+        self.outputs() + 4
+    }
+}
+
+/// There are as many decoding planes as stages, so each always fills the same few. No plane can then
+/// run a whole phase of a barrier ahead.
+#[cube]
+#[allow(clippy::too_many_arguments)]
+fn decode<H: Float, S: Float>(
+    weight: &Weight<S>,
+    input: &TensorMap<H, Tiled>,
+    table: &Shared<[u32]>,
+    shared: &mut Shared<[Octet<H>]>,
+    barriers: &Shared<[Barrier]>,
+    grid: &Grid,
+    plane: usize,
+    count: usize,
+    #[comptime] patch: Warpgroups,
+    #[comptime] transposed: bool,
+    #[comptime] twins: Twins,
+) {
+    let (squares, stages) = (comptime!(patch.squares), comptime!(patch.stages()));
+    let (lane, square) = (usize::cast_from(UNIT_POS) % PLANE, plane % squares);
+    let mut stage = plane / squares;
+    while stage < count {
+        let share = Share::new(weight, grid.across() * squares + square, stage, lane, transposed);
+        let mut left = codes_of_side(weight, share.output, share.step, 0usize, 0usize);
+        let mut right = codes_of_side(weight, share.output, share.step, 0usize, 1usize);
+        let numbers = share.numbers(weight, twins);
+
+        let (at, phase) = (stage % stages, u32::cast_from(stage / stages % 2));
+        barriers[stages + at].wait_parity(phase ^ 1);
+        let (full, start) = (&barriers[at], at * comptime!(patch.stage()));
+        if square == 0 && lane == 0 {
+            full.expect_tx(comptime!((16 * OCTETS * patch.rows) as u32));
+            let (column, row) = (stage * SIDE, grid.down() * comptime!(patch.rows));
+            let (from, to) = (comptime!(patch.outputs() * OCTETS), comptime!(patch.stage()));
+            let activations = &mut shared[start + from..start + to];
+            full.tma_load_2d(input, activations, i32::cast_from(row), i32::cast_from(column));
+        }
+        let (first, spacing) = (start + square * SIDE * OCTETS, comptime!(Spacing::Swizzled));
+        share.write(weight, &mut left, &numbers, table, shared, first, 0usize, spacing, twins);
+        share.write(weight, &mut right, &numbers, table, shared, first, 1usize, spacing, twins);
+        sync_async_proxy_shared();
+        full.arrive();
+        stage += comptime!(stages / squares);
+    }
+}
+
+/// Marks the stage before `stage` as empty.
+#[cube]
+fn release(barriers: &Shared<[Barrier]>, stage: usize, #[comptime] stages: usize) {
+    if stage > 0 && usize::cast_from(UNIT_POS) % PLANE == 0 {
+        barriers[stages + (stage - 1) % stages].arrive();
+    }
+}
+
+/// Gives a unit's sums, in the instruction's order.
+#[cube]
+fn multiply<H: Float>(
+    shared: &Shared<[Octet<H>]>,
+    barriers: &Shared<[Barrier]>,
+    square: usize,
+    count: usize,
+    #[comptime] patch: Warpgroups,
+    #[comptime] transposed: bool,
+    #[comptime] twins: Twins,
+) -> Array<f32> {
+    let (rows, stages) = (comptime!(patch.rows), comptime!(patch.stages()));
+    let (weights, activations) = (square * SIDE * OCTETS, comptime!(patch.outputs() * OCTETS));
+    let (mut sums, len) = (Array::<f32>::new(comptime!(rows / 2)), comptime!(patch.stage()));
+    if comptime!(patch.inline) {
+        let origin = wgmma::descriptor::<Octet<H>>(shared);
+        wgmma::clear(comptime!(rows / 2));
+        for stage in 0..max(count, 1) {
+            barriers[stage % stages].wait_parity(u32::cast_from(stage / stages % 2));
+            let start = stage % stages * len;
+            let a = origin + u64::cast_from(start + weights);
+            let b = origin + u64::cast_from(start + activations);
+            wgmma::multiply(a, b, rows, transposed, comptime!(twins.float));
+            release(barriers, stage, stages);
+        }
+        wgmma::finish();
+        #[unroll]
+        for at in 0..comptime!(rows / 2) {
+            sums[at] = wgmma::sum(at);
+        }
+    } else {
+        let of_rows =
+            comptime!(WgmmaTileLayout { major: Major::K, swizzle: Swizzle::B128, rows, k: SIDE });
+        let major = comptime!(if transposed { Major::MN } else { Major::K });
+        let of_square = comptime!(WgmmaTileLayout { major, rows: SIDE, ..of_rows });
+        let mut running = Accumulator::<f32>::new(rows).start();
+        let mut before = running.commit();
+        for stage in 0..max(count, 1) {
+            barriers[stage % stages].wait_parity(u32::cast_from(stage / stages % 2));
+            let start = stage % stages * len;
+            let a = MatrixDescriptor::new(&shared[start + weights..start + len], of_square);
+            let b = MatrixDescriptor::new(&shared[start + activations..start + len], of_rows);
+            #[unroll]
+            for part in 0..4usize {
+                running.execute(&a.at(0usize, 16 * part), &b.at(0usize, 16 * part));
+            }
+            let latest = running.commit();
+            before.wait();
+            before = latest;
+            release(barriers, stage, stages);
+        }
+        let done = running.wait();
+        #[unroll]
+        for at in 0..comptime!(rows / 2) {
+            sums[at] = done.get(at);
+        }
+    }
+    sums
+}
+
+/// The extent's pitch is the length of a sum. The rows of `out` are whole vectors.
+#[cube(launch_unchecked)]
+#[allow(clippy::too_many_arguments)]
+pub fn by_warpgroups<F: Float, H: Float, S: Float>(
+    weight: &Weight<S>,
+    input: &TensorMap<H, Tiled>,
+    out: &mut [Four<F>],
+    extent: Extent,
+    grid: Grid,
+    #[comptime] patch: Warpgroups,
+    #[comptime] transposed: bool,
+    #[comptime] twins: Twins,
+    #[define(F)] _dtype: ElemType,
+    #[define(H)] _operand: ElemType,
+    #[define(S)] _half: ElemType,
+) {
+    if comptime!(patch.inline) {
+        wgmma::declare(comptime!(patch.rows / 2));
+    }
+    let (stages, multiplying) = (comptime!(patch.stages()), comptime!(GROUP * patch.squares));
+    let mut shared =
+        Shared::<[Octet<H>]>::new_aligned_slice(comptime!(stages * patch.stage()), 1024usize);
+    // Whether each stage is full, whether each is empty, and whether all products are done.
+    let barriers = Shared::<[Barrier]>::new_slice(comptime!(2 * stages + 1));
+    let table = level_table(comptime!(weight.tiling), comptime!(weight.abilities), twins);
+    if UNIT_POS == 0 {
+        for at in 0..stages {
+            barriers[at].init_manual(comptime!((PLANE * patch.squares) as u32));
+            barriers[stages + at].init_manual(comptime!(multiplying as u32));
+        }
+        barriers[comptime!(2 * stages)].init_manual(comptime!((PLANE * multiplying) as u32));
+        sync_async_proxy_shared();
+    }
+    sync_cube();
+
+    let (unit, count) = (usize::cast_from(UNIT_POS), extent.pitch.div_ceil(SIDE));
+    // The broadcast shows the compiler that a plane agrees, so descriptors stay in its shared registers.
+    let plane = usize::cast_from(plane_broadcast(UNIT_POS / comptime!(PLANE as u32), 0u32));
+    let pitch = comptime!(patch.pitch());
+    if plane < multiplying {
+        let sums = multiply(&shared, &barriers, plane / GROUP, count, patch, transposed, twins);
+        barriers[comptime!(2 * stages)].arrive_and_wait();
+        let first = base(unit % 4 * 2 * pitch + plane * 16 + unit % PLANE / 4);
+        let words = shared.as_mut_slice().with_vector_size_mut::<Const<2>>();
+        #[unroll]
+        for at in 0..comptime!(patch.rows / 2) {
+            let later = comptime!((at / 4 * 8 + at % 2) * pitch + at / 2 % 2 * 8);
+            words[first + later] = Vector::reinterpret(sums[at]);
+        }
+    } else {
+        let plane = plane - multiplying;
+        decode(
+            weight,
+            input,
+            &table,
+            &mut shared,
+            &barriers,
+            &grid,
+            plane,
+            count,
+            patch,
+            transposed,
+            twins,
+        );
+    }
+    sync_cube();
+
+    let fours = comptime!(patch.outputs() / 4);
+    for at in range_stepped(unit, comptime!(patch.rows * fours), comptime!(patch.units())) {
+        let (row, four) = (at / fours, at % fours);
+        let sums = Four::<f32>::reinterpret(shared[row * comptime!(pitch / 4) + four]);
+        let output = grid.across() * comptime!(patch.outputs()) + 4 * four;
+        write::<F>(out, &extent, grid.down() * comptime!(patch.rows) + row, output, sums);
+    }
+}

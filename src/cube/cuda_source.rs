@@ -293,11 +293,11 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
             match method {
                 float16::Method::Streaming(patch) => add!(
                     name, units, Some(("HMMA", 8.0 / patch.bands as f32))
-                        => ByStreaming, weight(tiling, abilities), BUFFER, BUFFER, EXTENT, GRID, patch, Float16::of(dtype), twins, given, f16
+                        => ByStreaming, weight(tiling, abilities), BUFFER, BUFFER, EXTENT, GRID, patch, if patch.takes_any_type() { Float16::of(dtype) } else { Some(twins.float) }, twins, given, f16
                 ),
-                // Its loop that counts is the one that decodes, which writes eight weights at a time.
+                // Its loop that counts is the one that decodes, and it has one fence.
                 float16::Method::Warpgroups(patch) => add!(
-                    name, units, Some(("STS", 8.0))
+                    name, units, Some(("MEMBAR", 128.0))
                         => ByWarpgroups, weight(tiling, abilities), (), BUFFER, EXTENT, GRID, patch, transposed, twins, given, operand, f16
                 ),
                 float16::Method::Cooperative(patch) => add!(

@@ -18,7 +18,7 @@ use burn::backend::{TensorData, TensorMetadata, read_sync};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
-use burn_quant_kernels::format::{Compute, LANES, Layout, Product, STEP};
+use burn_quant_kernels::format::{Compute, LANES, Layout, Levels, Product, STEP};
 use burn_std::DType;
 use cubecl::prelude::Client;
 
@@ -116,7 +116,14 @@ fn fast_kernels(
     let cooperative =
         reading.filter(|_| rows > FEW_ROWS).and_then(|reading| reading.cooperative(client));
     let in_bytes = Tiled::choose(client, view, product, rows).map(Kernel::Tiled);
-    [tuned.and_then(in_float16), in_bytes, cooperative.and_then(in_float16)].into_iter().flatten()
+    let mut kernels = [tuned.and_then(in_float16), in_bytes, cooperative.and_then(in_float16)];
+    // With few rows, looking up a table's bytes is faster by a third than looking up its floats.
+    if let (Some(float16::Method::Streaming(_)), Some(reading)) = (tuned, reading)
+        && matches!(reading.tiling.spec.levels, Levels::Table(_))
+    {
+        kernels.swap(0, 1);
+    }
+    kernels.into_iter().flatten()
 }
 
 /// Tries a kernel on the first outputs of the first weight that it is wanted for.

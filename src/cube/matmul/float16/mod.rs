@@ -4,6 +4,7 @@
 //! is rounded by itself, so a large activation costs its neighbours nothing.
 
 // Each uses only those above it.
+mod ring;
 pub mod twins;
 
 mod octets;
@@ -114,11 +115,16 @@ impl Float16Kernel {
         let rows = input.meta.shape()[0];
         let rounded = |input| CubeBackend::float_cast(input, self.twins.float.dtype().into());
         let input = into_contiguous(match self.method {
-            Method::Streaming(_) => {
+            Method::Streaming(patch) => {
                 assert!(
                     has_a_round(view) && !self.transposed,
                     "{self:?} cannot stream this weight"
                 );
+                let input = if patch.takes_any_type() || !self.twins.native {
+                    input
+                } else {
+                    rounded(input)
+                };
                 padded(input, len.next_multiple_of(STEP))
             }
             // The copy engine gives zeros beyond a row, which must start at an octet.

@@ -145,7 +145,14 @@ fn floats_of(
     let (whole, mut floats) = (comptime!(twins.float.bits(twins.float.whole())), Two::empty());
     #[unroll]
     for which in 0..2usize {
-        let mut twin = if comptime!(abilities.permute == Support::Absent) {
+        let mut twin = if comptime!(abilities.permute == Support::Absent && abilities.mma) {
+            // LLVM makes one `prmt` of a shuffle. WGSL has no bytes to write one with.
+            let (from, mut bytes) =
+                (Four::<u8>::reinterpret(codes), Four::new(comptime!((whole >> 8) as u8)));
+            bytes.insert(0usize, from.extract(comptime!(2 * which)));
+            bytes.insert(2usize, from.extract(comptime!(2 * which + 1)));
+            u32::reinterpret(bytes)
+        } else if comptime!(abilities.permute == Support::Absent) {
             let two = codes >> comptime!(16 * which as u32);
             two & 0xff | (two & 0xff00) << 8 | comptime!(whole * 0x1_0001)
         } else {

@@ -16,7 +16,7 @@ use burn_quant_kernels::format::STEP;
 use cubecl::prelude::*;
 use half::{bf16, f16};
 
-use super::octets::{NUMBERS, codes_of_side, level_table, numbers_of_step, octets};
+use super::octets::{codes_of_side, level_table, numbers_of_step, octets};
 use super::twins::{Float16, Twins, twin_of, values_of};
 use crate::cube::matmul::band::{Extent, Four, Two, zeroed};
 use crate::cube::matmul::grid::Grid;
@@ -24,7 +24,6 @@ use crate::cube::matmul::tiled::activations::{BAND, ROUND, first_step};
 use crate::cube::matmul::tiled::mma::{Mma, PLANE, exchange, instruction, share};
 use crate::cube::matmul::tiled::output::write_rows;
 use crate::cube::matmul::tiled::patch::PAIR;
-use crate::cube::matmul::tiled::tiling::Tiling;
 use crate::cube::matmul::tiled::weight::{Weight, base};
 
 /// What a cube takes.
@@ -46,58 +45,13 @@ impl Streaming {
         Self { bands, splits: if is_sparse && bands < 4 { 16 } else { 8 } }
     }
 
+    /// Each cube rounds the input again, which for more rows costs more than a launch that does it once.
+    pub fn takes_any_type(self) -> bool {
+        self.bands == 1
+    }
+
     pub fn rows(self) -> usize {
         BAND * self.bands
-    }
-}
-
-/// What a lane holds of a step.
-#[derive(CubeType)]
-struct Side {
-    codes: Array<Four<u32>>,
-    numbers: Array<Four<u32>>,
-}
-
-#[cube]
-impl Side {
-    fn empty(#[comptime] tiling: Tiling) -> Side {
-        Side {
-            codes: Array::new(comptime!(2 * tiling.vectors())),
-            numbers: Array::new(comptime!(NUMBERS * tiling.groups())),
-        }
-    }
-}
-
-/// A last round that would be short starts earlier, and its repeated steps are zeros.
-#[cube]
-fn load_round<S: Float>(
-    weight: &Weight<S>,
-    early: &mut Side,
-    late: &mut Side,
-    output: usize,
-    slot: usize,
-    steps: usize,
-    #[comptime] twins: Twins,
-) {
-    let (tiling, t) = (comptime!(weight.tiling), usize::cast_from(UNIT_POS) % 4);
-    let first = first_step(slot, steps, ROUND) + t / 2;
-    let codes = (
-        codes_of_side(weight, output, first, 0usize, t % 2),
-        codes_of_side(weight, output, first, 2usize, t % 2),
-    );
-    let numbers = (
-        numbers_of_step(weight, output, first, Four::new(first >= slot), twins),
-        numbers_of_step(weight, output, first + 2, Four::new(first + 2 >= slot), twins),
-    );
-    #[unroll]
-    for at in 0..comptime!(2 * tiling.vectors()) {
-        early.codes[at] = codes.0[at];
-        late.codes[at] = codes.1[at];
-    }
-    #[unroll]
-    for at in 0..comptime!(NUMBERS * tiling.groups()) {
-        early.numbers[at] = numbers.0[at];
-        late.numbers[at] = numbers.1[at];
     }
 }
 
@@ -201,14 +155,31 @@ pub fn by_streaming<F: Float, S: Float>(
     let pass: usize = comptime!(ROUND * splits);
     let end = if native { steps } else { steps.div_ceil(pass) * pass };
     let mut slot = plane * ROUND;
-    let (mut early, mut late) = (Side::empty(tiling), Side::empty(tiling));
-    load_round(weight, &mut early, &mut late, output, slot, steps, twins);
     while slot < end {
+        // A last round that would be short starts earlier, and its repeated steps are zeros.
         let first = first_step(slot, steps, ROUND) + t / 2;
+        let codes = (
+            codes_of_side(weight, output, first, 0usize, t % 2),
+            codes_of_side(weight, output, first, 2usize, t % 2),
+        );
+        let mut early = numbers_of_step(weight, output, first, Four::new(first >= slot), twins);
+        let late = numbers_of_step(weight, output, first + 2, Four::new(first + 2 >= slot), twins);
+        // A compiler would move each load down to its use, and so wait for memory twice. This makes
+        // the first scales depend on them all, through a zero that it cannot know of.
+        let mut loaded = late[0].extract(0usize);
+        #[unroll]
+        for at in 0..comptime!(2 * tiling.vectors()) {
+            loaded |= codes.0[at].extract(0usize) | codes.1[at].extract(0usize);
+        }
+        early[0] |= Four::new(loaded & u32::cast_from(extent.pitch % STEP));
+
         #[unroll]
         for step in 0..2usize {
-            let side = if comptime!(step == 0) { &early } else { &late };
-            let weights = octets(&side.codes, &side.numbers, &table, tiling, abilities, twins);
+            let weights = if comptime!(step == 0) {
+                octets(&codes.0, &early, &table, tiling, abilities, twins)
+            } else {
+                octets(&codes.1, &late, &table, tiling, abilities, twins)
+            };
             #[unroll]
             for half in 0..2usize {
                 #[unroll(native)]
@@ -236,10 +207,6 @@ pub fn by_streaming<F: Float, S: Float>(
             }
         }
         slot += pass;
-        // At the top of the loop, the compiler would move each load down to its use.
-        if slot < end {
-            load_round(weight, &mut early, &mut late, output, slot, steps, twins);
-        }
     }
 
     let mut shared = Shared::<[Four<f32>]>::new_slice(comptime!(2 * splits * PLANE));

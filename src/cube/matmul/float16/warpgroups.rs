@@ -6,7 +6,7 @@
 //!         ask for its square's codes, and wait until the stage's memory is empty
 //!         have the copy engine fetch the activations, decode the square, and mark the stage full
 //!     each warpgroup, for every stage:
-//!         wait until it is full, start its products, and mark the stage before as empty
+//!         wait until it is full, start its products, and mark each stage as empty once they end
 //!     pass the sums through shared memory, to write whole rows
 //! ```
 
@@ -15,6 +15,7 @@ use cubecl::prelude::*;
 use cubecl::wgmma::{Accumulator, Major, MatrixDescriptor, Swizzle, WgmmaTileLayout};
 
 use super::octets::{codes_of_side, level_table};
+use super::ring::Ring;
 use super::square::{OCTETS, SIDE, Share, Spacing};
 use super::twins::Twins;
 use super::wgmma;
@@ -75,7 +76,7 @@ fn decode<H: Float, S: Float>(
     input: &TensorMap<H, Tiled>,
     table: &Shared<[u32]>,
     shared: &mut Shared<[Octet<H>]>,
-    barriers: &Shared<[Barrier]>,
+    ring: &Ring,
     grid: &Grid,
     plane: usize,
     count: usize,
@@ -92,30 +93,27 @@ fn decode<H: Float, S: Float>(
         let mut right = codes_of_side(weight, share.output, share.step, 0usize, 1usize);
         let numbers = share.numbers(weight, twins);
 
-        let (at, phase) = (stage % stages, u32::cast_from(stage / stages % 2));
-        barriers[stages + at].wait_parity(phase ^ 1);
-        let (full, start) = (&barriers[at], at * comptime!(patch.stage()));
+        let place = stage % stages;
+        ring.wait_until_empty(stage / stages, place);
+        let start = place * comptime!(patch.stage());
         if square == 0 && lane == 0 {
-            full.expect_tx(comptime!((16 * OCTETS * patch.rows) as u32));
-            let (column, row) = (stage * SIDE, grid.down() * comptime!(patch.rows));
             let (from, to) = (comptime!(patch.outputs() * OCTETS), comptime!(patch.stage()));
-            let activations = &mut shared[start + from..start + to];
-            full.tma_load_2d(input, activations, i32::cast_from(row), i32::cast_from(column));
+            let (row, bytes) =
+                (grid.down() * comptime!(patch.rows), comptime!(16 * (to - from) as u32));
+            ring.fetch(
+                place,
+                input,
+                row,
+                stage * SIDE,
+                &mut shared[start + from..start + to],
+                bytes,
+            );
         }
         let (first, spacing) = (start + square * SIDE * OCTETS, comptime!(Spacing::Swizzled));
         share.write(weight, &mut left, &numbers, table, shared, first, 0usize, spacing, twins);
         share.write(weight, &mut right, &numbers, table, shared, first, 1usize, spacing, twins);
-        sync_async_proxy_shared();
-        full.arrive();
+        ring.mark_full(place);
         stage += comptime!(stages / squares);
-    }
-}
-
-/// Marks the stage before `stage` as empty.
-#[cube]
-fn release(barriers: &Shared<[Barrier]>, stage: usize, #[comptime] stages: usize) {
-    if stage > 0 && usize::cast_from(UNIT_POS) % PLANE == 0 {
-        barriers[stages + (stage - 1) % stages].arrive();
     }
 }
 
@@ -123,26 +121,28 @@ fn release(barriers: &Shared<[Barrier]>, stage: usize, #[comptime] stages: usize
 #[cube]
 fn multiply<H: Float>(
     shared: &Shared<[Octet<H>]>,
-    barriers: &Shared<[Barrier]>,
+    ring: &Ring,
     square: usize,
     count: usize,
     #[comptime] patch: Warpgroups,
     #[comptime] transposed: bool,
     #[comptime] twins: Twins,
 ) -> Array<f32> {
-    let (rows, stages) = (comptime!(patch.rows), comptime!(patch.stages()));
+    let (rows, stages, len) =
+        (comptime!(patch.rows), comptime!(patch.stages()), comptime!(patch.stage()));
     let (weights, activations) = (square * SIDE * OCTETS, comptime!(patch.outputs() * OCTETS));
-    let (mut sums, len) = (Array::<f32>::new(comptime!(rows / 2)), comptime!(patch.stage()));
+    let mut sums = Array::<f32>::new(comptime!(rows / 2));
     if comptime!(patch.inline) {
         let origin = wgmma::descriptor::<Octet<H>>(shared);
         wgmma::clear(comptime!(rows / 2));
         for stage in 0..max(count, 1) {
-            barriers[stage % stages].wait_parity(u32::cast_from(stage / stages % 2));
-            let start = stage % stages * len;
-            let a = origin + u64::cast_from(start + weights);
-            let b = origin + u64::cast_from(start + activations);
+            ring.wait_until_full(stage / stages, stage % stages);
+            let a = origin + u64::cast_from(stage % stages * len + weights);
+            let b = origin + u64::cast_from(stage % stages * len + activations);
             wgmma::multiply(a, b, rows, transposed, comptime!(twins.float));
-            release(barriers, stage, stages);
+            if stage > 0 {
+                ring.mark_empty((stage - 1) % stages);
+            }
         }
         wgmma::finish();
         #[unroll]
@@ -154,26 +154,30 @@ fn multiply<H: Float>(
             comptime!(WgmmaTileLayout { major: Major::K, swizzle: Swizzle::B128, rows, k: SIDE });
         let major = comptime!(if transposed { Major::MN } else { Major::K });
         let of_square = comptime!(WgmmaTileLayout { major, rows: SIDE, ..of_rows });
-        let mut running = Accumulator::<f32>::new(rows).start();
-        let mut before = running.commit();
-        for stage in 0..max(count, 1) {
-            barriers[stage % stages].wait_parity(u32::cast_from(stage / stages % 2));
-            let start = stage % stages * len;
-            let a = MatrixDescriptor::new(&shared[start + weights..start + len], of_square);
-            let b = MatrixDescriptor::new(&shared[start + activations..start + len], of_rows);
+        let totals = Accumulator::<f32>::new(rows);
+        for lap in 0..max(count.div_ceil(stages), 1) {
+            // With constant places, no branch has to find a barrier.
             #[unroll]
-            for part in 0..4usize {
-                running.execute(&a.at(0usize, 16 * part), &b.at(0usize, 16 * part));
+            for place in 0..stages {
+                if place == 0 || lap * stages + place < count {
+                    ring.wait_until_full(lap, place);
+                    let stage = &shared[place * len..(place + 1) * len];
+                    let a = MatrixDescriptor::new(&stage[weights..len], of_square);
+                    let b = MatrixDescriptor::new(&stage[activations..len], of_rows);
+                    // Only starting puts a fence before the products, so they cannot run on into the next stage.
+                    let mut running = totals.clone().start();
+                    #[unroll]
+                    for part in 0..4usize {
+                        running.execute(&a.at(0usize, 16 * part), &b.at(0usize, 16 * part));
+                    }
+                    running.wait();
+                    ring.mark_empty(place);
+                }
             }
-            let latest = running.commit();
-            before.wait();
-            before = latest;
-            release(barriers, stage, stages);
         }
-        let done = running.wait();
         #[unroll]
         for at in 0..comptime!(rows / 2) {
-            sums[at] = done.get(at);
+            sums[at] = totals.get(at);
         }
     }
     sums
@@ -201,15 +205,11 @@ pub fn by_warpgroups<F: Float, H: Float, S: Float>(
     let (stages, multiplying) = (comptime!(patch.stages()), comptime!(GROUP * patch.squares));
     let mut shared =
         Shared::<[Octet<H>]>::new_aligned_slice(comptime!(stages * patch.stage()), 1024usize);
-    // Whether each stage is full, whether each is empty, and whether all products are done.
-    let barriers = Shared::<[Barrier]>::new_slice(comptime!(2 * stages + 1));
     let table = level_table(comptime!(weight.tiling), comptime!(weight.abilities), twins);
+    let ring = Ring::new(stages, comptime!(patch.squares), multiplying, comptime!(patch.inline));
+    let all_done = Barrier::shared_uninit();
     if UNIT_POS == 0 {
-        for at in 0..stages {
-            barriers[at].init_manual(comptime!((PLANE * patch.squares) as u32));
-            barriers[stages + at].init_manual(comptime!(multiplying as u32));
-        }
-        barriers[comptime!(2 * stages)].init_manual(comptime!((PLANE * multiplying) as u32));
+        all_done.init_manual(comptime!((PLANE * multiplying) as u32));
         sync_async_proxy_shared();
     }
     sync_cube();
@@ -219,8 +219,8 @@ pub fn by_warpgroups<F: Float, H: Float, S: Float>(
     let plane = usize::cast_from(plane_broadcast(UNIT_POS / comptime!(PLANE as u32), 0u32));
     let pitch = comptime!(patch.pitch());
     if plane < multiplying {
-        let sums = multiply(&shared, &barriers, plane / GROUP, count, patch, transposed, twins);
-        barriers[comptime!(2 * stages)].arrive_and_wait();
+        let sums = multiply(&shared, &ring, plane / GROUP, count, patch, transposed, twins);
+        all_done.arrive_and_wait();
         let first = base(unit % 4 * 2 * pitch + plane * 16 + unit % PLANE / 4);
         let words = shared.as_mut_slice().with_vector_size_mut::<Const<2>>();
         #[unroll]
@@ -235,7 +235,7 @@ pub fn by_warpgroups<F: Float, H: Float, S: Float>(
             input,
             &table,
             &mut shared,
-            &barriers,
+            &ring,
             &grid,
             plane,
             count,

@@ -2,6 +2,9 @@
 //!
 //! An operand of inline PTX cannot be both read and written here, so the sums are registers that
 //! only the PTX names. Both operands are swizzled [squares](super::square) in shared memory.
+//!
+//! No statement claims to touch memory, since CubeCL would then take the weight for written. They keep their
+//! order among themselves and the barriers all the same.
 
 use cubecl::gpu_asm;
 use cubecl::prelude::*;
@@ -12,20 +15,20 @@ use super::twins::Float16;
 /// Declares a unit's sums. It must come first in a kernel.
 #[cube]
 pub fn declare(#[comptime] sums: usize) {
-    gpu_asm!(".reg .f32 sum<{}>;", const sums);
+    gpu_asm!(".reg .f32 sum<{}>;", const sums, options(nomem));
 }
 
 #[cube]
 pub fn clear(#[comptime] sums: usize) {
     let moves = comptime!(String::from_iter((0..sums).map(|at| format!("mov.f32 sum{at}, 0.0;"))));
-    gpu_asm!("{}", const moves);
+    gpu_asm!("{}", const moves, options(nomem));
 }
 
 /// One of the sums. No product may be running.
 #[cube]
 pub fn sum(#[comptime] at: usize) -> f32 {
     let value: f32;
-    gpu_asm!("mov.f32 {}, sum{};", out(_) value, const at);
+    gpu_asm!("mov.f32 {}, sum{};", out(_) value, const at, options(nomem));
     value
 }
 
@@ -47,7 +50,7 @@ pub fn multiply(
     #[comptime] transposed: bool,
     #[comptime] float: Float16,
 ) {
-    gpu_asm!("wgmma.fence.sync.aligned;");
+    gpu_asm!("wgmma.fence.sync.aligned;", options(nomem));
     #[unroll]
     for part in 0..4u64 {
         let name = comptime!(float.dtype().name());
@@ -57,14 +60,14 @@ pub fn multiply(
         let turned = comptime!(u8::from(transposed));
         gpu_asm!(
             "wgmma.mma_async.sync.aligned.m64n{rows}k16.f32.{name}.{name} {{{sums}}}, {a}, {b}, 1, 1, 1, {turned}, 0;",
-            a = in(_) a, b = in(_) b,
+            a = in(_) a, b = in(_) b, options(nomem),
         );
     }
-    gpu_asm!("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;");
+    gpu_asm!("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;", options(nomem));
 }
 
 /// Waits for all products.
 #[cube]
 pub fn finish() {
-    gpu_asm!("wgmma.wait_group.sync.aligned 0;");
+    gpu_asm!("wgmma.wait_group.sync.aligned 0;", options(nomem));
 }

@@ -193,6 +193,63 @@ fn a_replay_gives_what_the_cpu_does(gpu: &Device) {
     }
 }
 
+/// The graph goes on to write over every slot of the ring.
+fn a_clone_taken_during_a_replay_is_its_own(gpu: &Device) {
+    let [model, on_cpu] = [gpu, &Device::flex()].map(|one| Model::new(one, Compute::Exact));
+    let cache = KvCache::new(4, KvFormat::F16).sliding();
+    let (mut caches, mut expected) = (two(cache.clone()), two(cache));
+    model.read(3, &mut caches);
+    on_cpu.read(6, &mut expected);
+    let mut replay = model.replay(&mut caches);
+    (0..3).for_each(|_| drop(model.next(&mut replay).unwrap()));
+    assert!(replay.is_captured());
+    let mut fork = replay.caches().to_vec();
+    (0..6).for_each(|_| drop(model.next(&mut replay).unwrap()));
+    assert!(replay.is_captured());
+    assert_close(model.read(1, &mut fork), on_cpu.read(1, &mut expected), 1e-5);
+}
+
+fn a_step_that_clones_a_cache_runs_without_a_graph_and_says_so(gpu: &Device) {
+    let [model, on_cpu] = [gpu, &Device::flex()].map(|one| Model::new(one, Compute::Exact));
+    let [mut caches, mut expected] = [(); 2].map(|()| two(KvCache::new(16, KvFormat::F16)));
+    model.read(3, &mut caches);
+    on_cpu.read(3, &mut expected);
+    let step = |x: Tensor<2>, rotations: &[Rotation], caches: &mut [KvCache]| {
+        drop(caches.to_vec());
+        model.logits(x, rotations, caches)
+    };
+    // SAFETY: the step reads only the model, which it borrows.
+    let mut replay = unsafe { Replay::new(&mut caches, step) };
+    for _ in 0..4 {
+        assert_close(model.next(&mut replay).unwrap(), on_cpu.read(1, &mut expected), 1e-5);
+    }
+    let warnings = core::mem::take(&mut *WARNINGS.lock().unwrap());
+    assert!(
+        !replay.is_captured() && matches!(&warnings[..], [one] if one.contains("clones a cache"))
+    );
+}
+
+/// From a worker, our device hands some ops to other threads.
+fn a_replay_in_a_rayon_job_keeps_to_one_stream(gpu: &Device) {
+    let ours = burn_quant::device_on(gpu).unwrap();
+    rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap().install(|| {
+        let [model, on_cpu] = [&ours, &Device::flex()].map(|one| Model::new(one, Compute::Exact));
+        let [mut caches, mut expected] = [(); 2].map(|()| two(KvCache::new(16, KvFormat::F16)));
+        model.read(3, &mut caches);
+        on_cpu.read(3, &mut expected);
+        let step = |x: Tensor<2>, rotations: &[Rotation], caches: &mut [KvCache]| {
+            let large = x.expand([512, WIDTH]) * 1.0;
+            model.logits(large.mean_dim(0), rotations, caches)
+        };
+        // SAFETY: the step reads only the model, which it borrows.
+        let mut replay = unsafe { Replay::new(&mut caches, step) };
+        for _ in 0..4 {
+            assert_close(model.next(&mut replay).unwrap(), on_cpu.read(1, &mut expected), 1e-5);
+        }
+        assert!(replay.is_captured());
+    });
+}
+
 fn forgotten_tokens_leave_no_trace(gpu: &Device) {
     let run = |device: &Device| {
         let (mut cache, mut mixed) = (KvCache::new(64, KvFormat::F16).with_scale(0.9), Vec::new());
@@ -244,6 +301,9 @@ fn main() {
     run([trials![
         launches_and_read_backs_do_not_grow_with_the_context,
         a_replay_gives_what_the_cpu_does,
+        a_clone_taken_during_a_replay_is_its_own,
+        a_step_that_clones_a_cache_runs_without_a_graph_and_says_so,
+        a_replay_in_a_rayon_job_keeps_to_one_stream,
         forgotten_tokens_leave_no_trace,
         steps_keep_a_half_type_and_take_views
     ]]);

@@ -33,6 +33,7 @@ use super::matmul::float16::streaming::{Streaming, by_streaming::ByStreaming};
 use super::matmul::float16::twins::{Float16, Twins};
 use super::matmul::float16::warpgroups::{Warpgroups, by_warpgroups::ByWarpgroups};
 use super::matmul::float16::{self, Float16Kernel};
+use super::matmul::fp8::round_rows::RoundRows;
 use super::matmul::grid::GridCompilationArg;
 use super::matmul::oriented;
 use super::matmul::panels::decode_tiles::DecodeTiles;
@@ -334,6 +335,7 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
         let slots = |fp8| SlotOptions { fp8, groups: 1, round: ROUND };
         add!("round_int8", RoundSlots, BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, slots(false), f16);
         add!("round_fp8", RoundSlots, BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, slots(true), bf16);
+        add!("round_rows", RoundRows, BUFFER, BUFFER, (), (), false, bf16, bf16);
         add!("arrange", Arrange, BUFFER, BUFFER, BUFFER, (), EXTENT, f16);
         add!("norm_rows", NormRows, BUFFER, BUFFER, BUFFER, (), (), (), bf16, f32);
         add!("rotate_heads", RotateHeads, TENSOR, BUFFER, BUFFER, BUFFER, (), (), false, f16);

@@ -25,6 +25,8 @@ use self::backend::Hybrid;
 use crate::{Error, Result};
 
 pub(crate) use handover::{from_host, from_member, from_view, on_host, to_member, to_view};
+#[cfg(feature = "cubecl")]
+pub(crate) use shield::on_this_thread;
 pub(crate) use view::View;
 pub(crate) use watch::{Sight, Watcher};
 

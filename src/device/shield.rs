@@ -32,6 +32,15 @@ pub fn may_be_large(shapes: &[Option<Shape>]) -> bool {
     shapes.iter().fold(1usize, |bound, shape| bound.saturating_mul(shape.num_elements())) >= LARGE
 }
 
+/// Keeps the ops of `work` on the caller's thread. They must be a GPU's, which give rayon no jobs.
+#[cfg(feature = "cubecl")]
+pub fn on_this_thread<T>(work: impl FnOnce() -> T) -> T {
+    let before = INSIDE.replace(true);
+    let outcome = panic::catch_unwind(panic::AssertUnwindSafe(work));
+    INSIDE.set(before);
+    outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
+}
+
 pub fn shielded<T: Send>(op: impl FnOnce() -> T + Send) -> T {
     shielded_if(is_exposed(), op)
 }

@@ -24,7 +24,7 @@ pub struct View {
     pub transposed: bool,
     pub shape: Shape,
     pub dtype: FloatDType,
-    /// For the product that sums along the matrix's rows. The other one is exact.
+    /// For the product that sums along the matrix's rows. The other one takes [`Compute::across`].
     pub compute: Compute,
     /// Hears of the inputs of that product.
     pub watcher: Option<Watcher>,

@@ -1,4 +1,4 @@
-//! The activations of [`Compute::Fp8`](crate::Compute::Fp8).
+//! The activations of [`Compute::Fp8`](crate::Compute::Fp8) on the CPU.
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};

@@ -40,7 +40,7 @@ impl PackedMatrix {
 
     /// The product along the last axis of an input of any rank, in the input's type.
     pub fn product(&self, input: DispatchTensor, product: Product) -> DispatchTensor {
-        let input = if product.compute == Compute::Fp8 { rounded_to_fp8(input) } else { input };
+        let input = if self.is_rounded_apart(product) { rounded_to_fp8(input) } else { input };
         let own = input.dtype().into();
         self.scaled(own, |dtype| {
             let input = if dtype == own { input } else { Dispatch::float_cast(input, dtype) };
@@ -50,7 +50,12 @@ impl PackedMatrix {
 
     /// Whether [`PackedMatrix::product`] runs any of Burn's ops beside its kernel.
     pub fn needs_other_ops(&self, product: Product) -> bool {
-        self.scale != 1.0 || product.compute == Compute::Fp8
+        self.scale != 1.0 || self.is_rounded_apart(product)
+    }
+
+    /// A GPU's kernels round to FP8 themselves.
+    fn is_rounded_apart(&self, product: Product) -> bool {
+        product.compute == Compute::Fp8 && flex(self.words()).is_some()
     }
 
     /// The same matrix for kernels that take several at once, or parts of one, if it is on the CPU.

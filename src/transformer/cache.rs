@@ -318,10 +318,11 @@ impl KvCache {
         }
     }
 
-    /// Whether every sequence's next token fits the buffers as they are.
-    pub(super) fn has_a_slot(&self) -> bool {
+    /// Whether every sequence's next token fits the buffers as they are, which only so many caches hold.
+    pub(super) fn has_a_slot(&self, holders: usize) -> bool {
         let Some((_, Contents::Slots(slots))) = &self.stored else { return false };
-        self.len() < slots.len() || self.sliding && slots.len() == self.capacity
+        let has_room = self.len() < slots.len() || self.sliding && slots.len() == self.capacity;
+        has_room && slots.holders() == holders
     }
 
     pub(super) fn count_a_token(&mut self) {

@@ -1,14 +1,17 @@
 //! A decode step that was recorded once, with the buffers that it reads its arguments from.
 
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use burn::backend::Dispatch;
 use burn::tensor::{Graph, Int, Tensor, capture};
 
-use super::gpu::{gpu_of, overwrite, positions};
+use super::gpu::{Pin, gpu_of, overwrite, positions};
 use super::step::Step;
 use super::{KvCache, Rotation};
-use crate::device::{from_member, to_member};
+use crate::device::{from_member, on_this_thread, to_member};
 use crate::ops::StepOps;
 
 type Recorded<'a, const D: usize> = Box<dyn FnMut() -> Option<Tensor<D>> + 'a>;
@@ -47,22 +50,33 @@ impl<'a, const D: usize> Captured<'a, D> {
         let (gpu, device) = (gpu_of(input)?, input.device());
         let arguments = Vec::from_iter(arguments(input, rotations).into_iter().map(copy));
         let starts = positions(caches[0].lengths().iter().copied(), &gpu);
-        let mut caches = caches.to_vec();
-        for cache in &mut caches {
-            cache.slots_mut()?.pinned = Some(starts.clone());
-        }
+        let caches = caches.to_vec();
+        let pin = Arc::new(Pin { starts: starts.clone(), is_cloned: AtomicBool::new(false) });
         let input = from_member(arguments[0].clone().reshape(input.dims()), &device);
         let (mut rotations, mut stable) = (rotations.to_vec(), arguments[1..].iter());
         for table in rotations.iter_mut().flat_map(|rotation| &mut rotation.tables) {
             *table = from_member(stable.next()?.clone().reshape(table.dims()), &table.device());
         }
-        let run = move || step(input.clone(), &rotations, &mut caches.clone()).ok().map(to_member);
-        let graph = capture(&gpu, Box::new(run) as Recorded<'a, D>);
-        (graph.is_hardware() && graph.output().is_some()).then_some(Self {
-            graph,
-            arguments,
-            starts,
-        })
+        let run = {
+            let pin = pin.clone();
+            move || {
+                let mut caches = caches.clone();
+                for cache in &mut caches {
+                    cache.slots_mut()?.pinned = Some(pin.clone());
+                }
+                step(input.clone(), &rotations, &mut caches).ok().map(to_member)
+            }
+        };
+        // An op on another thread would go to another stream than the one that is recorded.
+        let graph = on_this_thread(|| capture(&gpu, Box::new(run) as Recorded<'a, D>));
+        let cause = match graph.capture_error() {
+            _ if pin.is_cloned.load(Relaxed) => "it clones a cache".to_owned(),
+            Some(error) => error.to_string(),
+            None if graph.output().is_none() => "it returned an error".to_owned(),
+            None => return Some(Self { graph, arguments, starts }),
+        };
+        log::warn!("a step is not replayed as a graph on {gpu:?}, and so runs slower: {cause}");
+        None
     }
 
     /// Runs the step on arguments of the recorded shapes, for sequences of these lengths.

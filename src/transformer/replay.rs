@@ -11,8 +11,8 @@ use super::{KvCache, Pairing, Rotation};
 /// A model's step for one token of each sequence, which a GPU records once and then repeats as a graph.
 ///
 /// That spares the host the launches, which for a small model take longer than the kernels. The first
-/// run is an ordinary one, and so is each that must enlarge the caches. Where no graph can be recorded,
-/// as on the CPU, all are.
+/// run is an ordinary one, and so is each that must enlarge the caches or part them from a clone. Where no graph
+/// can be recorded, as on the CPU, all are. On a GPU, a warning in the `log` then gives the cause.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -66,6 +66,7 @@ impl<'a, const D: usize, E: 'a> Replay<'a, D, E> {
     ///
     /// A replay repeats the kernels and not the closure. So the step must take positions only from the
     /// rotations and the caches, and must not read a tensor back, as a lookup or a choice of experts does.
+    /// A step that clones a cache is never recorded.
     ///
     /// # Safety
     ///
@@ -128,7 +129,12 @@ impl<'a, const D: usize, E: 'a> Replay<'a, D, E> {
         input: &Tensor<D>,
         rotations: &[Rotation],
     ) -> Option<Tensor<D>> {
-        if self.declined || !is_as_before || !self.caches.iter().all(KvCache::has_a_slot) {
+        // A graph has its own clone of each cache. Any other must first get a copy, from an ordinary run.
+        let holders = 1 + usize::from(self.captured.is_some());
+        if self.declined
+            || !is_as_before
+            || !self.caches.iter().all(|cache| cache.has_a_slot(holders))
+        {
             self.captured = None;
         } else if self.captured.is_none() {
             self.captured = Captured::new(self.step.clone(), self.caches, input, rotations);

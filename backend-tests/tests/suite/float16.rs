@@ -9,7 +9,7 @@ use burn_quant::{Compute, Format, QTensor};
 use burn_quant_suite::Trial;
 
 use crate::gpu::relative_error;
-use crate::kernels::{formats, is_fp8, is_tiled, packed, uneven};
+use crate::kernels::{formats, is_tiled, packed, uneven};
 
 /// The normalised mean squared error that `Compute::Float16` promises.
 const BOUND: f32 = 5e-5;
@@ -41,7 +41,7 @@ pub fn trials(device: &CubeDevice) -> Vec<Trial> {
             "cooperative" => has(Cooperative, DType::F32),
             _ => true,
         };
-        for format in formats().filter(|&format| is_tiled(format) && !is_fp8(format)) {
+        for format in formats().filter(|&format| is_tiled(format)) {
             let device = device.clone();
             let trial = Trial::test(format!("gpu::float16::{name}::{format}"), move || {
                 case(&device, format);

@@ -67,6 +67,9 @@ pub fn trials() -> Vec<Trial> {
         add(format!("stock::{name}"), Box::new(case), false);
     }
     add("stock::quantizer".into(), Box::new(crate::stock::quantizer), false);
+    add("stock::convolutions".into(), Box::new(crate::stock::convolutions), false);
+    add("fp8_rounding".into(), Box::new(fp8_rounding), false);
+    add("large_gradients".into(), Box::new(large_gradients), false);
     add("large_moves".into(), Box::new(crate::moves::large_moves), false);
     add("rows".into(), Box::new(crate::moves::rows), false);
     add("bad_input".into(), Box::new(bad_input), false);
@@ -216,6 +219,37 @@ fn modes(gpu: &Device) {
                 relative_error(layer.forward(input.clone().to_device(gpu)), on_cpu.forward(input));
             assert!(error < 1e-6, "{mode}: {error}");
         }
+    }
+}
+
+/// Each row has its own scale, and one that is not finite spoils no other.
+fn fp8_rounding(gpu: &Device) {
+    let weight = QTensor::quantize(uneven([40, 320], 19), Format::FP8).unwrap();
+    let sizes = Tensor::<1>::from_data([1.0, 1e-12, 0.0, 1e9, f32::INFINITY], &Device::flex());
+    let input = uneven([5, 320], 20) * sizes.unsqueeze_dim(1);
+    let expected = weight.linear(input.clone(), Compute::Fp8).unwrap();
+    let actual = host(weight.to_device(gpu).linear(input.to_device(gpu), Compute::Fp8).unwrap());
+    let row = |all: &Tensor<2>, row| all.clone().narrow(0, row, 1);
+    for at in [0, 1, 3] {
+        let error = relative_error(row(&actual, at), row(&expected, at));
+        assert!(error < 1e-6, "row {at}: {error}");
+    }
+    assert_eq!(row(&actual, 2).abs().max().into_scalar::<f32>(), 0.0);
+    assert!(row(&actual, 4).is_nan().all().into_scalar::<bool>());
+}
+
+/// With many rows, a gradient goes to matrix units unless the layer is exact.
+fn large_gradients(gpu: &Device) {
+    let weight = QTensor::quantize(uneven([200, 320], 21), Format::NF4).unwrap();
+    let upstream = uneven([70, 200], 22);
+    let expected = upstream.clone().matmul(weight.dequantize());
+    for (compute, bound) in [(Compute::Int8, 5e-5), (Compute::Exact, 1e-11)] {
+        let layer = QLinear::from_packed(weight.clone().to_device(gpu), None).unwrap();
+        let input = Tensor::from_inner(uneven([70, 320], 23).to_device(gpu)).require_grad();
+        let output = layer.with_compute(compute).train().forward(input.clone());
+        let grads = (output * Tensor::from_inner(upstream.clone().to_device(gpu))).sum().backward();
+        let error = relative_error(input.grad(&grads).unwrap(), expected.clone());
+        assert!(error < bound, "{compute:?}: {error}");
     }
 }
 

@@ -54,7 +54,7 @@ const NARROW: Way = Way::Tiled(Forced::Matrix { processors: 1 << 20, plain: fals
 const DEEP: Way = Way::Tiled(Forced::Matrix { processors: 4, plain: false });
 const WIDE: Way = Way::Tiled(Forced::Matrix { processors: 1, plain: true });
 
-pub fn is_fp8(format: Format) -> bool {
+fn is_fp8(format: Format) -> bool {
     format.to_string().starts_with("FP8")
 }
 
@@ -326,7 +326,7 @@ fn matrix_units(device: &CubeDevice, format: Format) {
 }
 
 /// A scheme with its block's axes swapped.
-pub fn turned(format: Format) -> Format {
+fn turned(format: Format) -> Format {
     let Format::Scheme(scheme) = format else { return format };
     let Some(level) = scheme.block_scale() else { return format };
     let block = level.size.to_dim_vec(2);

@@ -1,6 +1,11 @@
 //! Burn's own layers on `device_on` a GPU, against the same on the CPU.
 
 use burn::module::{Param, Quantizer};
+use burn::nn::PaddingConfig1d;
+use burn::nn::conv::{
+    Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, Conv3d, Conv3dConfig, ConvTranspose2d,
+    ConvTranspose2dConfig,
+};
 use burn::prelude::*;
 use burn::store::BurnpackStore;
 use burn::tensor::quantization::Calibration;
@@ -15,7 +20,7 @@ struct Model {
     table: nn::Embedding,
     row: nn::Linear,
     col: nn::Linear,
-    conv: nn::conv::Conv1d,
+    conv: Conv1d,
     bare: Param<Tensor<2>>,
 }
 
@@ -25,7 +30,7 @@ impl Model {
             table: nn::EmbeddingConfig::new(48, 64).init(device),
             row: nn::LinearConfig::new(64, 40).init(device),
             col: nn::LinearConfig::new(40, 32).with_layout(nn::LinearLayout::Col).init(device),
-            conv: nn::conv::Conv1dConfig::new(32, 64, 1).init(device),
+            conv: Conv1dConfig::new(32, 64, 1).init(device),
             bare: Param::from_tensor(uneven([64, 64], 1).to_device(device)),
         }
     }
@@ -94,4 +99,46 @@ pub fn quantizer(gpu: &Device) {
     on_cpu.move_quantized(&device()).unwrap();
     assert_eq!(on_cpu.table.weight.to_data(), model.table.weight.to_data());
     model.assert_as(&on_cpu, 1e-9);
+}
+
+/// Under `Exact` these all run on the packed product, and the last has too many rows for one.
+pub fn convolutions(gpu: &Device) {
+    #[track_caller]
+    fn check<M: Module, const D: usize>(
+        gpu: &Device,
+        mut layer: M,
+        dims: [usize; D],
+        forward: impl Fn(&M, Tensor<D>) -> Tensor<D>,
+    ) {
+        layer.quantize(Format::Q8_0).unwrap();
+        layer.set_compute(Compute::Exact);
+        let mut moved = layer.clone();
+        let on_gpu = device_on(gpu).unwrap();
+        moved.move_quantized(&on_gpu).unwrap();
+        let input = uneven([1, dims.iter().product()], 2).reshape(dims).into_data();
+        let expected = forward(&layer, Tensor::from_data(input.clone(), &device()));
+        let error = |moved: &M| {
+            relative_error(
+                forward(moved, Tensor::from_data(input.clone(), &on_gpu)),
+                expected.clone(),
+            )
+        };
+        assert!(error(&moved) < 1e-11, "{dims:?}: {}", error(&moved));
+        moved.set_compute(Compute::Float16);
+        assert!(error(&moved) < 5e-5, "{dims:?}: {}", error(&moved));
+    }
+    let cpu = &device();
+    let config = Conv1dConfig::new(12, 20, 3).with_stride(2);
+    let layer = config.with_padding(PaddingConfig1d::Explicit(2, 1)).init(cpu);
+    check(gpu, layer, [2, 12, 51], Conv1d::forward);
+    let config = Conv2dConfig::new([8, 40], [3, 2]).with_stride([2, 3]).with_dilation([2, 3]);
+    check(gpu, config.init(cpu), [2, 8, 10, 9], Conv2d::forward);
+    check(gpu, Conv2dConfig::new([128, 130], [3, 3]).init(cpu), [1, 128, 7, 8], Conv2d::forward);
+    check(gpu, Conv3dConfig::new([4, 16], [2, 3, 2]).init(cpu), [2, 4, 3, 5, 4], Conv3d::forward);
+    let config =
+        ConvTranspose2dConfig::new([32, 6], [3, 2]).with_stride([2, 3]).with_dilation([1, 2]);
+    let layer = config.with_padding([1, 0]).with_padding_out([0, 2]).init(cpu);
+    check(gpu, layer, [2, 32, 3, 4], ConvTranspose2d::forward);
+    let layer = Conv1dConfig::new(32, 2, 64).with_stride(2).init(cpu);
+    check(gpu, layer, [1, 32, 17_000], Conv1d::forward);
 }

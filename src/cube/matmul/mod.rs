@@ -3,6 +3,7 @@
 pub(super) mod any_layout;
 pub(super) mod band;
 pub mod float16;
+pub(super) mod fp8;
 pub(super) mod grid;
 pub(super) mod panels;
 mod quarter;
@@ -98,6 +99,8 @@ pub fn matmul(input: CubeTensor, packed: &Buffer<CubeTensor>, product: Product) 
         Compute::Exact | Compute::Fp8 => Kernel::Staged,
         _ => Kernel::Panels { bytes: PANEL_BYTES },
     };
+    let is_rounded_apart = product.compute == Compute::Fp8 && !matches!(kernel, Kernel::Tiled(_));
+    let input = if is_rounded_apart { fp8::rounded(&input) } else { input };
     let out = empty(words, shape, input.dtype);
     multiply(kernel, input, words, &view, product.sums_rows, out)
 }

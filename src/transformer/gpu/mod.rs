@@ -8,7 +8,7 @@ use burn::nn::RmsNorm;
 use burn::tensor::activation::silu;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
-pub use self::slots::{Slots, overwrite, positions};
+pub use self::slots::{Pin, Slots, overwrite, positions};
 use crate::cube::is_trusted;
 use crate::device::{from_member, member_of, to_member};
 use crate::ops::StepOps;

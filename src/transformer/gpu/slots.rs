@@ -1,6 +1,8 @@
 //! The keys and values of one layer on a GPU, in buffers that new tokens are written into.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
@@ -14,16 +16,37 @@ use crate::transformer::window::{Run, Window};
 /// The fewest tokens that buffers are made for. Their number doubles from there.
 const FEWEST: usize = 256;
 
-#[derive(Clone)]
 pub struct Slots {
     device: Device,
     /// `[batch, heads, slots, head_size]`. Clones share them until one writes.
     buffers: Arc<[Tensor<4>; 2]>,
-    /// While a graph is captured: where the positions are read from. The buffers then stay as they are.
-    pub pinned: Option<Tensor<4, Int>>,
+    /// While a graph is recorded. The buffers then stay as they are.
+    pub pinned: Option<Arc<Pin>>,
+}
+
+/// What the caches of a step share while it is recorded.
+pub struct Pin {
+    /// Where the positions are read from.
+    pub starts: Tensor<4, Int>,
+    /// Whether the step has cloned a cache, which a graph could not do again.
+    pub is_cloned: AtomicBool,
+}
+
+impl Clone for Slots {
+    fn clone(&self) -> Self {
+        if let Some(pin) = &self.pinned {
+            pin.is_cloned.store(true, Relaxed);
+        }
+        Self { device: self.device.clone(), buffers: self.buffers.clone(), pinned: None }
+    }
 }
 
 impl Slots {
+    /// The caches that hold these buffers.
+    pub fn holders(&self) -> usize {
+        Arc::strong_count(&self.buffers)
+    }
+
     /// Empty buffers, if the kernels take such a query.
     pub fn new(query: &Tensor<4>, kv_heads: usize, capacity: usize) -> Option<Self> {
         let ([batch, heads, _, size], gpu) = (query.dims(), gpu_of(query)?);
@@ -111,7 +134,7 @@ impl Slots {
     }
 
     fn launch(&self, first_sequence: usize, windows: &[Window], new: [Tensor<4>; 3]) -> Tensor<4> {
-        let starts = self.pinned.clone().unwrap_or_else(|| {
+        let starts = self.pinned.as_ref().map(|pin| pin.starts.clone()).unwrap_or_else(|| {
             positions(windows.iter().map(|window| window.before), &new[0].device())
         });
         let Window { capacity, scale, .. } = windows[0];

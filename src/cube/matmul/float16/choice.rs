@@ -44,7 +44,7 @@ impl Reading {
         let other = || {
             Tiling::of(&view.transposed(), !product.sums_rows).filter(|other| !other.is_ordered())
         };
-        let tiling = own.or_else(other).filter(|tiling| !tiling.fp8)?;
+        let tiling = own.or_else(other)?;
         // Only scales that are stored as f16 are sure to fit it.
         let fits_f16 = match view.decoder {
             Decoder::Block(spec) => spec.scale == Scale::F16,

@@ -7,13 +7,14 @@
 use burn_quant_kernels::format::absmax::FloatLevels;
 use cubecl::prelude::*;
 
-use super::twins::{Float16, Op, Twins, apply, doubled};
+use super::twins::{Float16, Op, Twins, apply, doubled, twin_of};
 use crate::cube::family::block::linear_offset;
 use crate::cube::matmul::band::{Four, Two};
 use crate::cube::matmul::tiled::abilities::{Abilities, Support};
 use crate::cube::matmul::tiled::bytes::{nibbles, permute, unsigned_codes};
 use crate::cube::matmul::tiled::tiling::Tiling;
 use crate::cube::matmul::tiled::weight::Weight;
+use crate::cube::numbers::{Minifloat, widen};
 use crate::cube::view::Decoder;
 
 /// The numbers of a group: its scale, its zero and its rest.
@@ -35,13 +36,15 @@ fn level_bytes(tiling: Tiling, byte: usize, float: Float16) -> [u32; 4] {
 
 /// Whether codes have more bits than the type has below [`Float16::whole`].
 fn has_wide_codes(tiling: Tiling, float: Float16) -> bool {
-    tiling.spec.bits == 8 && float == Float16::BF16
+    tiling.spec.bits == 8 && float == Float16::BF16 && !tiling.fp8
 }
 
 /// What [`floats_of`] gives for a level of zero.
 fn origin(tiling: Tiling, float: Float16) -> f32 {
     match linear_offset(tiling.spec) {
-        Some(offset) if !has_wide_codes(tiling, float) => float.whole() + offset as f32,
+        Some(offset) if !has_wide_codes(tiling, float) && !tiling.fp8 => {
+            float.whole() + offset as f32
+        }
         _ => 0.0,
     }
 }
@@ -134,6 +137,30 @@ fn reciprocal(values: Four<f32>) -> Four<f32> {
     select_many(values.abs().less_than(&Four::new(1e-37f32)), Four::new(0f32), estimate)
 }
 
+/// From the low byte of each half.
+#[cube]
+fn from_e4m3(bytes: u32, #[comptime] twins: Twins) -> u32 {
+    if comptime!(twins.native) {
+        // In the type's low exponents a code has its own bits, subnormal or not.
+        let (mantissa, bias) =
+            comptime!(if twins.float == Float16::F16 { (10u32, 15) } else { (7, 127) });
+        let magnitudes = bytes & 0x7f_007f;
+        let is_nan = ((magnitudes + 0x1_0001) >> 7) & 0x1_0001;
+        let small =
+            magnitudes << comptime!(mantissa - 3) | (bytes & 0x80_0080) << 8 | (is_nan * 0x7fff);
+        apply(
+            small,
+            Op::Times,
+            comptime!(twins.float.bits(2f32.powi(bias - 7)) * 0x1_0001).runtime(),
+            twins,
+        )
+    } else {
+        let mut values = Two::new(widen(bytes, Minifloat::E4M3));
+        values.insert(1usize, widen(bytes >> 16, Minifloat::E4M3));
+        twin_of(values, twins)
+    }
+}
+
 /// Two twins from four codes of a byte each, which are above their levels by [`origin`].
 #[cube]
 fn floats_of(
@@ -162,6 +189,9 @@ fn floats_of(
         if comptime!(has_wide_codes(tiling, twins.float)) {
             // The top bit lands in the exponent. It picks 128 or 256 to take from the other seven.
             twin = apply(twin & 0xff7f_ff7f, Op::Minus, !twin & 0x80_0080 | 0x4300_4300, twins);
+        }
+        if comptime!(tiling.fp8) {
+            twin = from_e4m3(twin, twins);
         }
         floats.insert(which, twin);
     }

@@ -10,9 +10,9 @@
 //! A last round that would be short starts earlier instead, and its repeated steps are zeros. So are
 //! all slots after it. No kernel then has to check its steps.
 
+use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{FloatDType, TensorMetadata};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::tensor::CubeTensor;
 use burn_quant_kernels::format::STEP;
@@ -20,11 +20,10 @@ use burn_std::DType;
 use cubecl::prelude::*;
 
 use super::tiling::Tiling;
-use crate::cube::encode::narrow::narrow;
 use crate::cube::launch::{buffer, cube_dim, cubes_for, empty, padded};
 use crate::cube::matmul::band::{Extent, ExtentLaunch, Four};
+use crate::cube::matmul::fp8::{self, nearest_fp8};
 use crate::cube::matmul::rounding::{NO_FRACTION, round_step};
-use crate::cube::numbers::{INFINITY, MAGNITUDE, Minifloat, NAN};
 use crate::cube::view::KernelView;
 
 pub const BAND: usize = 8;
@@ -82,22 +81,21 @@ fn word_of(bytes: Four<u32>) -> u32 {
 }
 
 #[cube]
-fn nearest_fp8(values: Four<f32>) -> Four<u32> {
-    let mut codes = Four::<u32>::reinterpret(values);
+fn fp8_codes(values: Four<f32>, scale: f32) -> Four<u32> {
+    let mut codes = Four::<u32>::empty();
     #[unroll]
     for lane in 0..4usize {
-        let bits = codes.extract(lane);
-        codes.insert(lane, narrow(bits & MAGNITUDE, Minifloat::E4M3, false) | bits >> 31 << 7);
+        codes.insert(lane, nearest_fp8(values.extract(lane), scale));
     }
     codes
 }
 
-/// A unit fills one row of a slot. The extent's outputs are the slots, and only FP8 reads each row's `peaks`.
+/// A unit fills one row of a slot. The extent's outputs are the slots, and only FP8 reads `row_scales`.
 #[cube(launch)]
 #[allow(clippy::too_many_arguments)]
 pub fn round_slots<F: Float>(
     input: &[Four<F>],
-    peaks: &[f32],
+    row_scales: &[f32],
     bytes: &mut [Four<u32>],
     numbers: &mut [f32],
     extent: Extent,
@@ -119,14 +117,10 @@ pub fn round_slots<F: Float>(
             let (first, mut levels) = ((row * steps + step) * 8, Array::<Four<f32>>::new(8usize));
             scale = round_step::<F>(input, first, &mut levels);
             if fp8 {
-                let of_row = max(peaks[row] / 448f32, comptime!(f32::MIN_POSITIVE));
-                let is_finite = u32::reinterpret(scale) & MAGNITUDE < INFINITY;
-                scale =
-                    f32::reinterpret(select(is_finite, u32::reinterpret(of_row), NAN.runtime()));
+                scale = row_scales[row];
                 #[unroll]
                 for quad in 0..8usize {
-                    let values = Four::<f32>::cast_from(input[first + quad]);
-                    words[quad] = word_of(nearest_fp8(values * Four::new(1f32 / of_row)));
+                    words[quad] = word_of(fp8_codes(Four::cast_from(input[first + quad]), scale));
                 }
             } else {
                 // Its product with `NO_FRACTION` is then exact.
@@ -222,13 +216,7 @@ impl Activations {
             (&words.client, dtype_to_storage_type(input.dtype), view.axes[1].len);
         let (rows, pitch) = (input.shape().num_elements() / len, len.next_multiple_of(STEP));
         let input = in_stored_order(input, words, view, tiling);
-        let peaks = match tiling.fp8 {
-            true => {
-                let peaks = CubeBackend::float_max_abs_dim(input.clone(), 1);
-                CubeBackend::float_cast(peaks, FloatDType::F32)
-            }
-            false => words.clone(),
-        };
+        let row_scales = if tiling.fp8 { fp8::scales(&input) } else { words.clone() };
         let slots = (pitch / STEP).next_multiple_of(ROUND * MOST_SPLITS);
         let units = rows.next_multiple_of(BAND) * slots;
         let bytes = empty(words, [units * STEP / 4], DType::U32);
@@ -238,7 +226,7 @@ impl Activations {
             cubes_for(client, units),
             cube_dim(),
             buffer(&padded(input, pitch)),
-            buffer(&peaks),
+            buffer(&row_scales),
             buffer(&bytes),
             buffer(&numbers),
             ExtentLaunch::new(rows, slots, pitch),

@@ -1,23 +1,19 @@
-//! Convolutions with a packed weight: on the packed product where that is faster, and else in float.
+//! Convolutions on the CPU's packed product, where that is faster than Flex's float one.
 
 use core::array::from_fn;
 
-use burn::backend::ops::{ConvOptions, ConvTransposeOptions, FloatTensorOps, ModuleOps};
+use burn::backend::ops::{ConvOptions, ConvTransposeOptions, FloatTensorOps};
 use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, Slice, TensorMetadata};
 use burn::tensor::Tensor;
 use burn_quant_kernels::cpu::convolution::{Windows, convolve, convolve_transposed};
 use burn_quant_kernels::cpu::{self, AnyIsa, Outputs, Projection};
 use burn_quant_kernels::format::{Compute, Product};
-use burn_std::PadMode;
 
-use super::View;
-use super::float::Float;
-use super::shield::member;
-use super::tuned::{self, filled, floats};
+use super::{padded, stays_decoded};
+use crate::device::View;
+use crate::device::tuned::{self, filled, floats};
 use crate::ops::{as_f32, flex};
 
-/// A weight of at most this many values stays decoded once it has run in float.
-const KEPT_DECODED: usize = 128 * 1024;
 /// Up to this many positions, decoding a weight costs more than Flex's product saves over ours.
 const FEW_POSITIONS: usize = 64;
 /// The multiplications for each value gathered or written, from which integers make up for that.
@@ -42,50 +38,6 @@ impl Work {
     }
 }
 
-/// Filters in groups are few, and too little work to hide their decoding.
-fn stays_decoded(weight: &View, groups: usize) -> bool {
-    weight.shape.num_elements() / groups <= KEPT_DECODED
-}
-
-macro_rules! convolutions {
-    ($($name:ident: $packed:ident($options:ty),)*) => {$(
-        pub fn $name(input: Float, weight: Float, bias: Option<Float>, options: $options) -> Float {
-            let (input, bias) = (input.dense(), bias.map(Float::dense));
-            if let Some(output) = weight.view().and_then(|view| $packed(&input, view, &options)) {
-                return add_bias(output, bias).into();
-            }
-            let weight = decoded(weight, options.groups);
-            member!(always $name(input, weight, bias, options)).into()
-        }
-    )*};
-}
-
-convolutions! {
-    conv1d: forward(ConvOptions<1>),
-    conv2d: forward(ConvOptions<2>),
-    conv3d: forward(ConvOptions<3>),
-    conv_transpose1d: transposed(ConvTransposeOptions<1>),
-    conv_transpose2d: transposed(ConvTransposeOptions<2>),
-    conv_transpose3d: transposed(ConvTransposeOptions<3>),
-}
-
-fn decoded(weight: Float, groups: usize) -> DispatchTensor {
-    match weight
-        .view()
-        .filter(|view| view.packed.on_host().is_some() && stays_decoded(view, groups))
-    {
-        Some(view) => view.decoded.get_or_init(|| tuned::contiguous(view.decode())).clone(),
-        None => weight.dense(),
-    }
-}
-
-fn add_bias(output: DispatchTensor, bias: Option<DispatchTensor>) -> DispatchTensor {
-    let (Some(bias), shape) = (bias, output.shape()) else { return output };
-    let planes = Shape::new([shape[0], shape[1], shape[2..].iter().product()]);
-    let bias = tuned::reshape(bias, Shape::new([1, shape[1], 1]));
-    Dispatch::float_reshape(tuned::add(tuned::reshape(output, planes), bias), shape)
-}
-
 /// A weight on the CPU whose first axis is the first of its matrix.
 fn on_host<'a>(weight: &'a View, input: &DispatchTensor) -> Option<cpu::Matrix<'a>> {
     let suits = weight.is_bare()
@@ -95,7 +47,7 @@ fn on_host<'a>(weight: &'a View, input: &DispatchTensor) -> Option<cpu::Matrix<'
     weight.packed.on_host().filter(|_| suits)
 }
 
-fn forward<const N: usize>(
+pub fn forward<const N: usize>(
     input: &DispatchTensor,
     weight: &View,
     options: &ConvOptions<N>,
@@ -146,15 +98,7 @@ fn forward<const N: usize>(
     }))
 }
 
-fn padded<const N: usize>(input: DispatchTensor, padding: [(usize, usize); N]) -> DispatchTensor {
-    if padding == [(0, 0); N] {
-        return input;
-    }
-    let (padding, zeros) = (&[&[(0, 0); 2], &padding[..]].concat()[..], PadMode::Constant(0.0));
-    member!(float_pad(input, padding, zeros))
-}
-
-fn transposed<const N: usize>(
+pub fn transposed<const N: usize>(
     input: &DispatchTensor,
     weight: &View,
     options: &ConvTransposeOptions<N>,

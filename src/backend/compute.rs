@@ -25,3 +25,11 @@ pub struct Int8;
 impl ComputeType for Int8 {
     const COMPUTE: Compute = Compute::Int8;
 }
+
+/// [`Compute::Float16`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Float16;
+
+impl ComputeType for Float16 {
+    const COMPUTE: Compute = Compute::Float16;
+}

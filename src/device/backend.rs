@@ -23,7 +23,7 @@ use crate::{Packed, PackedTensor};
 pub struct Hybrid;
 
 /// It takes the tensors that Burn knows to be quantized.
-type Schemes = Packed<Dispatch>;
+type Schemes = Packed<Dispatch, crate::compute::Float16>;
 type Quantized = PackedTensor<Dispatch>;
 
 impl BackendTypes for Hybrid {

@@ -54,7 +54,7 @@ impl View {
         }
     }
 
-    /// Burn's own quantized tensors keep their activations in float.
+    /// Burn's own quantized tensors never round their activations to bytes.
     pub(super) fn of_scheme(tensor: PackedTensor<Dispatch>, dtype: FloatDType) -> Self {
         let dims = tensor.layout().dims();
         // The first axis that is longer than one makes the rows, as for filters or a batch of one.
@@ -65,7 +65,7 @@ impl View {
             Some(layout) => tensor.buffer.with_layout(layout),
             None => tensor.buffer,
         };
-        Self { shape: dims.into(), ..Self::new(buffer.into(), dtype, Compute::Exact) }
+        Self { shape: dims.into(), ..Self::new(buffer.into(), dtype, Compute::Float16) }
     }
 
     /// The rows and columns of the matrix as it is turned, if it is one and is not empty.

@@ -12,7 +12,7 @@ use crate::gpu::relative_error;
 use crate::kernels::{formats, is_tiled, packed, uneven};
 
 /// The normalised mean squared error that `Compute::Float16` promises.
-const BOUND: f32 = 5e-5;
+pub const BOUND: f32 = 5e-5;
 
 const SPARSE: ForcedFloat16 = Streaming { processors: 1 << 20, plain: false };
 const CROWDED: ForcedFloat16 = Streaming { processors: 1, plain: false };

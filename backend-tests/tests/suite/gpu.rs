@@ -212,7 +212,7 @@ fn modes(gpu: &Device) {
         for input in [uneven([2, 96], 11), uneven([20, 96], 12)] {
             let mut on_cpu = layer.clone().to_device(&Device::flex());
             // Burn's own product takes many rows of so few inputs, and they stay float.
-            if mode == Mode::Int8 && input.dims()[0] > 16 {
+            if matches!(mode, Mode::Auto | Mode::Int8) && input.dims()[0] > 16 {
                 on_cpu.set_compute(Compute::Exact);
             }
             let error =

@@ -98,7 +98,24 @@ pub fn quantizer(gpu: &Device) {
     let mut on_cpu = model.clone();
     on_cpu.move_quantized(&device()).unwrap();
     assert_eq!(on_cpu.table.weight.to_data(), model.table.weight.to_data());
-    model.assert_as(&on_cpu, 1e-9);
+    model.assert_as(&on_cpu, crate::float16::BOUND);
+
+    // Many rows of a large layer go to matrix units. Packing it again gives it a compute mode.
+    let layer = nn::LinearConfig::new(256, 160).init(&device_on(gpu).unwrap());
+    let mut layer = layer.quantize_weights(&mut Quantizer::new(Calibration::MinMax, scheme));
+    let mut on_cpu = layer.clone();
+    on_cpu.move_quantized(&device()).unwrap();
+    let forward = |layer: &nn::Linear| {
+        layer.forward(Tensor::<2>::from_data(
+            uneven([70, 256], 3).into_data(),
+            &layer.weight.device(),
+        ))
+    };
+    assert!(relative_error(forward(&layer), forward(&on_cpu)) < crate::float16::BOUND);
+    layer.quantize(Format::Scheme(scheme)).unwrap();
+    layer.set_compute(Compute::Exact);
+    let error = relative_error(forward(&layer), forward(&on_cpu));
+    assert!(error < 1e-11, "{error}");
 }
 
 /// Under `Exact` these all run on the packed product, and the last has too many rows for one.

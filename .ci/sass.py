@@ -19,8 +19,8 @@ CUDA = next(Path(nvidia.__path__[0]).glob("cu[0-9]*"))
 ctypes.CDLL(str(next(CUDA.glob("lib/libnvrtc-builtins.so*"))))
 NVRTC = ctypes.CDLL(str(next(CUDA.glob("lib/libnvrtc.so*"))))
 
-# The kernels whose inner loop may take no more than two instructions a weight.
-BOUND = re.compile(r"Q4_[0K]-(dp4a_1|mma_8x\d+)\..*")
+# The most instructions that the inner loop of some kernels may take for a weight.
+BOUNDS = {r"Q4_[0K]-(dp4a_1|mma_8x\d+)\..*": 2.0, r"Q4_0-streaming_8x.*": 3.0, r"Q4_K-streaming_8x.*": 5.0}
 
 KNOWN_SPILLS = {
     (name, arch): int(size)
@@ -121,7 +121,7 @@ def read(source: Path, arch: str) -> Reading:
     if instruction not in loop:
         raise Fault(f"no loop has an {instruction}")
     per_weight = len(loop) / loop.count(instruction) / weights
-    if BOUND.fullmatch(source.name) and per_weight > 2:
+    if any(re.fullmatch(names, source.name) and per_weight > most for names, most in BOUNDS.items()):
         raise Fault(f"its loop takes {per_weight:.2f} instructions a weight")
     return Reading(registers, instruction, per_weight)
 

@@ -26,7 +26,7 @@ pub use tensor::PackedTensor;
 /// The backend `B`, with quantized tensors that stay packed and are multiplied as they are.
 ///
 /// It takes every `QuantScheme` and leaves all other ops to `B`. Products keep their activations
-/// in float, as Burn's own do; `Packed<B, compute::Int8>` lets them be rounded.
+/// in float, as Burn's own do; `Packed<B, compute::Int8>` and `compute::Float16` let them be rounded.
 ///
 /// ```
 /// use burn::backend::ops::{FloatTensorOps, QTensorOps};

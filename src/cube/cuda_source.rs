@@ -198,39 +198,33 @@ fn abilities(llvm: bool) -> Abilities {
     Abilities { mma: true, permute, dp4a: !llvm, halves: true, planes: true }
 }
 
-/// The 16-bit kernels for inputs in `dtype`. Beyond the largest patch, each is taken in one direction.
+/// The 16-bit kernels for inputs in `dtype`. Every patch is taken forward in f16, and otherwise some stand for the rest.
 fn float16_kernels(layout: &Layout, dtype: DType, llvm: Option<u32>) -> Vec<Float16Kernel> {
     let mut kernels = Vec::new();
     for sums_rows in [false, true] {
         let product = Product { sums_rows, compute: Compute::Float16 };
         let Some(Reading { tiling, transposed, float }) =
-            Reading::of(&oriented(layout, product), product, dtype)
+            Reading::of(&oriented(layout, product), product, 1, dtype)
         else {
             continue;
         };
-        let streaming = [(1, 64), (16, 64), (32, 64)]
-            .map(|(rows, outputs)| Streaming::choose(rows, outputs, 132))
-            .map(float16::Method::Streaming);
-        let warpgroups = WARPGROUPS.map(|(squares, rows, _)| {
+        let takes_all = dtype == DType::F16 && !sums_rows;
+        let streaming =
+            [1, 16, 32].into_iter().filter(|&rows| !transposed && (takes_all || rows == 1));
+        let streaming =
+            streaming.map(|rows| float16::Method::Streaming(Streaming::choose(rows, 8192, 132)));
+        let warpgroups = WARPGROUPS.into_iter().filter(|&(squares, ..)| {
+            llvm.is_none_or(|arch| arch == 90) && (takes_all || squares == 2)
+        });
+        let warpgroups = warpgroups.map(|(squares, rows, _)| {
             float16::Method::Warpgroups(Warpgroups { squares, rows, inline: llvm.is_none() })
         });
-        let cooperative =
-            Cooperative::fitting((16, 16, 16), PLANE, 48 << 10).map(float16::Method::Cooperative);
-        let warpgroups = match (llvm, sums_rows) {
-            (Some(arch), _) if arch != 90 => &[],
-            (_, true) => &warpgroups[3..],
-            (_, false) => &warpgroups[..],
-        };
-        let methods =
-            streaming.iter().filter(|_| !transposed).chain(warpgroups).chain(&cooperative);
+        let cooperative = Cooperative::fitting((16, 16, 16), PLANE, 48 << 10)
+            .filter(|_| takes_all || dtype == DType::F32 && sums_rows)
+            .map(float16::Method::Cooperative);
         let (abilities, twins) = (abilities(llvm.is_some()), Twins { float, native: true });
-        kernels.extend(methods.map(|&method| Float16Kernel {
-            tiling,
-            transposed,
-            abilities,
-            twins,
-            method,
-        }));
+        let kernel = |method| Float16Kernel { tiling, transposed, abilities, twins, method };
+        kernels.extend(streaming.chain(warpgroups).chain(cooperative).map(kernel));
     }
     kernels
 }

@@ -94,7 +94,8 @@ impl OnGpu {
     pub fn float16(&self, forced: ForcedFloat16, rows: usize, dtype: DType) -> Option<Kernel> {
         let (view, client) =
             (oriented(self.packed.layout(), self.product), &self.packed.words().client);
-        let reading = Reading::of(&view, self.product, dtype)?;
+        let streams = matches!(forced, ForcedFloat16::Streaming { .. });
+        let reading = Reading::of(&view, self.product, if streams { 1 } else { rows }, dtype)?;
         let (method, plain) = match forced {
             ForcedFloat16::Streaming { .. } if reading.transposed => return None,
             ForcedFloat16::Streaming { processors, plain } => {

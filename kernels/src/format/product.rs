@@ -13,7 +13,7 @@ pub enum Compute {
     /// Gaussian, the normalised mean squared error is then below 5e-4. An outlier takes the precision
     /// of its neighbours, so with one of 100 times their size it can be 0.2. NF4's levels are rounded
     /// too, to multiples of 1/127. Where no integer kernel is faster, it computes as
-    /// [`Compute::Exact`] does.
+    /// [`Compute::Float16`] does.
     #[default]
     Int8,
     /// Activations are rounded to E4M3 floats, with a scale for each row, and then multiplied as

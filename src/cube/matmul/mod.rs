@@ -113,7 +113,7 @@ fn fast_kernels(
     rows: usize,
     dtype: DType,
 ) -> impl Iterator<Item = Kernel> + use<> {
-    let reading = Reading::of(view, product, dtype);
+    let reading = Reading::of(view, product, rows, dtype);
     let in_float16 = |method| Some(Kernel::Float16(reading?.kernel(client, method)));
     let tuned = reading.and_then(|reading| reading.tuned(client, rows, view.axes[0].len));
     let cooperative =

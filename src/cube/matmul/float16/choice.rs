@@ -38,13 +38,14 @@ pub struct Reading {
 
 impl Reading {
     /// The view's axes are the outputs and the inputs, and `dtype` is the input's.
-    pub fn of(view: &KernelView, product: Product, dtype: DType) -> Option<Self> {
-        let own = Tiling::of(view, product.sums_rows);
+    pub fn of(view: &KernelView, product: Product, rows: usize, dtype: DType) -> Option<Self> {
         // An order of the outputs would have to be undone afterwards.
-        let other = || {
-            Tiling::of(&view.transposed(), !product.sums_rows).filter(|other| !other.is_ordered())
-        };
-        let tiling = own.or_else(other)?;
+        let other =
+            Tiling::of(&view.transposed(), !product.sums_rows).filter(|other| !other.is_ordered());
+        // Squares are read either way round for free, which spares turning their bytes.
+        let is_better = rows > Streaming::MOST_ROWS && other.is_some_and(|other| !other.turned);
+        let own = Tiling::of(view, product.sums_rows).filter(|own| !(own.turned && is_better));
+        let tiling = own.or(other)?;
         // Only scales that are stored as f16 are sure to fit it.
         let fits_f16 = match view.decoder {
             Decoder::Block(spec) => spec.scale == Scale::F16,

@@ -14,7 +14,7 @@ use cubecl::prelude::barrier::Barrier;
 use cubecl::prelude::*;
 use cubecl::wgmma::{Accumulator, Major, MatrixDescriptor, Swizzle, WgmmaTileLayout};
 
-use super::octets::{codes_of_side, level_table};
+use super::octets::level_table;
 use super::ring::Ring;
 use super::square::{OCTETS, SIDE, Share, Spacing};
 use super::twins::Twins;
@@ -89,8 +89,7 @@ fn decode<H: Float, S: Float>(
     let mut stage = plane / squares;
     while stage < count {
         let share = Share::new(weight, grid.across() * squares + square, stage, lane, transposed);
-        let mut left = codes_of_side(weight, share.output, share.step, 0usize, 0usize);
-        let mut right = codes_of_side(weight, share.output, share.step, 0usize, 1usize);
+        let codes = weight.codes_of_step(share.output, share.step);
         let numbers = share.numbers(weight, twins);
 
         let place = stage % stages;
@@ -110,8 +109,16 @@ fn decode<H: Float, S: Float>(
             );
         }
         let (first, spacing) = (start + square * SIDE * OCTETS, comptime!(Spacing::Swizzled));
-        share.write(weight, &mut left, &numbers, table, shared, first, 0usize, spacing, twins);
-        share.write(weight, &mut right, &numbers, table, shared, first, 1usize, spacing, twins);
+        #[unroll]
+        for side in 0..2usize {
+            let len = comptime!(2 * weight.tiling.vectors());
+            let mut own = Array::<Four<u32>>::new(len);
+            #[unroll]
+            for at in 0..len {
+                own[at] = codes[comptime!(side * len + at)];
+            }
+            share.write(weight, &mut own, &numbers, table, shared, first, side, spacing, twins);
+        }
         ring.mark_full(place);
         stage += comptime!(stages / squares);
     }

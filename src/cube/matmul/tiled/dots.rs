@@ -54,11 +54,7 @@ pub fn by_dots<F: Float, S: Float>(
 
     let (mut totals, mut step) = (zeroed::<f32>(rows), unit / 4);
     while step < steps {
-        let mut codes = Array::<Four<u32>>::new(comptime!(4 * vectors));
-        #[unroll]
-        for at in 0..comptime!(4 * vectors) {
-            codes[at] = weight.codes(output, step, 0usize, at / vectors, comptime!(at % vectors));
-        }
+        let codes = weight.codes_of_step(output, step);
         let place = first_row / BAND * extent.pitch + slot_of(step, steps);
         let mut sums = zeroed::<i32>(comptime!(rows * groups));
         #[unroll]

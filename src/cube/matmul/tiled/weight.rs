@@ -72,7 +72,12 @@ impl<S: Float> Weight<S> {
         let (tiling, spec, step) =
             (comptime!(self.tiling), comptime!(self.tiling.spec), first + later);
         if comptime!(matches!(tiling.decoder, Decoder::Scheme(_))) {
-            self.scheme_codes(output, step, quad, vector)
+            let own = self.scheme_quad(output, step, quad, vector);
+            let has_two = comptime!(tiling.vectors() == 1);
+            self.as_in_a_tile(
+                own,
+                if has_two { self.scheme_quad(output, step, quad, 1usize) } else { own },
+            )
         } else if comptime!(tiling.turned) {
             let column = (self.tile(output) * self.matrix.regions.steps + step) * STEP
                 + 4 * quad
@@ -98,20 +103,52 @@ impl<S: Float> Weight<S> {
         }
     }
 
+    /// The vectors of [`Weight::codes`] for each quad in turn. A scheme's then come in whole lines too.
+    pub fn codes_of_step(&self, output: usize, step: usize) -> Array<Four<u32>> {
+        let (tiling, vectors) = (comptime!(self.tiling), comptime!(self.tiling.vectors()));
+        let mut codes = Array::<Four<u32>>::new(comptime!(4 * vectors));
+        if comptime!(matches!(tiling.decoder, Decoder::Scheme(_)) && !tiling.turned) {
+            let (outputs, inputs) = (&self.matrix.outputs, &self.matrix.inputs);
+            // For each half of the step, the line of each output.
+            let mut lines = Array::<Four<u32>>::new(8usize);
+            #[unroll]
+            for at in 0..8usize {
+                let code = self.matrix.regions.first_major
+                    + outputs.major(min(output + comptime!(at % 4), outputs.len - 1))
+                    + min(step * STEP + comptime!(at / 4 * LANES), inputs.len - 1);
+                let bit = code / LANES * comptime!(tiling.decoder.scheme().bits());
+                lines[at] = self.lines[bit / 8] >> Four::new(u32::cast_from(bit % 8));
+            }
+            #[unroll]
+            for at in 0..comptime!(4 * vectors) {
+                let (quad, own) = (comptime!(at / vectors), comptime!(at % vectors * 4));
+                let (mut first, mut second) = (Four::<u32>::empty(), Four::<u32>::empty());
+                #[unroll]
+                for lane in 0..4usize {
+                    first.insert(lane, lines[comptime!(own + lane)].extract(quad));
+                    second.insert(lane, lines[comptime!(4 + lane)].extract(quad));
+                }
+                codes[at] = self.as_in_a_tile(first, second);
+            }
+        } else {
+            #[unroll]
+            for at in 0..comptime!(4 * vectors) {
+                codes[at] = self.codes(output, step, 0usize, at / vectors, comptime!(at % vectors));
+            }
+        }
+        codes
+    }
+
     /// A scheme's codes as a tile would have them, with an offset in place of a sign.
-    fn scheme_codes(
-        &self,
-        output: usize,
-        step: usize,
-        quad: usize,
-        #[comptime] vector: usize,
-    ) -> Four<u32> {
+    ///
+    /// Codes of eight bits are all in `first`. For fewer, `second` has the quad four later.
+    fn as_in_a_tile(&self, first: Four<u32>, second: Four<u32>) -> Four<u32> {
         let (bits, spec) =
             (comptime!(self.tiling.decoder.scheme().bits()), comptime!(self.tiling.spec));
-        let mut codes = self.scheme_quad(output, step, quad, vector);
+        let mut codes = first;
         if comptime!(bits < 8) {
             let mask = Four::new(comptime!(((1u32 << bits) - 1) * 0x0101_0101));
-            let second = self.scheme_quad(output, step, quad, 1usize) & mask;
+            let second = second & mask;
             codes =
                 (codes & mask | second << Four::new(4u32)) << Four::new(comptime!(4 - bits as u32));
         }

@@ -30,18 +30,23 @@ pub fn trials(device: &CubeDevice) -> Vec<Trial> {
         ("warpgroups", warpgroups),
         ("cooperative", cooperative),
     ];
-    let weight = OnGpu::new(device, &weight([16, 128], Format::Q4_0), Compute::Float16, false);
-    let has = |forced, dtype| weight.float16(forced, 1, dtype).is_some();
+    let has = |format, forced, dtype| {
+        OnGpu::new(device, &weight([16, 384], format), Compute::Float16, false)
+            .float16(forced, 1, dtype)
+            .is_some()
+    };
     let has_f16 = Device::new(device.clone()).supports_dtype(DType::F16);
+    let [has_warpgroups, has_cooperative] =
+        [Warpgroups(0), Cooperative].map(|forced| has(Format::Q4_0, forced, DType::F16));
     let mut trials = Vec::new();
     for (name, case) in cases {
-        let can_run = match name {
-            "half_inputs" => has_f16,
-            "warpgroups" => has(Warpgroups(0), DType::F32),
-            "cooperative" => has(Cooperative, DType::F32),
-            _ => true,
-        };
         for format in formats().filter(|&format| is_tiled(format)) {
+            let can_run = match name {
+                "half_inputs" => has_f16,
+                "warpgroups" => has_warpgroups,
+                "cooperative" => has_cooperative && has(format, Cooperative, DType::F16),
+                _ => true,
+            };
             let device = device.clone();
             let trial = Trial::test(format!("gpu::float16::{name}::{format}"), move || {
                 case(&device, format);
@@ -147,6 +152,6 @@ fn warpgroups(device: &CubeDevice, format: Format) {
 
 fn cooperative(device: &CubeDevice, format: Format) {
     for &sums_rows in directions(format) {
-        compare(device, &ragged(format), (150, DType::F32), sums_rows, Cooperative);
+        compare(device, &ragged(format), (150, DType::F16), sums_rows, Cooperative);
     }
 }

@@ -1,10 +1,10 @@
 //! The product of many rows on the matrix units of any maker, through CubeCL's cooperative matrices.
 //!
 //! ```text
-//! a cube takes two squares of outputs, and 64 or 128 rows
+//! a cube takes two squares of outputs, and up to 128 rows
 //!     for each 64 inputs:
 //!         half of the units decode the squares, and the others copy the activations
-//!         each plane: add the products of one square with its share of the rows
+//!         each plane: add the products of one square with its share of the rows and outputs
 //!     pass each fragment of sums through shared memory, to write those that exist
 //! ```
 
@@ -43,11 +43,21 @@ impl Cooperative {
     pub fn fitting(fragment: (usize, usize, usize), plane: usize, bytes: usize) -> Option<Self> {
         let (m, n, k) = fragment;
         let divides = [n, k].iter().all(|&len| len >= 8 && SIDE.is_multiple_of(len));
-        let fits = |&rows: &usize| {
-            let (stage, sums) = (16 * PITCH * (Self::OUTPUTS + rows), 4 * UNITS / plane * m * n);
-            divides && rows.is_multiple_of(DECODERS / plane * m) && stage + sums + 64 <= bytes
+        let fits = |patch: &Self| {
+            let (stage, sums) =
+                (16 * PITCH * (Self::OUTPUTS + patch.rows), 4 * UNITS / plane * m * n);
+            let [down, across] = patch.planes();
+            let is_even = patch.rows.is_multiple_of(down * m) && SIDE.is_multiple_of(across * n);
+            divides && is_even && stage + sums + 64 <= bytes
         };
-        [128, 64].into_iter().find(fits).map(|rows| Self { rows, fragment, plane })
+        [128, 64, 32].map(|rows| Self { rows, fragment, plane }).into_iter().find(fits)
+    }
+
+    /// The planes of one square, along its rows and along its outputs.
+    fn planes(self) -> [usize; 2] {
+        let all = UNITS / 2 / self.plane;
+        let down = all.min(self.rows / self.fragment.0).max(1);
+        [down, all / down]
     }
 }
 
@@ -123,9 +133,12 @@ pub fn by_cooperation<F: Float, H: Float, S: Float>(
     let (m, n, k) = comptime!(patch.fragment);
     let (rows, lanes, spacing) =
         (comptime!(patch.rows), comptime!(patch.plane), comptime!(Spacing::Padded));
-    let (down, across) = (comptime!(rows / (DECODERS / lanes) / m), comptime!(SIDE / n));
+    let (tall, wide) = (comptime!(patch.planes()[0]), comptime!(patch.planes()[1]));
+    let (down, across) = (comptime!(rows / tall / m), comptime!(SIDE / wide / n));
     let unit = usize::cast_from(UNIT_POS);
-    let (square, first_row) = (unit / lanes % 2, unit / lanes / 2 * comptime!(down * m));
+    let (square, plane) = (unit / lanes % 2, unit / lanes / 2);
+    let (first_row, first_output) =
+        (plane % tall * comptime!(down * m), plane / tall * comptime!(across * n));
 
     let len = comptime!((Cooperative::OUTPUTS + rows) * PITCH);
     let mut shared = Shared::<[Vector<H, Const<8>>]>::new_aligned_slice(len, 32usize);
@@ -161,10 +174,13 @@ pub fn by_cooperation<F: Float, H: Float, S: Float>(
             }
             #[unroll]
             for column in 0..across {
-                let (output, input) = (comptime!(column * n), comptime!(part * k));
-                let (row, along) =
-                    comptime!(if transposed { (input, output) } else { (output, input) });
-                let first = square * SIDE * PITCH + comptime!(row * PITCH + along / 8);
+                let (output, input) = (first_output + column * n, part * k);
+                let within = if transposed {
+                    input * PITCH + output / 8
+                } else {
+                    output * PITCH + input / 8
+                };
+                let first = square * SIDE * PITCH + within;
                 let weights =
                     load(&shared[first..len], MatrixIdent::B, comptime!(!transposed), patch);
                 #[unroll]
@@ -192,8 +208,10 @@ pub fn by_cooperation<F: Float, H: Float, S: Float>(
         sync_cube();
         for four in range_stepped(unit % lanes, fours, lanes) {
             let row = grid.down() * rows + first_row + comptime!(at / across * m) + 4 * four / n;
-            let output =
-                (grid.across() * 2 + square) * SIDE + comptime!(at % across * n) + 4 * four % n;
+            let output = (grid.across() * 2 + square) * SIDE
+                + first_output
+                + comptime!(at % across * n)
+                + 4 * four % n;
             write::<F>(out, &extent, row, output, done[own + four]);
         }
     }

@@ -27,6 +27,14 @@ fn its_tensors_keep_their_names_in_a_gguf_file_and_a_warning_says_why() {
 }
 
 #[test]
+fn a_llama_with_a_setting_that_cannot_be_converted_gets_no_gguf_file() {
+    let scratch =
+        Model::for_folder().folder(json!({ "model_type": "llama", "hidden_act": "gelu" }));
+    assert_refused(scratch.run("quantize model out.gguf"), &["llama.cpp", "hidden_act"]);
+    assert!(!scratch.path("out.gguf").exists());
+}
+
+#[test]
 fn it_becomes_safetensors_or_a_folder_with_the_figures_last() {
     let scratch = of_another_family();
     scratch.put("model/1_Pooling/config.json", "{}");

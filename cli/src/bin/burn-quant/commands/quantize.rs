@@ -17,7 +17,7 @@ use super::inspect::totals;
 use crate::export::folder::{self, Folder};
 use crate::export::paths::refuse_same;
 use crate::export::{calibrate, convert};
-use crate::llama::config::Config;
+use crate::llama::config::{Config, Obstacle};
 
 #[derive(clap::Args)]
 pub struct Quantize {
@@ -64,7 +64,8 @@ impl Quantize {
         use_threads(self.threads)?;
         let files = ModelFiles::find_any(&self.model)?;
         let obstacle = Config::obstacle(&files)?;
-        if let Some(why) = obstacle.as_ref().filter(|_| self.calibration.are_on()) {
+        if let Some(Obstacle { why, .. }) = obstacle.as_ref().filter(|_| self.calibration.are_on())
+        {
             bail!("a calibration runs the model, and burn-quant cannot run this one: {why}");
         }
         self.check_outputs(&files)?;
@@ -81,7 +82,10 @@ impl Quantize {
         let files = match obstacle {
             _ if !self.ends_in("gguf") || files.gguf().is_some() => files,
             None => self.converted(&files, &beside)?,
-            Some(why) => {
+            Some(Obstacle { why, is_of_the_family: true }) => {
+                bail!("the model cannot be converted for llama.cpp: {why}")
+            }
+            Some(Obstacle { why, .. }) => {
                 exit::note(format!("warning: the tensors keep their own names, since {why}"));
                 files
             }

@@ -43,17 +43,40 @@ pub struct Config {
     pub rope: Rope,
 }
 
+/// What keeps a model from being run.
+pub struct Obstacle {
+    pub why: String,
+    /// Whether it is of a family that runs, and only has a setting that does not.
+    pub is_of_the_family: bool,
+}
+
+impl Family {
+    fn of(model_type: &str) -> Option<Self> {
+        match model_type {
+            "llama" | "mistral" | "mixtral" => Some(Self::Llama),
+            "qwen2" => Some(Self::Qwen2),
+            "qwen3" | "qwen3_moe" => Some(Self::Qwen3),
+            _ => None,
+        }
+    }
+}
+
 impl Config {
     /// Why the files hold no model that can be run, as far as their config tells.
-    pub fn obstacle(files: &ModelFiles) -> Result<Option<String>> {
+    pub fn obstacle(files: &ModelFiles) -> Result<Option<Obstacle>> {
+        let mut is_of_the_family = false;
         if files.gguf().is_none() {
-            match files.optional("config.json")? {
-                // A config that is damaged is an error, and not another kind of model.
-                Some(path) => read_json::<serde::de::IgnoredAny>(&path)?,
-                None => return Ok(Some("it is no folder with a config.json".to_owned())),
+            let Some(path) = files.optional("config.json")? else {
+                let why = "it is no folder with a config.json".to_owned();
+                return Ok(Some(Obstacle { why, is_of_the_family }));
             };
+            // A config that is damaged is an error, and not another kind of model.
+            let json: serde_json::Value = read_json(&path)?;
+            is_of_the_family = json["model_type"].as_str().and_then(Family::of).is_some();
         }
-        Ok(Self::read(files).err().map(|why| format!("{why:#}")))
+        Ok(Self::read(files)
+            .err()
+            .map(|why| Obstacle { why: format!("{why:#}"), is_of_the_family }))
     }
 
     pub fn read(files: &ModelFiles) -> Result<Self> {
@@ -71,12 +94,8 @@ impl Config {
 
     fn parse(mut json: serde_json::Value) -> Result<Self> {
         let kind = &*json["model_type"].as_str().unwrap_or("llama").to_owned();
-        let family = match kind {
-            "llama" | "mistral" | "mixtral" => Family::Llama,
-            "qwen2" => Family::Qwen2,
-            "qwen3" | "qwen3_moe" => Family::Qwen3,
-            _ => bail!("{kind} is not a Llama-family model"),
-        };
+        let family =
+            Family::of(kind).with_context(|| format!("{kind} is not a Llama-family model"))?;
         // These are transformers' defaults.
         let keys = json.as_object_mut().context("it is no JSON object")?;
         match kind {

@@ -165,7 +165,9 @@ impl Module for Attached {
 
 /// Refuses tensors that a load leaves unused, if an adapter is among them.
 pub fn refuse_dropped<'a>(unused: impl IntoIterator<Item = &'a String>) -> Result<()> {
-    match unused.into_iter().find(|name| name.split('.').any(|part| part.starts_with("lora_"))) {
+    // Burn's own adapters are a module `lora` below the parameter.
+    let is_adapter = |part: &str| part == "lora" || part.starts_with("lora_");
+    match unused.into_iter().find(|name| name.split('.').any(is_adapter)) {
         Some(name) if name.ends_with(ALPHA) => Err(Error::Checkpoint(format!(
             "{name:?} was saved by burn-store, and would be dropped; \
              load the file with load_quantized"

@@ -3,16 +3,25 @@
 //! They are the only sign of `LinearLayout::Col`. They are also the only part of a parameter that
 //! outlasts a load, so a float layer's [`Compute`] waits in one until the layer is packed.
 
+use std::any::Any;
 use std::cell::Cell;
 use std::convert::identity;
+use std::sync::Arc;
 
 use burn::module::{Module, Param, ParamMapper};
 use burn::tensor::Tensor;
 
 use crate::Compute;
 
+/// What a save function of this crate's says of itself.
+struct Note {
+    compute: Compute,
+    /// The parameter's own functions, as a `ParamMapper` of its rank.
+    own: Arc<dyn Any>,
+}
+
 thread_local! {
-    static NOTED: Cell<Option<Compute>> = const { Cell::new(None) };
+    static NOTED: Cell<Option<Note>> = const { Cell::new(None) };
 }
 
 /// The parameter with a value. A lazy one gets zeros that take no memory, and stays lazy elsewhere.
@@ -54,21 +63,28 @@ pub fn as_stored(param: Param<Tensor<2>>) -> Param<Tensor<2>> {
     param.materialize().init_mapper(turn).load_mapper(identity).save_mapper(identity)
 }
 
-pub fn noted_compute<const D: usize>(param: &Param<Tensor<D>>) -> Option<Compute> {
+fn note<const D: usize>(param: &Param<Tensor<D>>) -> Option<Note> {
     let (mapper, zeros) = of(param);
     NOTED.set(None);
     mapper.on_save(zeros);
     NOTED.take()
 }
 
+pub fn noted_compute<const D: usize>(param: &Param<Tensor<D>>) -> Option<Compute> {
+    Some(note(param)?.compute)
+}
+
+/// It takes the place of an earlier note, so that notes do not pile up.
 pub fn with_noted_compute<const D: usize>(
     param: Param<Tensor<D>>,
     compute: Compute,
 ) -> Param<Tensor<D>> {
-    let (earlier, _) = of(&param);
+    let earlier =
+        note(&param).and_then(|note| note.own.downcast_ref::<ParamMapper<Tensor<D>>>().cloned());
+    let own = Arc::new(earlier.unwrap_or_else(|| of(&param).0));
     param.save_mapper(move |values| {
-        let values = earlier.on_save(values);
-        NOTED.set(Some(compute));
+        let values = own.on_save(values);
+        NOTED.set(Some(Note { compute, own: own.clone() }));
         values
     })
 }

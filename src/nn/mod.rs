@@ -1,6 +1,7 @@
 //! Layers that start as float and can hold their weights packed.
 
 mod adapter;
+mod apart;
 mod burn_lora;
 mod bytes;
 mod embedding;
@@ -24,6 +25,7 @@ mod weight_module;
 mod with_stock;
 
 pub(crate) use adapter::{ALPHA, Adapter, FACTORS, refuse_dropped};
+pub(crate) use apart::clone_apart;
 pub use embedding::{QEmbedding, QEmbeddingConfig};
 pub use experts::{QExperts, QExpertsConfig};
 pub(crate) use header::{AS_ROWS, Awaited, HEADER, HEADER_BYTES, Header};

@@ -3,6 +3,7 @@
 use burn::module::{Module, ModuleMapper, Param};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
+use super::clone_apart;
 use super::walk::Weights;
 use crate::device::group_of;
 use crate::tensor::check_device;
@@ -19,7 +20,7 @@ pub fn moved<M: Module>(module: &M, device: &Device) -> Result<M> {
         }
     }
     let mut mover = Mover { device, quantized: Vec::new() };
-    let forked = module.clone().map(&mut mover).fork(device);
+    let forked = clone_apart(module).map(&mut mover).fork(device);
     Ok(forked.map(&mut Restorer(mover.quantized.into_iter())))
 }
 

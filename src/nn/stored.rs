@@ -3,7 +3,7 @@
 //! The blocks go under the name of their format, so no load can take them for another one.
 
 use burn::module::{ModuleMapper, ModuleVisitor, ParamId};
-use burn::tensor::TensorData;
+use burn::tensor::{DType, TensorData};
 use burn_quant_kernels::format::Layout;
 
 use super::bytes::{Bytes, CONTAINER, fail, lazy_bytes, map_bytes};
@@ -13,7 +13,9 @@ use crate::{Error, Format, QTensor, Result};
 impl Header {
     fn of(weight: &Weight, packed: &QTensor) -> Self {
         let (format, dims, scale) = (packed.format(), packed.dims(), packed.scale());
-        Self { format, dims, scale, has_alpha: weight.adapter.is_some() }
+        let float = weight.stock.as_ref().map(|stock| stock.dtype);
+        let (compute, float) = (Some(weight.compute), float.filter(|&float| float != DType::F32));
+        Self { format, dims, scale, has_alpha: weight.adapter.is_some(), compute, float }
     }
 
     /// Reads a header that must fit `weight`.
@@ -78,7 +80,13 @@ pub(super) fn map(mut weight: Weight, mapper: &mut impl ModuleMapper) -> (Weight
     let mut has_alpha = false;
     match try_map(&weight, mapper, &mut has_alpha) {
         Ok(None) => {}
-        Ok(Some(loaded)) => weight.set_stored(&loaded),
+        Ok(Some((header, loaded))) => {
+            weight.set_stored(&loaded);
+            weight.compute = header.compute.unwrap_or(weight.compute);
+            if let (Some(stock), Some(float)) = (&mut weight.stock, header.float) {
+                stock.dtype = float;
+            }
+        }
         Err(error) => fail(mapper, &error),
     }
     (Weight { awaited: None, ..weight }, has_alpha)
@@ -88,7 +96,7 @@ fn try_map(
     weight: &Weight,
     mapper: &mut impl ModuleMapper,
     has_alpha: &mut bool,
-) -> Result<Option<QTensor>> {
+) -> Result<Option<(Header, QTensor)>> {
     let (id, packed) = (weight.id(), weight.stored().filter(|_| weight.awaited.is_none()));
     let own = weight.awaited.or_else(|| Some(Header::of(weight, packed.as_ref()?)));
     let Some(own) = own.map(|own| Header { has_alpha: false, ..own }) else { return Ok(None) };
@@ -103,6 +111,7 @@ fn try_map(
         .map(|data| {
             QTensor::from_bytes(data.as_bytes(), header.dims, header.format, &weight.device())?
                 .with_scale(header.scale)
+                .map(|loaded| (header, loaded))
         })
         .transpose()
 }

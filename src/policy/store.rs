@@ -10,7 +10,8 @@ use burn::tensor::{DType, Tensor};
 use crate::nn::join;
 use crate::nn::walk::edit_weights;
 use crate::nn::{
-    ALPHA, AS_ROWS, Awaited, FACTORS, HEADER, Header, Loads, Presented, Role, refuse_dropped,
+    ALPHA, AS_ROWS, Awaited, FACTORS, HEADER, Header, Loads, Presented, Role, clone_apart,
+    refuse_dropped,
 };
 use crate::{Error, Result};
 
@@ -85,7 +86,7 @@ pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, A
         Ok(())
     })?;
 
-    let mut module = Presented(module.clone(), awaited);
+    let mut module = Presented(clone_apart(module), awaited);
     let mut result = module.load_from(store).map_err(unreadable)?;
     result.unused.retain(|name| !alphas.contains_key(name));
     let applied: HashSet<_> = result.applied.iter().collect();

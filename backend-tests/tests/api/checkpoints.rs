@@ -160,9 +160,10 @@ fn damaged_checkpoints_are_refused_with_the_cause_and_change_nothing() {
     };
     let header = "layers.1.weight.format";
     for (mut store, cause) in [
-        (damage(header, b"burn-quant 3"), "version"),
-        (damage(header, b"burn-quant 2 Q9_9"), "unknown format"),
-        (damage(header, b"burn-quant 2 Q4_0 64 41"), "[64, 41]"),
+        (damage(header, b"burn-quant 4"), "version"),
+        (damage(header, b"burn-quant 3 Q9_9"), "unknown format"),
+        (damage(header, b"burn-quant 3 Q4_0 64 41"), "[64, 41]"),
+        (damage(header, b"burn-quant 3 Q4_0 64 40 1e0 false int4"), "\"int4\""),
         (damage(header, b"\xff\xff"), "damaged"),
         (damage("layers.1.weight.Q4_0", b"\xff\x7f"), "NaN"),
         (edited(&model, |name, _| name != "layers.1.weight.Q4_0"), "Q4_0"),

@@ -7,7 +7,7 @@ use burn::tensor::{Bool, DType, Device, Int, Tensor, TensorData};
 
 use super::target::{Made, Target};
 use crate::Compute;
-use crate::nn::{Role, Weight, map_with_stock};
+use crate::nn::{Role, Weight, clone_apart, map_with_stock};
 use crate::nn::{join, layer_path, with_offered};
 use crate::policy::Layer;
 
@@ -61,7 +61,7 @@ pub fn slots(module: &impl Module) -> Vec<Slot> {
 }
 
 pub fn fill<M: Module>(module: &M, fillings: HashMap<String, Filling>) -> M {
-    map_with_stock(module.clone(), &mut Walker { fillings, ..Walker::default() })
+    map_with_stock(clone_apart(module), &mut Walker { fillings, ..Walker::default() })
 }
 
 impl Walker {

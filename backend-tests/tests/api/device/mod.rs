@@ -6,6 +6,7 @@ mod loading;
 mod modules;
 mod own_layers;
 mod policy;
+mod saving;
 mod schemes;
 mod threads;
 mod training;

@@ -127,6 +127,8 @@ impl OnGpu {
         } else if kernel.abilities.permute == Support::Absent && !kernel.abilities.mma {
             kernel.abilities.permute = Support::Emulated;
         }
+        // Mesa 22's lavapipe loses a constant twin of f16. Only NVIDIA's cards get the kernels that it emulates.
+        kernel.twins.native &= kernel.abilities.mma || matches!(forced, ForcedFloat16::Cooperative);
         Some(Kernel::Float16(kernel))
     }
 

@@ -136,7 +136,9 @@ impl ModelFiles {
         let mut opened = Checkpoint::open(&path)?;
         // Only a quantized model has use for these, so the hub is not asked for them sooner.
         if opened.check_kinds().is_err() || opened.tensors().iter().any(is_quantized) {
-            for config in ["config.json", "quantize_config.json", "hf_quant_config.json"] {
+            for config in
+                ["config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json"]
+            {
                 self.optional(config)?;
             }
             opened = Checkpoint::open(path)?;

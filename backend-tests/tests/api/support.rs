@@ -173,7 +173,7 @@ pub fn allocations(work: impl FnOnce() + Send) -> allocation_counter::Allocation
 /// Asserts that there is an error, and that its message has all of `words`.
 #[track_caller]
 pub fn assert_refused<T>(result: burn_quant::Result<T>, words: &[&str]) {
-    let message = result.err().expect("it should be refused").to_string();
+    let message = result.err().unwrap_or_else(|| panic!("no error has {words:?}")).to_string();
     assert!(words.iter().all(|word| message.contains(word)), "{message:?} should have {words:?}");
 }
 

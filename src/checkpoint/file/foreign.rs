@@ -1,6 +1,6 @@
 //! Recognizes other tools' quantized layers that were not joined, whose tensors mean nothing one by one.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use burn::tensor::DType;
 
@@ -52,6 +52,17 @@ pub fn may_be_codes(entry: &Entry) -> bool {
         && (!entry.stored.is_float() || entry.stored.format().is_some_and(is_float8))
 }
 
+/// The tensors of a weight's own layer, or for a stack of experts those whose names go on from its own.
+pub fn beside<'a>(names: &'a BTreeSet<String>, weight: &str) -> impl Iterator<Item = &'a str> {
+    let start = match weight.rsplit_once('.') {
+        Some((layer, "weight" | "qweight")) => format!("{layer}."),
+        _ => format!("{weight}_"),
+    };
+    let len = start.len();
+    let below = names.range(start.clone()..).take_while(move |name| name.starts_with(&start));
+    below.map(String::as_str).filter(move |name| !name[len..].contains('.'))
+}
+
 impl Checkpoint {
     /// The kind of each tensor that holds such a layer's codes.
     pub(crate) fn find_foreign(&self) -> HashMap<String, String> {
@@ -79,7 +90,17 @@ impl Checkpoint {
                 },
             )
         };
-        self.entries.iter().filter(|entry| may_be_codes(entry)).filter_map(kind).collect()
+        let names = BTreeSet::from_iter(self.entries.iter().map(|entry| entry.name.clone()));
+        let scaled = |entry: &Entry| {
+            let is_scale = |name: &&str| {
+                *name != entry.name
+                    && name.rsplit('.').next().is_some_and(|own| own.contains("scale"))
+            };
+            let scale = beside(&names, &entry.name).find(is_scale)?;
+            Some((entry.name.clone(), format!("codes under the scale {scale:?}, {IS_UNREAD}")))
+        };
+        let codes = self.entries.iter().filter(|entry| may_be_codes(entry));
+        codes.filter_map(|entry| kind(entry).or_else(|| scaled(entry))).collect()
     }
 
     /// Refuses a checkpoint with quantized layers that cannot be read, such as Marlin's, by their kind.

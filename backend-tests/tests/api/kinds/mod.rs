@@ -1,5 +1,6 @@
 //! Other tools' quantized checkpoints, against what those tools decode.
 
+mod configs;
 mod refusals;
 mod variants;
 mod writing;

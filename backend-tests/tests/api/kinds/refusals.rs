@@ -26,7 +26,17 @@ fn a_variant_that_is_not_read_is_listed_raw_and_cannot_be_used() {
             "sparse-24-bitmask",
         ),
         (packed().set("/format", "marlin-24"), "marlin-24"),
-        (packed().with("weight_g_idx", &[256], DType::I32, &[0]), "weight_g_idx"),
+        (gptq().set("/rotation", "hadamard"), "rotation"),
+        (gptq().set("/dynamic", json!({ ".*": { "adapter": { "name": "lora" } } })), "adapter"),
+        (
+            gptq().set("/quant_method", "auto-round").set("/packing_format", "auto_round:fake"),
+            "fake",
+        ),
+        (
+            packed().set(&format!("{WEIGHTS}/sub_block_structure"), json!([1, 4])),
+            "sub_block_structure",
+        ),
+        (packed().with("smooth_scale", &[256], DType::F32, &[0]), "smooth_scale"),
         (Folder::of("modelopt-nvfp4").set("/quant_algo", "NVFP4_AWQ"), "NVFP4_AWQ"),
         (
             Folder::of("bitsandbytes-int8").edit("weight_format", |format| format[0] = 2),
@@ -40,6 +50,29 @@ fn a_variant_that_is_not_read_is_listed_raw_and_cannot_be_used() {
         assert_refused(file.check_kinds(), &[LAYER, word]);
         assert_refused(loader().plan(&file, &bare_layer(256, 128)), &[LAYER, word]);
     }
+}
+
+#[test]
+fn every_kind_refuses_a_setting_that_it_does_not_know_unless_that_is_off() {
+    for (kind, ..) in KINDS {
+        let file = Folder::of(kind).set("/spin", "left").open().unwrap();
+        assert_refused(file.check_kinds(), &[LAYER, "spin"]);
+        let off =
+            Folder::of(kind).set("/spin", false).set("/modules_to_not_convert", json!(["head"]));
+        assert_eq!(off.floats(), Folder::of(kind).floats(), "{kind}");
+    }
+}
+
+#[test]
+fn codes_beside_a_scale_of_any_name_are_not_read_without_it() {
+    let folder = Folder::of("fp8-blocks").without("weight_scale_inv").with(
+        "dequant_scale",
+        &[],
+        DType::F32,
+        &[0],
+    );
+    let file = Checkpoint::open(folder.shards().path("")).unwrap();
+    assert_refused(file.read_floats(WEIGHT), &[WEIGHT, "dequant_scale"]);
 }
 
 #[test]
@@ -84,11 +117,11 @@ fn a_config_that_contradicts_the_tensors_is_refused() {
         (Folder::of("gptq").set("/bits", "four"), "bits"),
         (Folder::of("gptq").set("/group_size", 128), "scales"),
         (Folder::of("gptq").set("/group_size", 0), "group_size"),
-        (Folder::of("gptq").set("/sym", true), "sym"),
+        (Folder::of("gptq").edit("qzeros", |all| all.fill(0x88)).set("/sym", true), "sym"),
         (Folder::of("gptq").set("/format", "gptq_v2").set("/checkpoint_format", "gptq"), "gptq_v2"),
         (Folder::of("gptq").with("weight", &[128, 256], Format::F16, &[0]), "both"),
         (Folder::of("gptq-act-order").set("/desc_act", false), "desc_act"),
-        (Folder::of("awq").set("/quant_method", "gptq"), "should be"),
+        (Folder::of("awq").set("/quant_method", "gptq").set("/zero_point", false), "should be"),
         (Folder::of("fp8-blocks").set("/weight_block_size", json!([128, 128])), "weight_scale_inv"),
         (Folder::of("mlx-affine-4bit").set("/bits", 8), "scales"),
         (Folder::of("mlx-mxfp4-4bit").set("/group_size", 16), "mxfp4"),

@@ -69,9 +69,12 @@ impl Floats {
         Ok(Self { part: part.shaped(&[groups, outputs])?, rows: 1, is_turned: true, divisor: 1.0 })
     }
 
-    /// One for each matrix, or one for each row, as the tensor's size says.
+    /// One in all, one for each matrix, or one for each row, as the tensor's size says.
     pub fn by_matrix_or_row(part: Part, shape: &[usize]) -> Outcome<Self> {
         let (leading, matrix) = shape.split_at(shape.len() - 2);
+        if part.entry.values() == 1 {
+            return Self::by_block(part, matrix, matrix[0], None);
+        }
         let is_by_matrix = part.entry.values() == leading.iter().product::<usize>();
         Self::by_block(part, shape, if is_by_matrix { matrix[0] } else { 1 }, None)
     }

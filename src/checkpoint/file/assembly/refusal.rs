@@ -2,6 +2,7 @@
 
 use crate::{Error, Result};
 
+#[derive(Clone)]
 pub enum Refusal {
     /// It may be sound, in a variant that is not read. Its tensors stay on the list.
     Unread(String),

@@ -5,7 +5,12 @@ use super::settings::Settings;
 use super::{Kind, Outcome, Refusal};
 use crate::checkpoint::file::assembly::{Assembly, Floats, Integers, Offsets, Packing, groups};
 
-pub const KIND: Kind = Kind { methods: &["awq"], read, ..super::gptq::KIND };
+pub const KIND: Kind = Kind {
+    methods: &["awq"],
+    prepare: |settings| super::gptq::prepare(settings, &["desc_act", "pack_dtype", "zero_point"]),
+    read,
+    ..super::gptq::KIND
+};
 
 fn read(settings: &Settings, parts: &mut Parts<'_>) -> Outcome<Assembly> {
     for key in ["version", "format", "checkpoint_format"] {
@@ -14,6 +19,7 @@ fn read(settings: &Settings, parts: &mut Parts<'_>) -> Outcome<Assembly> {
     if settings.optional::<String>("backend")?.is_some_and(|backend| backend == "llm-awq") {
         return Err(Refusal::Unread("the layout of llm-awq".to_owned()));
     }
+    settings.choice("data_type", &["int", "int_sym", "int_asym"])?;
     let (bits, group) = (settings.required("bits")?, settings.group()?);
     if bits != 4 {
         return Err(Refusal::Unread(format!("codes of {bits} bits")));

@@ -1,8 +1,14 @@
 //! compressed-tensors, which llm-compressor writes and vLLM runs.
 
+use std::collections::{BTreeMap, HashSet};
+
+use ciborium::Value;
+
+use super::gptq::order;
 use super::parts::{FLOATS, Parts};
-use super::settings::{Settings, matches};
-use super::{Kind, Outcome, Refusal, damaged};
+use super::rules::{Rules, Target};
+use super::settings::Settings;
+use super::{Config, Kind, Outcome, Refusal, damaged};
 use crate::Format;
 use crate::checkpoint::file::assembly::Part;
 use crate::checkpoint::file::assembly::{
@@ -17,6 +23,7 @@ pub const KIND: Kind = Kind {
         (".weight", ".weight", Some("I8")),
         (".weight", ".weight", Some("F8_E4M3")),
     ],
+    prepare,
     read,
 };
 
@@ -31,23 +38,41 @@ const FORMATS: [&str; 8] = [
     "mixed-precision",
 ];
 
-fn read(settings: &Settings, parts: &mut Parts<'_>) -> Outcome<Assembly> {
+const KEYS: [&str; 6] = [
+    "config_groups",
+    "format",
+    "moe_sparsity_config",
+    "sparsity_config",
+    "transform_config",
+    "version",
+];
+
+const WEIGHT_KEYS: [&str; 7] =
+    ["actorder", "block_structure", "group_size", "num_bits", "strategy", "symmetric", "type"];
+
+fn check(settings: &Settings) -> Outcome<()> {
     if settings.object("transform_config").is_some() {
         return Err(Refusal::Unread("rotations (a transform_config)".to_owned()));
     }
-    let is_dense = |own: &Settings| own.value("format").is_some_and(|format| format == "dense");
+    let is_dense = |own: &Settings| own.value("format").and_then(Value::as_text) == Some("dense");
     for key in ["sparsity_config", "moe_sparsity_config"] {
         if let Some(own) = settings.object(key).filter(|own| !is_dense(own)) {
-            let format =
-                own.value("format").map_or(String::new(), |format| format!(" of {format}"));
+            let format = own
+                .value("format")
+                .and_then(Value::as_text)
+                .map_or(String::new(), |format| format!(" of {format:?}"));
             return Err(Refusal::Unread(format!("sparsity (a {key}{format})")));
         }
     }
-    parts.refuse("_g_idx", "reordered groups")?;
-    let (usual, scheme) =
-        (settings.choice("format", &FORMATS)?, scheme_of(settings, parts.path())?);
-    let format = scheme.choice("format", &FORMATS)?.or(usual).unwrap_or_default();
+    settings.check_keys(&KEYS)
+}
+
+/// `scheme` is the layer's group of the config.
+fn read(scheme: &Settings, parts: &mut Parts<'_>) -> Outcome<Assembly> {
+    let format = scheme.choice("format", &FORMATS)?.unwrap_or_default();
     let weights: Settings = scheme.required("weights")?;
+    scheme.check_keys(&["format", "weights"])?;
+    weights.check_keys(&WEIGHT_KEYS)?;
     let bits: usize = weights.required("num_bits")?;
     let is_float = weights.choice("type", &["int", "float"])?.is_some_and(|name| name == "float");
     match (&*format, is_float, bits) {
@@ -81,32 +106,37 @@ fn read(settings: &Settings, parts: &mut Parts<'_>) -> Outcome<Assembly> {
     }
 }
 
-/// The group of the config that is for a layer: by its path, else by a pattern, else by its class.
-fn scheme_of(settings: &Settings, path: &str) -> Outcome<Settings> {
-    let ignored: Vec<String> = settings.optional("ignore")?.unwrap_or_default();
-    if ignored.iter().any(|name| name == path) {
-        return Err(damaged("it is quantized, and the config's ignore names it".to_owned()));
-    }
-    let mut schemes = Vec::from_iter(settings.objects("config_groups").map(|(_, scheme)| scheme));
-    schemes.retain(|scheme| scheme.value("weights").is_some());
-    // A config may name layers as the model does, and not as the file does.
-    if let [only] = &schemes[..] {
-        return Ok(only.clone());
-    }
-    let (own_class, mut found) =
-        (if path.contains("embed") { "Embedding" } else { "Linear" }, Vec::new());
-    for scheme in schemes {
-        for target in scheme.required::<Vec<String>>("targets")? {
-            let rank = match target.strip_prefix("re:") {
-                Some(pattern) => matches(pattern, path)?.then_some(1),
-                None if target == path => Some(0),
-                None => (target == own_class).then_some(2),
-            };
-            found.extend(rank.map(|rank| (rank, scheme.clone())));
+/// A layer's group is found by its path, else by the first pattern in alphabetical order, else by its class.
+/// Of two groups with one target, the later counts.
+fn prepare(settings: &Settings) -> Outcome<Config> {
+    check(settings)?;
+    settings.choice("format", &FORMATS)?;
+    let ignored: HashSet<String> = settings.optional("ignore")?.unwrap_or_default();
+    let usual = settings.only("format");
+    let (mut schemes, mut targets) = (Vec::new(), BTreeMap::new());
+    for (_, scheme) in settings.objects("config_groups") {
+        if scheme.value("weights").is_some() {
+            for target in scheme.optional::<Vec<String>>("targets")?.unwrap_or_default() {
+                targets.insert((target.starts_with("re:"), target), schemes.len());
+            }
+            schemes.push(usual.clone().overridden_by(scheme.without(&["targets"])));
         }
     }
-    let best = found.into_iter().min_by_key(|&(rank, _)| rank).map(|(_, scheme)| scheme);
-    best.ok_or_else(|| damaged("none of the config's config_groups is for it".to_owned()))
+    // With one group no target matters, since a config may name layers as the model does and not as the file does.
+    let rules = targets.iter().filter(|_| schemes.len() > 1).map(|((_, target), &scheme)| {
+        (target.strip_prefix("re:").map_or(Target::Path(target), Target::Pattern), scheme)
+    });
+    let rules = Rules::new(rules)?;
+    Ok(Box::new(move |path| {
+        if ignored.contains(path) {
+            return Err(damaged("it is quantized, and the config's ignore names it".to_owned()));
+        }
+        let class = if path.contains("embed") { "Embedding" } else { "Linear" };
+        let found = rules.first(path)?.or_else(|| targets.get(&(false, class.to_owned())));
+        let scheme = found.copied().or((schemes.len() == 1).then_some(0));
+        let none = || damaged("none of the config's config_groups is for it".to_owned());
+        Ok(schemes[scheme.ok_or_else(none)?].clone())
+    }))
 }
 
 /// The scales, and the inputs that share one.
@@ -160,7 +190,9 @@ fn packed(weights: &Settings, parts: &mut Parts<'_>, bits: usize) -> Outcome<Ass
             Offsets::ZeroPoints(Integers(zeros, Packing::ColumnsAcross))
         }
     };
-    Assembly::integers(shape, (bits, group), Integers(codes, Packing::Rows), scales, offsets)
+    let order = order(None, parts, "_g_idx", shape[1], group.unwrap_or(shape[1]))?;
+    let codes = Integers(codes, Packing::Rows);
+    Ok(Assembly::integers(shape, (bits, group), codes, scales, offsets)?.with_order(order))
 }
 
 /// Codes of any width, a signed byte each.

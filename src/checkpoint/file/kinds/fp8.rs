@@ -2,7 +2,7 @@
 
 use super::parts::Parts;
 use super::settings::Settings;
-use super::{Kind, Outcome, damaged};
+use super::{Kind, Outcome, damaged, uniform};
 use crate::Format;
 use crate::checkpoint::file::assembly::{Assembly, Floats};
 
@@ -13,8 +13,15 @@ pub const KIND: Kind = Kind {
         ("_scale_inv", "", None),
         (".weight_scale", ".weight", None),
     ],
+    prepare: |settings| {
+        uniform(settings, &["fmt", "format", "scale_fmt", "weight_block_size", "weight_per_tensor"])
+    },
     read,
 };
+
+/// Mistral's own folders have no quantization config, and their names leave no doubt.
+pub const MISTRAL: Kind =
+    Kind { methods: &[""], marks: &[(".qscale_weight", ".weight", None)], ..KIND };
 
 /// The last two hold an exponent.
 const SCALES: &[&str] = &["F32", "BF16", "F16", "F8_E8M0", "U8"];
@@ -22,7 +29,9 @@ const SCALES: &[&str] = &["F32", "BF16", "F16", "F8_E8M0", "U8"];
 fn read(settings: &Settings, parts: &mut Parts<'_>) -> Outcome<Assembly> {
     let codes = parts.take("", &["F8_E4M3", "I8"])?;
     // In spite of its name, an inverse scale multiplies too.
-    let ending = ["_scale", ".scale"].into_iter().find(|ending| parts.has(ending));
+    let ending = ["_scale", ".scale", ".qscale_weight", "_weight_scale"]
+        .into_iter()
+        .find(|ending| parts.has(ending));
     let ending = ending.filter(|_| !parts.has("_scale_inv")).unwrap_or("_scale_inv");
     if codes.is("I8") {
         let shape = codes.unpacked_shape(4)?;

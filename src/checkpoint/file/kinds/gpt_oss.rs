@@ -2,7 +2,7 @@
 
 use super::parts::Parts;
 use super::settings::Settings;
-use super::{Kind, Outcome};
+use super::{Kind, Outcome, uniform};
 use crate::Format;
 use crate::checkpoint::file::assembly::Assembly;
 
@@ -15,6 +15,7 @@ pub const KIND: Kind = Kind {
         ("_weight.blocks", "_weight", None),
         ("_weight.scales", "_weight", None),
     ],
+    prepare: |settings| uniform(settings, &[]),
     read,
 };
 

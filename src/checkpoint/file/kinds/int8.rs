@@ -2,12 +2,13 @@
 
 use super::parts::{FLOATS, Parts};
 use super::settings::Settings;
-use super::{Kind, Outcome, Refusal, damaged};
+use super::{Kind, Outcome, Refusal, damaged, uniform};
 use crate::checkpoint::file::assembly::{Assembly, Floats, Integers, Offsets, Packing};
 
 pub const KIND: Kind = Kind {
     methods: &["bitsandbytes"],
     marks: &[(".weight", ".weight", Some("I8")), (".SCB", ".weight", None)],
+    prepare: |settings| uniform(settings, &["load_in_4bit", "load_in_8bit"]),
     read,
 };
 

@@ -2,7 +2,7 @@
 
 use super::parts::{FLOATS, Parts};
 use super::settings::Settings;
-use super::{Kind, Outcome, damaged};
+use super::{Config, Kind, Outcome, damaged};
 use crate::Format;
 use crate::checkpoint::file::assembly::{
     Assembly, Floats, Integers, Offsets, Packing, checked_bits,
@@ -11,13 +11,22 @@ use crate::checkpoint::file::assembly::{
 pub const KIND: Kind = Kind {
     methods: &["mlx"],
     marks: &[(".weight", ".weight", Some("U32")), (".scales", ".weight", None)],
+    prepare,
     read,
 };
 
+const KEYS: [&str; 3] = ["bits", "group_size", "mode"];
+
+/// A layer's own settings inherit nothing, not even the mode.
+fn prepare(settings: &Settings) -> Outcome<Config> {
+    let (usual, all) = (settings.without_layers(), settings.clone());
+    Ok(Box::new(move |path| {
+        let own = all.object(path).unwrap_or_else(|| usual.clone());
+        own.check_keys(&KEYS).map(|()| own)
+    }))
+}
+
 fn read(settings: &Settings, parts: &mut Parts<'_>) -> Outcome<Assembly> {
-    // A layer's own settings inherit nothing, not even the mode.
-    let own = settings.object(parts.path());
-    let settings = own.as_ref().unwrap_or(settings);
     let mode = settings.choice("mode", &["affine", "mxfp4", "nvfp4", "mxfp8"])?;
     let (bits, group) = (checked_bits(settings.required("bits")?)?, settings.group()?);
     parts.refuse(".global_scale", "a scale for the whole tensor")?;

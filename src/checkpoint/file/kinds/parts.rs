@@ -1,13 +1,17 @@
 //! Finds the tensors of one layer, and holds each to its type and shape.
 
+use std::collections::BTreeSet;
+
 use crate::Result;
 use crate::checkpoint::file::assembly::{Assembly, Outcome, Part, Refusal, damaged};
+use crate::checkpoint::file::foreign::beside;
 use crate::checkpoint::file::{Checkpoint, Entry};
 
 pub const FLOATS: &[&str] = &["F16", "BF16", "F32"];
 
 /// What only says how a tool rounds the activations, which the layer's `Compute` decides here.
-const FOR_ACTIVATIONS: [&str; 7] = [
+const FOR_ACTIVATIONS: [&str; 9] = [
+    ".qscale_act",
     ".input_scale",
     ".input_zero_point",
     ".input_global_scale",
@@ -15,6 +19,7 @@ const FOR_ACTIVATIONS: [&str; 7] = [
     ".activation_scale",
     ".output_scale",
     "_input_scale",
+    "_activation_scale",
 ];
 
 impl Part {
@@ -89,13 +94,23 @@ impl<'a> Parts<'a> {
     }
 
     /// The layer's entry, and the indices of those that it replaces.
-    pub(super) fn finish(mut self, assembly: Assembly) -> Outcome<(Assembly, Entry, Vec<usize>)> {
+    pub(super) fn finish(
+        mut self,
+        assembly: Assembly,
+        names: &BTreeSet<String>,
+    ) -> Outcome<(Assembly, Entry, Vec<usize>)> {
         let index = |name: &str| self.checkpoint.index(name).ok();
         if index(self.name).is_some_and(|float| !self.taken.contains(&float)) {
             return Err(damaged("it is there both packed and not".to_owned()));
         }
         let unused = FOR_ACTIVATIONS.map(|ending| index(&self.name_of(ending)));
         self.taken.extend(unused.into_iter().flatten());
+        let is_explained = |name: &str| {
+            name.ends_with("bias") || index(name).is_some_and(|own| self.taken.contains(&own))
+        };
+        if let Some(other) = beside(names, self.name).find(|name| !is_explained(name)) {
+            return Err(Refusal::Unread(format!("the tensor {other:?}")));
+        }
         let mut entry = Entry::new(self.name, assembly.shape.clone(), assembly.format);
         entry.set_scales(&assembly.tensor_scales);
         entry.stored.bytes(&entry.shape)?;

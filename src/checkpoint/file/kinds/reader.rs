@@ -179,6 +179,8 @@ impl<'a> Reader<'a> {
         let (shape, dtype) = (&self.assembly.shape, floats.stored_type());
         let outputs = shape[shape.len() - 2];
         let line = row / outputs * outputs.div_ceil(floats.rows) + row % outputs / floats.rows;
+        // All the matrices of a stack may share one.
+        let line = if floats.part.entry.values() == 1 { 0 } else { line };
         (0..groups).map(move |group| {
             let at = if floats.is_turned { group * outputs + line } else { line * groups + group };
             match dtype {

@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use ciborium::Value;
+use indexmap::IndexMap;
 use regex::Regex;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
 
+use super::keys::is_harmless;
 use super::written::CONFIG_KEY;
 use super::{Outcome, Refusal, damaged};
 use crate::Result;
@@ -15,12 +17,18 @@ use crate::checkpoint::file::handle::Handle;
 const MAX_BYTES: u64 = 100 << 20;
 
 /// The files beside `config.json` in which tools keep theirs, each with the method that it implies.
-const SIDE_FILES: [(&str, &str); 2] =
-    [("quantize_config.json", "gptq"), ("hf_quant_config.json", "modelopt")];
+const SIDE_FILES: [(&str, &str); 3] = [
+    ("quantize_config.json", "gptq"),
+    ("quant_config.json", "awq"),
+    ("hf_quant_config.json", "modelopt"),
+];
 
-/// A JSON object in which null counts as absent.
+/// A JSON object in which null counts as absent. Unlike serde_json's, these values keep the order of their keys.
 #[derive(Clone, Default, serde::Deserialize)]
-pub struct Settings(Map<String, Value>);
+pub struct Settings(IndexMap<String, Value>);
+
+/// AutoAWQ's names for two keys.
+const ALIASES: [(&str, &str); 2] = [("w_bit", "bits"), ("q_group_size", "group_size")];
 
 fn read(path: &Path, files: &mut Vec<Handle>) -> Result<Option<Settings>> {
     if path.symlink_metadata().is_err() {
@@ -58,19 +66,34 @@ impl Settings {
                 && let Some(side) = read(name)?
             {
                 let side = side.object("quantization").unwrap_or(side);
-                let mut all = side.overridden_by(settings.unwrap_or_default());
-                all.0.entry("quant_method").or_insert(method.into());
+                let mut all = side.with_usual_names().overridden_by(settings.unwrap_or_default());
+                all.0.entry("quant_method".to_owned()).or_insert(method.into());
                 settings = Some(all);
             }
         }
         let written =
             || serde_json::from_slice(metadata.get(CONFIG_KEY)?.as_str()?.as_bytes()).ok();
-        Ok((settings.or_else(written).unwrap_or_default(), files))
+        Ok((settings.or_else(written).unwrap_or_default().with_usual_names(), files))
+    }
+
+    fn with_usual_names(mut self) -> Self {
+        for (alias, name) in ALIASES {
+            if let Some(value) = self.0.shift_remove(alias) {
+                self.0.entry(name.to_owned()).or_insert(value);
+            }
+        }
+        self
     }
 
     /// In lower case. MLX names none, and nor did bitsandbytes at first.
     pub fn method(&self) -> String {
-        match self.value("quant_method").and_then(Value::as_str) {
+        let text = |key| self.value(key).and_then(Value::as_text);
+        match text("quant_method") {
+            // It writes another tool's layout.
+            Some(method) if method.replace('_', "-").contains("auto-round") => {
+                let layout = text("packing_format").or(text("backend")).unwrap_or_default();
+                if layout.contains("awq") { "awq" } else { "gptq" }.to_owned()
+            }
             Some(method) => method.to_ascii_lowercase(),
             None if self.value("load_in_8bit").is_some() => "bitsandbytes".to_owned(),
             None if self.value("quant_algo").is_some() => "modelopt".to_owned(),
@@ -84,24 +107,56 @@ impl Settings {
         self
     }
 
+    pub fn without(mut self, keys: &[&str]) -> Self {
+        self.0.retain(|key, _| !keys.contains(&key.as_str()));
+        self
+    }
+
+    pub fn only(&self, key: &str) -> Self {
+        Self(self.value(key).map(|value| (key.to_owned(), value.clone())).into_iter().collect())
+    }
+
+    /// Refuses a key that is turned on, unless it is one of those that are `read`, or harmless.
+    pub(super) fn check_keys(&self, read: &[&str]) -> Outcome<()> {
+        let is_on = |value: &Value| match value {
+            Value::Null | Value::Bool(false) => false,
+            Value::Array(all) => !all.is_empty(),
+            Value::Map(all) => !all.is_empty(),
+            _ => true,
+        };
+        let is_unknown = |key: &str| !read.contains(&key) && !is_harmless(key);
+        match self.0.iter().find(|(key, value)| is_on(value) && is_unknown(key)) {
+            Some((key, _)) => Err(Refusal::Unread(format!("the setting {key:?}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// The same without what stands under the names of layers, which is objects or `true`.
+    pub fn without_layers(&self) -> Self {
+        let own = self.0.iter().filter(|(_, value)| !value.is_map() && !value.is_bool());
+        Self(own.map(|(key, value)| (key.clone(), value.clone())).collect())
+    }
+
     pub fn value(&self, key: &str) -> Option<&Value> {
         self.0.get(key).filter(|value| !value.is_null())
     }
 
     /// The object under `key`, unless it is empty.
     pub fn object(&self, key: &str) -> Option<Self> {
-        self.value(key)?.as_object().filter(|keys| !keys.is_empty()).cloned().map(Self)
+        self.value(key)?.deserialized::<Self>().ok().filter(|object| !object.0.is_empty())
     }
 
-    /// The objects in the object under `key`, each with its own key.
+    /// The objects in the object under `key`, each with its own key, in the file's order.
     pub fn objects(&self, key: &str) -> impl Iterator<Item = (&str, Self)> {
-        let all = self.value(key).and_then(Value::as_object).into_iter().flatten();
-        all.filter_map(|(key, value)| Some((key.as_str(), Self(value.as_object()?.clone()))))
+        let all = self.value(key).and_then(Value::as_map).into_iter().flatten();
+        all.filter_map(|(key, value)| Some((key.as_text()?, value.deserialized().ok()?)))
     }
 
     pub(super) fn optional<T: DeserializeOwned>(&self, key: &str) -> Outcome<Option<T>> {
-        let parsed = self.value(key).map(T::deserialize).transpose();
-        parsed.map_err(|error| damaged(format!("the config's {key} cannot be used: {error}")))
+        self.value(key).map(Value::deserialized).transpose().map_err(|error| {
+            let ciborium::value::Error::Custom(error) = error;
+            damaged(format!("the config's {key} cannot be used: {error}"))
+        })
     }
 
     pub(super) fn required<T: DeserializeOwned>(&self, key: &str) -> Outcome<T> {
@@ -126,10 +181,4 @@ impl Settings {
             len => Err(damaged(format!("the config's group_size is {len}"))),
         }
     }
-}
-
-/// Whether a pattern matches from the start of a layer's path, as in Python's `re.match`.
-pub(super) fn matches(pattern: &str, path: &str) -> Outcome<bool> {
-    let unread = |_| Refusal::Unread(format!("the pattern {pattern:?}"));
-    Ok(Regex::new(&format!("^(?:{pattern})")).map_err(unread)?.is_match(path))
 }

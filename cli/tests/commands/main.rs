@@ -3,6 +3,7 @@
 mod any_model;
 mod arithmetic;
 mod endings;
+mod folders;
 mod hub;
 mod mixtures;
 mod models;

@@ -18,7 +18,7 @@ pub const HEAD: &str = "lm_head.weight";
 #[derive(Clone)]
 pub struct Model {
     pub tensors: BTreeMap<String, Vec<f32>>,
-    vocabulary: Vec<String>,
+    pub vocabulary: Vec<String>,
     /// The embedding's name and the head's.
     ends: [&'static str; 2],
 }

@@ -11,6 +11,7 @@ use burn_quant_cli::exit;
 use super::options::{Options, USUAL_FORMAT};
 use crate::llama::config::Config;
 use crate::text::answer::Answer;
+use crate::text::penalty::Penalty;
 use crate::text::sampler::{Sampler, Sampling};
 use crate::text::stops::Stops;
 use crate::text::{chat, tokenizer};
@@ -41,13 +42,15 @@ impl Generate {
         let mut sampler = Sampler::new(self.sampling, stops.suppressed.clone())?;
         let mut logits_file = self.logits.map(|path| files.output(&path)).transpose()?;
         let model = self.options.load(&files, USUAL_FORMAT)?;
+        let mut penalty = Penalty::read(&files, config.vocab_size)?;
+        prompt.iter().for_each(|&token| penalty.note(token));
 
         let mut cache = model.empty_cache();
         let mut choose = |logits: Tensor<2>| {
             if let Some(file) = &mut logits_file {
                 file.append(bytemuck::cast_slice(&Vec::from_iter(logits.to_data().iter::<f32>())))?;
             }
-            sampler.choose(logits)
+            sampler.choose(penalty.apply(logits)).inspect(|&token| penalty.note(token))
         };
         let mut token = choose(model.next_logits(&prompt, &mut cache)?)?;
         let mut decode = model.decoder(&mut cache);

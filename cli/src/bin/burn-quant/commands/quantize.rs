@@ -61,6 +61,7 @@ impl Quantize {
         let asked = self.precision.policy()?.or_else(usual);
         ensure!(asked.is_some() || !self.is_a_file(), "give one of --format, --bits and --policy");
         let statistics = self.imatrix.as_ref().map(Statistics::open).transpose()?;
+        self.calibration.check()?;
         use_threads(self.threads)?;
         let files = ModelFiles::find_any(&self.model)?;
         let obstacle = Config::obstacle(&files)?;

@@ -22,6 +22,8 @@ use crate::text::tokenizer;
 const WINDOW: usize = 128;
 /// The texts that the model writes side by side.
 const BATCH: usize = 32;
+/// A thousand times the default, which would take days.
+const MOST_WRITTEN: usize = 1 << 24;
 
 #[derive(clap::Args)]
 pub struct Settings {
@@ -72,9 +74,19 @@ impl Settings {
         self.calibrate || self.calibration_text.is_some()
     }
 
+    /// A text ends by itself, and the model's own would not.
+    pub fn check(&self) -> Result<()> {
+        ensure!(self.calibration_tokens > 0, "--calibration-tokens must be 1 or more");
+        ensure!(
+            self.calibration_text.is_some() || self.calibration_tokens <= MOST_WRITTEN,
+            "--calibration-tokens is {}, and the model writes at most {MOST_WRITTEN}",
+            self.calibration_tokens
+        );
+        Ok(())
+    }
+
     /// The statistics under the names that the files have, and the text that they are of.
     pub fn run(&self, files: &ModelFiles, folder: &Path) -> Result<(Statistics, Option<String>)> {
-        ensure!(self.calibration_tokens > 0, "--calibration-tokens must be 1 or more");
         let has_tokenizer = match files.gguf() {
             Some(metadata) => tokenizer::strings(metadata, "tokens").is_ok(),
             None => files.optional("tokenizer.json")?.is_some(),

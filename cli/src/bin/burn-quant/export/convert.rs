@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::Device;
 use burn_quant::Format;
 use burn_quant::checkpoint::{
@@ -24,12 +24,12 @@ type Made<'a> = (Entry, Vec<(&'a Entry, &'a Output)>);
 
 pub fn to_gguf(files: &ModelFiles, name: &str, path: &Path) -> Result<()> {
     let (config, checkpoint) = (Config::read(files)?, files.checkpoint()?);
-    let mut metadata = vocabulary::metadata(files, &config)?;
-    metadata.extend(architecture(&config, name)?);
-
     // The plan refuses tensors that do not fit the config, and knows where the others belong.
     let (_, plan) = load::plan(files, None, Pairing::Halves, &Device::flex())?;
     let tensors = tensors(&plan)?;
+    check_loadable(&config, &tensors)?;
+    let mut metadata = vocabulary::metadata(files, &config)?;
+    metadata.extend(architecture(&config, name)?);
     let divisors = config.rope.divisors(config.head_size() / 2);
     ensure!(
         divisors.is_none() || config.family == Family::Llama,
@@ -48,6 +48,31 @@ pub fn to_gguf(files: &ModelFiles, name: &str, path: &Path) -> Result<()> {
         writer.write(bytemuck::cast_slice(&divisors))?;
     }
     Ok(writer.finish()?)
+}
+
+/// llama.cpp lays out Qwen's tensors in fewer ways than transformers does.
+fn check_loadable(config: &Config, tensors: &[Made<'_>]) -> Result<()> {
+    let kind = config.architecture();
+    ensure!(
+        config.family != Family::Qwen2
+            || config.head_size() * config.num_attention_heads == config.hidden_size,
+        "llama.cpp runs {kind} only if its head_dim is the hidden size over the heads"
+    );
+    let has_a_place = |name: &str| match config.family {
+        Family::Llama => true,
+        Family::Qwen2 => {
+            [".attn_q.", ".attn_k.", ".attn_v."].iter().any(|layer| name.contains(layer))
+        }
+        Family::Qwen3 => false,
+    };
+    let mut biases =
+        tensors.iter().map(|(entry, _)| &entry.name).filter(|name| name.ends_with(".bias"));
+    match biases.find(|name| !has_a_place(name)) {
+        Some(name) => bail!(
+            "llama.cpp runs {kind} without attention_bias or mlp_bias, and the model has {name}"
+        ),
+        None => Ok(()),
+    }
 }
 
 fn architecture(config: &Config, name: &str) -> Result<Metadata> {

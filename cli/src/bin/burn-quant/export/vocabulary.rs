@@ -1,6 +1,6 @@
 //! A folder's tokenizer and chat template as GGUF's metadata.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use burn_quant::checkpoint::{Array, Metadata, Value};
@@ -75,10 +75,21 @@ pub fn metadata(files: &ModelFiles, config: &Config) -> Result<Metadata> {
     if let Some((template, _)) = chat::of_folder(files)? {
         metadata.insert("tokenizer.chat_template".to_owned(), Value::String(template));
     }
+    let converted = tokenizer::from_gguf(&metadata)?;
+    let is_alike =
+        |text: &str| Ok::<_, Error>(encode(&converted, text, true)? == encode(&own, text, true)?);
     ensure!(
-        encode(&tokenizer::from_gguf(&metadata)?, PROBE, true)? == encode(&own, PROBE, true)?,
+        is_alike(PROBE)?,
         "GGUF cannot hold this tokenizer.json: llama.cpp would cut text into other tokens"
     );
+    let added = BTreeMap::from_iter(own.get_added_tokens_decoder());
+    for token in added.values().filter(|token| token.lstrip || token.rstrip || token.single_word) {
+        ensure!(
+            is_alike(&format!("a {0} a{0}a", token.content))?,
+            "GGUF cannot hold the lstrip, rstrip or single_word of the token {:?}",
+            token.content
+        );
+    }
     Ok(metadata)
 }
 
@@ -179,5 +190,9 @@ fn special_tokens(files: &ModelFiles, own: &Tokenizer, count: usize) -> Result<K
     let others: Vec<_> =
         stops.tokens.iter().filter(is_new).filter(is_unknown).map(|&id| Value::U32(id)).collect();
     keys.extend(["eot_token_id", "eom_token_id"].into_iter().zip(others));
+    let suppressed =
+        stops.suppressed.iter().filter(|&&id| (id as usize) < count).map(|&id| id as i32);
+    let suppressed = Some(Vec::from_iter(suppressed)).filter(|all| !all.is_empty());
+    keys.extend(suppressed.map(|all| ("suppress_tokens", Value::Array(Array::I32(all)))));
     Ok(keys)
 }

@@ -94,6 +94,13 @@ pub fn plan(
     if files.gguf().is_some() {
         loader = names::from_gguf().fold(loader, |loader, (from, to)| loader.rename(from, to));
     }
+    // Of two tied tensors, a tool may have kept either.
+    if config.tie_word_embeddings == Some(true)
+        && files.gguf().is_none()
+        && checkpoint.tensor(TABLE).is_none()
+    {
+        loader = loader.rename(r"^lm_head\.weight$", TABLE);
+    }
     if let Some(mixture) = &config.mixture {
         ensure!(
             mixture.experts

@@ -11,6 +11,7 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::processors::template::TemplateProcessing;
 use tokenizers::{AddedToken, DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
+use super::added::add_tokens;
 use super::ends::ends_by_name;
 
 /// GGUF's types of token that text is never split within.
@@ -26,6 +27,7 @@ pub fn load(files: &ModelFiles) -> Result<Tokenizer> {
     let unreadable = |error| anyhow!("cannot read {}: {error}", path.display());
     let mut tokenizer = Tokenizer::from_file(&path).map_err(unreadable)?;
     tokenizer.with_padding(None).with_truncation(None).map_err(unreadable)?;
+    add_tokens(files, &mut tokenizer)?;
     Ok(tokenizer)
 }
 

@@ -70,6 +70,11 @@ impl Weight {
         self.stock.as_ref().is_some_and(|stock| stock.bare)
     }
 
+    /// Whether it is a convolution's, and each filter has one channel.
+    pub fn is_depthwise(&self) -> bool {
+        self.stock.as_ref().is_some_and(|stock| matches!(stock.shape[..], [_, 1, _, ..]))
+    }
+
     /// Whether Burn's LoRA or the like stands where an adapter would.
     pub fn is_reparameterized(&self) -> bool {
         self.stock.as_ref().is_some_and(|stock| stock.reparameterized)

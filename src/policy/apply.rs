@@ -127,7 +127,8 @@ impl Layer {
             dims: weight.dims(),
             experts: 1,
             role: weight.role,
-            marked: weight.full_precision,
+            spared: (weight.full_precision.then_some(Kept::Marked))
+                .or(weight.is_depthwise().then_some(Kept::Depthwise)),
             device: weight.device(),
             fixed: weight.obstacle().map(|obstacle| match obstacle {
                 Obstacle::Device => Kept::Device,

@@ -27,7 +27,8 @@ pub struct Layer {
     /// The matrices that a file has stacked in it, which must share a format.
     pub experts: usize,
     pub role: Role,
-    pub marked: bool,
+    /// Why it stays float, unless a rule names it.
+    pub spared: Option<Kept>,
     /// Why it cannot be packed, whatever the policy.
     pub fixed: Option<Kept>,
     pub device: Device,
@@ -195,7 +196,7 @@ impl Policy {
                 (Some(rule), _) => {
                     (rule.mode == Mode::None).then(|| Kept::Rule(rule.pattern.clone()))
                 }
-                _ if layer.marked => Some(Kept::Marked),
+                _ if layer.spared.is_some() => layer.spared.clone(),
                 (_, Some((why, Protection::Float))) => Some(why.clone()),
                 _ if schedule[index] => Some(Kept::Schedule),
                 _ => (layer.dims[0] * layer.dims[1] < self.min_weights).then_some(Kept::Small),

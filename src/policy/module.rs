@@ -19,9 +19,9 @@ use crate::{Compute, Format, Result};
 pub trait QuantizeModule: Module {
     /// Packs every such layer in `format`. Norms, biases and all other parameters stay float.
     ///
-    /// This is a [`Policy`] that protects only the layers marked for full precision. A layer that is
-    /// in `format` already is left alone, and one in another format is decoded and
-    /// encoded again.
+    /// This is a [`Policy`] that protects only the layers marked for full precision, and convolutions
+    /// whose filters have one channel. A layer that is in `format` already is left alone, and one in
+    /// another format is decoded and encoded again.
     ///
     /// # Errors
     ///

@@ -62,6 +62,8 @@ pub enum Kept {
     Rule(String),
     /// The model marks it as needing full precision.
     Marked,
+    /// It is a convolution whose filters have one channel each, as a depthwise one or a Fourier transform has.
+    Depthwise,
     /// It is part of a vision tower.
     Vision,
     /// It is an output head.
@@ -90,6 +92,7 @@ impl fmt::Display for Kept {
         f.write_str(match self {
             Self::Rule(pattern) => return write!(f, "the rule {pattern:?}"),
             Self::Marked => "marked for full precision",
+            Self::Depthwise => "filters of one channel",
             Self::Vision => "vision tower",
             Self::Head => "output head",
             Self::Embedding => "embedding",

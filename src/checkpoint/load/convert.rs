@@ -69,7 +69,7 @@ fn layer(entry: &Entry) -> Option<Layer> {
         dims: entry.matrix(),
         experts: if entry.shape.len() == 3 { entry.shape[0].max(1) } else { 1 },
         role: if is_table { Role::Embedding } else { Role::ColLinear },
-        marked,
+        spared: marked.then_some(Kept::Marked),
         fixed: None,
         device: Device::flex(),
         format: entry.stored.format(),

@@ -4,6 +4,7 @@ use burn::nn::attention::{CrossAttentionConfig, MhaInput, MultiHeadAttentionConf
 use burn::nn::conv::*;
 use burn::nn::transformer::*;
 use burn::nn::{LinearLayout, PaddingConfig1d, PaddingConfig2d, PaddingConfig3d};
+use burn_quant::{Kept, Report};
 
 use super::*;
 
@@ -20,7 +21,9 @@ fn check<M: Module, const D: usize, const E: usize>(
         // Several layers in a row each add their own.
         (Format::Q8_0, Compute::Int8, 4.0 * INT8),
     ] {
-        let module = packed(init(&device()), format, compute);
+        let mut module = packed(init(&device()), format, compute);
+        // Only a rule packs a depthwise convolution.
+        Policy::new(format).with_rule(".*", format).apply(&mut module).unwrap();
         assert!(formats_of(&module).iter().all(|one| *one == Some(format)));
         let run = |module: M, device: Device| {
             let plain = forward(&module, on(&device, dims, 1));
@@ -243,4 +246,20 @@ fn transposed_and_deformable_convolutions() {
             one.forward(x, offsets, None)
         },
     );
+}
+
+#[test]
+fn filters_of_one_channel_stay_float_unless_a_rule_names_them() {
+    let mut model = (
+        Conv2dConfig::new([32, 32], [7, 7]).with_groups(32).init(&device()),
+        Conv1dConfig::new(1, 402, 400).init(&device()),
+        ConvTranspose1dConfig::new([402, 1], 400).init(&device()),
+        Conv1dConfig::new(2, 32, 32).init(&device()),
+    );
+    let kept = |report: Report| Vec::from_iter(report.layers.into_iter().map(|layer| layer.kept));
+    let spared = Some(Kept::Depthwise);
+    let report = model.quantize(Format::Q4_0).unwrap();
+    assert_eq!(kept(report), [spared.clone(), spared.clone(), spared.clone(), None]);
+    let report = Policy::new(Format::Q4_0).with_rule("^0", Format::Q8_0).apply(&mut model).unwrap();
+    assert_eq!(kept(report), [None, spared.clone(), spared, None]);
 }

@@ -59,6 +59,10 @@ impl LayerStatistics {
             a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
         };
         let (known, row) = (&self.fingerprint[..], &row[..row.len().min(self.fingerprint.len())]);
+        // Scales in f16 lose such values, so packing may have left nothing of them.
+        if known.iter().chain(row).all(|value| value.abs() < 1e-4) {
+            return Ok(());
+        }
         match dot(known, row) < 0.7 * (dot(known, known) * dot(row, row)).sqrt() {
             true => Err(of_another_model("its weight has other values")),
             false => Ok(()),

@@ -97,6 +97,18 @@ fn statistics_of_another_model_are_refused_and_change_nothing() {
 }
 
 #[test]
+fn a_first_row_that_packing_loses_does_not_make_another_model() {
+    for size in [1e-7, 1e-6, 3e-6, 1e-5, 1e-4, 1e-3] {
+        let rows = vec![noise([1, 64], 2).powi_scalar(5) * size, noise([7, 64], 3)];
+        let mut float = layer_of(Tensor::cat(rows, 0));
+        let mut watched = float.clone();
+        watched.quantize(Format::Q8_0).unwrap();
+        let statistics = collect(&watched, &noise([9, 64], 1), false);
+        Policy::new(Format::Q4_0).with_statistics(statistics).apply(&mut float).unwrap();
+    }
+}
+
+#[test]
 fn a_weight_that_is_not_finite_is_named_as_it_is_without_statistics() {
     let statistics = collect(&layer(64, 80), &noise([9, 64], 1), true);
     let mut bad = layer_of(noise([80, 64], 7).slice_fill([70..71, 5..6], f32::NAN));

@@ -99,3 +99,17 @@ fn what_llama_cpp_would_not_follow_gets_no_gguf_file() {
     assert_refused(scratch.run("quantize model out.gguf"), &["llama.cpp", "attn_output.bias"]);
     assert!(!scratch.path("out.gguf").exists());
 }
+
+#[test]
+fn the_draft_of_a_killed_run_is_cleared_and_that_of_a_living_one_is_not() {
+    let scratch = folder(&Model::for_folder(), json!({}));
+    scratch.put(".out.burn-quant/draft/stale.json", "{}");
+    let living = std::fs::File::create(scratch.path(".out.burn-quant/lock")).unwrap();
+    living.lock().unwrap();
+    let line = "quantize model out --format int4:group=32";
+    assert_refused(scratch.run(line), &["another run"]);
+    assert!(scratch.path(".out.burn-quant/draft/stale.json").exists());
+    living.unlock().unwrap();
+    scratch.run(line).unwrap();
+    assert!(!scratch.path(".out.burn-quant").exists() && !scratch.path("out/stale.json").exists());
+}

@@ -19,11 +19,15 @@ enum Fault {
         says_length: bool,
     },
     Status(u16),
+    /// The storage that the hub points to has lost the file.
+    Lost,
 }
 
 #[derive(Default)]
 struct State {
     revision: &'static str,
+    /// The digit that the weights' hash repeats, if the hub gives one.
+    hash: &'static str,
     /// What the next requests for the weights meet, from the last to the first.
     faults: Vec<Fault>,
     /// Each one's lines.
@@ -44,7 +48,7 @@ impl Hub {
         let state = Arc::new(Mutex::new(State {
             revision: "one",
             faults: faults.into(),
-            requests: Vec::new(),
+            ..State::default()
         }));
         let hub = Self {
             scratch,
@@ -60,15 +64,31 @@ impl Hub {
                 let (request, mut state) =
                     (Vec::from_iter(lines).join("\n"), state.lock().unwrap());
                 let file = request.split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
-                let body = std::fs::read(folder.join(file));
+                if request.starts_with("HEAD") {
+                    let hash = state.hash.repeat(64);
+                    let _ = write!(stream, "HTTP/1.1 302 -\r\nX-Linked-Etag: \"{hash}\"\r\n\r\n");
+                    continue;
+                }
+                let mut body = std::fs::read(folder.join(file));
+                let mut more = String::new();
+                let start = request.lines().find_map(|line| line.strip_prefix("Range: bytes="));
+                if let (Some(start), Ok(body)) = (start, &mut body) {
+                    more = format!("Content-Range: bytes {start}{}/*\r\n", body.len() - 1);
+                    body.drain(..start.trim_end_matches('-').parse::<usize>().unwrap());
+                }
+                let fine = if start.is_some() { 206 } else { 200 };
                 let (status, body, sent, says_length) =
                     match (body, state.faults.pop_if(|_| file == WEIGHTS)) {
+                        (_, Some(Fault::Lost)) => {
+                            more += "Location: /storage/lost\r\n";
+                            (302, Vec::new(), 0, true)
+                        }
                         (_, Some(Fault::Status(status))) => (status, Vec::new(), 0, true),
                         (Err(_), _) => (404, Vec::new(), 0, true),
                         (Ok(body), Some(Fault::BreaksOff { says_length })) => {
-                            (200, body, 1, says_length)
+                            (fine, body, 1, says_length)
                         }
-                        (Ok(body), None) => (200, body, 2, true),
+                        (Ok(body), None) => (fine, body, 2, true),
                     };
                 let length = if says_length {
                     format!("Content-Length: {}\r\n", body.len())
@@ -76,7 +96,7 @@ impl Hub {
                     String::new()
                 };
                 let head = format!(
-                    "HTTP/1.1 {status} -\r\nConnection: close\r\nRetry-After: 0\r\nX-Repo-Commit: {}\r\n{length}\r\n",
+                    "HTTP/1.1 {status} -\r\nConnection: close\r\nRateLimit: \"resolvers\";r=0;t=0\r\nX-Repo-Commit: {}\r\n{more}{length}\r\n",
                     state.revision
                 );
                 state.requests.push(request);
@@ -119,6 +139,7 @@ fn a_download_that_breaks_off_or_must_wait_is_made_again() {
         Fault::BreaksOff { says_length: true },
         Fault::BreaksOff { says_length: false },
         Fault::Status(429),
+        Fault::Lost,
     ] {
         let hub = Hub::new(&[fault]);
         assert_eq!((hub.generate(&[]).unwrap().as_str(), hub.requests_with(WEIGHTS)), ("b", 2));
@@ -127,6 +148,27 @@ fn a_download_that_breaks_off_or_must_wait_is_made_again() {
     assert_refused(hub.generate(&[]), &[WEIGHTS, "403"]);
     hub.scratch.put(&format!("{SNAPSHOTS}/one/tokenizer.json"), "{\"cut\": ");
     assert_eq!(hub.generate(&[]).unwrap(), "b");
+}
+
+#[test]
+fn a_download_goes_on_from_where_it_broke_off() {
+    let hub = Hub::new(&[Fault::BreaksOff { says_length: true }; 2]);
+    assert_eq!((hub.generate(&[]).unwrap().as_str(), hub.requests_with("Range: bytes=")), ("b", 2));
+    let [fetched, own] = [format!("{SNAPSHOTS}/one"), "model".to_owned()]
+        .map(|folder| hub.scratch.read(&format!("{folder}/{WEIGHTS}")));
+    assert_eq!(fetched, own);
+}
+
+#[test]
+fn a_new_revision_fetches_only_weights_that_changed() {
+    let hub = Hub::new(&[]);
+    for (revision, hash, requests) in [("one", "a", 1), ("two", "a", 0), ("three", "b", 1)] {
+        *hub.state.lock().unwrap() = State { revision, hash, ..State::default() };
+        assert_eq!(
+            (hub.generate(&[]).unwrap().as_str(), hub.requests_with(WEIGHTS)),
+            ("b", requests)
+        );
+    }
 }
 
 #[test]

@@ -9,8 +9,8 @@ use burn_quant::checkpoint::{Checkpoint, Entry, Stored, Value};
 use burn_quant::transformer::Pairing;
 use burn_quant::{Format, Grouped, Mode, Policy, Protection};
 use burn_quant_cli::files::{ModelFiles, read_json};
-use tempfile::TempDir;
 
+use super::draft::Draft;
 use crate::llama::load;
 
 const CONFIG_KEY: &str = "quantization_config";
@@ -88,7 +88,7 @@ pub fn policy(files: &ModelFiles, asked: Option<Policy>, can_run: bool) -> Resul
 /// A folder that takes its place whole, or not at all.
 pub struct Folder {
     path: PathBuf,
-    draft: TempDir,
+    draft: Draft,
 }
 
 impl Folder {
@@ -99,9 +99,8 @@ impl Folder {
         };
         ensure!(is_free, "{} is there already, and is no empty folder", path.display());
         let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        let parent = path.parent().unwrap_or(&path);
-        let draft = tempfile::Builder::new().prefix(".draft").tempdir_in(parent);
-        let draft = draft.with_context(|| format!("cannot write to {}", parent.display()))?;
+        let draft =
+            Draft::beside(&path).with_context(|| format!("cannot make {}", path.display()))?;
         Ok(Self { path, draft })
     }
 

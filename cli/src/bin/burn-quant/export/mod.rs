@@ -2,6 +2,7 @@
 
 pub mod calibrate;
 pub mod convert;
+mod draft;
 pub mod folder;
 pub mod paths;
 mod vocabulary;

@@ -11,6 +11,8 @@ pub mod cpu;
 mod error;
 #[allow(missing_docs)]
 pub mod format;
+#[allow(missing_docs)]
+pub mod hadamard;
 
 pub use catalog::{Absmax, Format, Grouped};
 pub use error::{Error, IoError, Result};

@@ -2,6 +2,7 @@ use core::fmt;
 
 use burn::tensor::{Device, Tensor};
 use burn_quant_kernels::cpu::attention::Heads;
+use burn_quant_kernels::hadamard::Hadamard;
 
 #[cfg(feature = "cubecl")]
 use super::gpu::Slots;
@@ -20,7 +21,8 @@ pub enum KvFormat {
     /// Half precision.
     #[default]
     F16,
-    /// Eight bits, with an f16 scale for each 32 values of a head.
+    /// Eight bits, with an f16 scale for each 32 values of a head. Each head is rotated first, so that
+    /// one large channel does not drown the others.
     Q8_0,
 }
 
@@ -238,7 +240,11 @@ impl KvCache {
             }
             _ => None,
         };
-        let values = on_cpu.as_ref().map(|all| all.each_ref().map(as_f32));
+        let mut values = on_cpu.as_ref().map(|all| all.each_ref().map(as_f32));
+        let hadamard = (self.format == KvFormat::Q8_0).then(|| Hadamard::for_rows(size));
+        if let (Some(hadamard), Some(all)) = (&hadamard, &mut values) {
+            all.iter_mut().for_each(|values| hadamard.apply(values.to_mut()));
+        }
         for values in values.iter().flat_map(|all| &all[1..]) {
             for (own, count) in values.chunks(values.len() / batch).zip(counts) {
                 self.format.check(&own[..count * kv_heads * size], &[tokens, kv_heads, size])?;
@@ -259,7 +265,9 @@ impl KvCache {
         let by_token = |out| from_host(out, [batch, tokens, heads, size], &query).swap_dims(1, 2);
         let mixed = match (stored, &values) {
             (Contents::Heads(heads), Some([q, k, v])) => {
-                by_token(each_on_cpu(&runs, heads, dims, [q, k, v]))
+                let mut out = each_on_cpu(&runs, heads, dims, [q, k, v]);
+                hadamard.inspect(|hadamard| hadamard.undo(&mut out));
+                by_token(out)
             }
             #[cfg(feature = "cubecl")]
             (Contents::Slots(slots), None) if slots.takes(&query) => {

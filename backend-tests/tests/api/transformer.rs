@@ -81,6 +81,21 @@ fn attention_equals_burns_for_any_grouping_size_and_window() {
 }
 
 #[test]
+fn the_8_bit_cache_bears_a_large_channel() {
+    for size in [64, 96, 256] {
+        let [query, key, value] = operands(4, 2, 40, size);
+        let at = s![.., .., .., 5];
+        let operands = [query.slice_fill(at, 0.0), key.slice_fill(at, 300.0), value];
+        let actual = in_passes(&mut KvCache::new(40, KvFormat::Q8_0), &operands, &[39, 1]);
+        let mut plain = operands.clone();
+        plain[1] = QTensor::quantize(plain[1].clone(), Format::Q8_0).unwrap().dequantize();
+        let [rotated, plain] = [actual, reference(&plain, 40)]
+            .map(|mixed| relative_error(mixed, reference(&operands, 40)));
+        assert!(rotated < plain / 4.0, "{size}: {rotated} against {plain}");
+    }
+}
+
+#[test]
 fn a_later_token_cannot_spoil_an_earlier_one() {
     let [query, key, value] = operands(1, 1, 4, 32);
     let spoilt = |all: Tensor<4>| all.slice_fill(s![.., .., 3, ..], f32::NAN);
@@ -107,7 +122,7 @@ fn a_refused_call_leaves_the_cache_as_it_was() {
 
 #[test]
 fn a_value_that_the_cache_cannot_hold_is_refused() {
-    for (format, large) in [(KvFormat::F16, 7e4), (KvFormat::Q8_0, 1e7)] {
+    for (format, large) in [(KvFormat::F16, 7e4), (KvFormat::Q8_0, 1e8)] {
         let (mut cache, [query, key, value]) = (KvCache::new(5, format), operands(2, 2, 3, 32));
         let beyond = |all: &Tensor<4>| all.clone().slice_fill(s![1, 0, 2, 5], large);
         assert_refused(

@@ -1,0 +1,61 @@
+//! A Hadamard transform with fixed random signs, which spreads an outlier over its block.
+//!
+//! It keeps lengths and dot products. Without the signs, a constant offset would gather in one channel.
+
+const LONGEST: usize = 128;
+
+/// A bit for each place in a block: the first of the fraction of π.
+const SIGNS: u128 = 0x243f_6a88_85a3_08d3_1319_8a2e_0370_7344;
+
+#[derive(Clone, Debug)]
+pub struct Hadamard {
+    /// Each place's sign, over the root of the block's length.
+    factors: Vec<f32>,
+}
+
+impl Hadamard {
+    /// The one with the longest block that divides rows of `len` values.
+    pub fn for_rows(len: usize) -> Self {
+        let block = 1usize << (len | LONGEST).trailing_zeros();
+        let unit = (block as f32).sqrt().recip();
+        let factor = |place| if SIGNS >> place & 1 == 0 { unit } else { -unit };
+        Self { factors: (0..block).map(factor).collect() }
+    }
+
+    /// Takes whole rows.
+    pub fn apply(&self, values: &mut [f32]) {
+        for block in values.chunks_exact_mut(self.factors.len()) {
+            self.scale(block);
+            butterflies(block);
+        }
+    }
+
+    /// Takes whole rows.
+    pub fn undo(&self, values: &mut [f32]) {
+        for block in values.chunks_exact_mut(self.factors.len()) {
+            butterflies(block);
+            self.scale(block);
+        }
+    }
+
+    fn scale(&self, block: &mut [f32]) {
+        block.iter_mut().zip(&self.factors).for_each(|(value, factor)| *value *= factor);
+    }
+}
+
+fn butterflies(block: &mut [f32]) {
+    // The first two stages lie inside a vector, so only constant places let them be vectorized.
+    let mut half = if block.len() < 4 { 1 } else { 4 };
+    for quad in block.as_chunks_mut::<4>().0 {
+        let [a, b, c, d] =
+            [quad[0] + quad[1], quad[0] - quad[1], quad[2] + quad[3], quad[2] - quad[3]];
+        *quad = [a + c, b + d, a - c, b - d];
+    }
+    while half < block.len() {
+        for pair in block.chunks_exact_mut(2 * half) {
+            let (low, high) = pair.split_at_mut(half);
+            low.iter_mut().zip(high).for_each(|(a, b)| (*a, *b) = (*a + *b, *a - *b));
+        }
+        half *= 2;
+    }
+}

@@ -7,12 +7,6 @@ use burn_quant::{QEmbedding, QLinear, QTensor};
 use super::*;
 use crate::support::{Model, Scratch, assert_refused, fixture, open, stored, values};
 
-fn saved(module: &impl Module) -> BurnpackStore {
-    let mut store = BurnpackStore::from_bytes(None);
-    module.save_quantized(&mut store).unwrap();
-    store
-}
-
 #[test]
 fn every_kind_of_weight_is_saved_and_loaded_packed() {
     let scratch = Scratch::new();

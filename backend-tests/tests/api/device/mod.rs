@@ -58,6 +58,12 @@ fn packed<M: Module>(module: M, format: Format, compute: Compute) -> M {
     module
 }
 
+fn saved(module: &impl Module) -> burn::store::BurnpackStore {
+    let mut store = burn::store::BurnpackStore::from_bytes(None);
+    module.save_quantized(&mut store).unwrap();
+    store
+}
+
 /// The same model on Flex, with its weights decoded.
 fn decoded<M: Module>(module: &M) -> M {
     module.clone().fork(&Device::flex())

@@ -22,12 +22,6 @@ fn outputs((a, b, c, d): &Layers) -> [Vec<f32>; 4] {
     [a.forward(input()), b.forward(input()), c.forward(input()), d.forward(input())].map(values)
 }
 
-fn saved(module: &impl Module) -> BurnpackStore {
-    let mut store = BurnpackStore::from_bytes(None);
-    module.save_quantized(&mut store).unwrap();
-    store
-}
-
 #[test]
 fn each_layer_gets_its_compute_mode_back() {
     let mut model = packed(layers(), Format::Q8_0, Compute::Int8);

@@ -44,11 +44,20 @@ impl Written {
 const NAMED: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
+/// `tokenizer_config.json`, and the file in which older tokenizers name their tokens, if that counts.
+pub fn token_settings(files: &ModelFiles) -> Result<[Value; 2]> {
+    let config = files.optional_json("tokenizer_config.json")?;
+    let older = match config.get("added_tokens_decoder") {
+        None => files.optional_json("special_tokens_map.json")?,
+        Some(_) => Value::Null,
+    };
+    Ok([config, older])
+}
+
 pub fn add_tokens(files: &ModelFiles, tokenizer: &mut Tokenizer) -> Result<()> {
-    let (config, mut older) = (files.optional_json("tokenizer_config.json")?, Value::Null);
+    let [config, older] = token_settings(files)?;
     let listed: BTreeMap<u32, Written> = match &config["added_tokens_decoder"] {
         Value::Null => {
-            older = files.optional_json("special_tokens_map.json")?;
             let ids = Option::<BTreeMap<String, u32>>::deserialize(
                 files.optional_json("added_tokens.json")?,
             );

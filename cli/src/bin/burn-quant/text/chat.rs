@@ -81,12 +81,7 @@ pub fn of_folder(files: &ModelFiles) -> Result<Option<Template>> {
 
 /// The texts of a folder's special tokens, by names such as `bos_token`.
 pub fn special_texts(files: &ModelFiles) -> Result<BTreeMap<String, String>> {
-    let settings = files.optional_json("tokenizer_config.json")?;
-    // Older tokenizers name their tokens in a file of its own.
-    let older = match settings.get("added_tokens_decoder") {
-        None => files.optional_json("special_tokens_map.json")?,
-        Some(_) => Value::Null,
-    };
+    let [settings, older] = super::added::token_settings(files)?;
     let places = [&settings, &settings["extra_special_tokens"], &older];
     let all = places.into_iter().filter_map(Value::as_object).flatten();
     let names = all.filter(|(name, _)| name.ends_with("_token")).filter_map(|(name, token)| {

@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use burn::backend::TensorMetadata;
-use burn_quant_kernels::format::Layout;
+use burn_quant_kernels::format::{Layout, Memo};
 
 /// A tensor of `u32` words that is exactly as long as its layout calls for.
 ///
@@ -12,6 +12,7 @@ use burn_quant_kernels::format::Layout;
 pub struct Buffer<W> {
     words: W,
     layout: Layout,
+    memo: Memo,
 }
 
 impl<W: TensorMetadata> Buffer<W> {
@@ -19,7 +20,16 @@ impl<W: TensorMetadata> Buffer<W> {
     pub fn new(words: W, layout: impl Into<Layout>) -> Self {
         let (layout, bytes) = (layout.into(), words.shape().num_elements() * words.dtype().size());
         assert_eq!(bytes, 4 * layout.words(), "a buffer's size does not fit {layout:?}");
-        Self { words, layout }
+        Self { words, layout, memo: Memo::default() }
+    }
+
+    /// With what products have learned about these words.
+    pub fn with_memo(self, memo: Memo) -> Self {
+        Self { memo, ..self }
+    }
+
+    pub fn memo(&self) -> &Memo {
+        &self.memo
     }
 
     pub fn words(&self) -> &W {
@@ -36,7 +46,7 @@ impl<W: TensorMetadata> Buffer<W> {
 
     /// Another view of the same memory.
     pub fn with_layout(&self, layout: impl Into<Layout>) -> Self {
-        Self::new(self.words.clone(), layout)
+        Self::new(self.words.clone(), layout).with_memo(self.memo.clone())
     }
 
     /// The same words, as another backend or device holds them.
@@ -46,6 +56,6 @@ impl<W: TensorMetadata> Buffer<W> {
 
     /// A view of some rows, if [`Layout::rows`] has one.
     pub fn rows(&self, rows: Range<usize>) -> Option<Self> {
-        self.layout.rows(rows).map(|layout| self.with_layout(layout))
+        self.layout.rows(rows).map(|layout| Self::new(self.words.clone(), layout))
     }
 }

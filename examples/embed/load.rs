@@ -2,8 +2,8 @@
 
 use anyhow::{Result, anyhow, ensure};
 use burn::tensor::{Device, FloatDType};
+use burn_quant::Policy;
 use burn_quant::checkpoint::Loader;
-use burn_quant::{Compute, Policy, QuantizeModule};
 use burn_quant_cli::files::{ModelFiles, read_json};
 use serde_json::{Value, json};
 use tokenizers::{Tokenizer, TruncationParams};
@@ -80,7 +80,6 @@ pub fn model(
     let loader = policy.into_iter().fold(loader, Loader::policy);
     let (mut model, checkpoint) = (Bert::new(sizes, device), files.checkpoint()?);
     // A mode that has a compute of its own replaces this.
-    model.set_compute(Compute::AdaptiveInt8);
     let bar = burn_quant_cli::progress::bar("loading", 0);
     loader.plan(checkpoint, &model)?.load_with(checkpoint, &mut model, |progress| {
         burn_quant_cli::progress::follow(&bar, progress);

@@ -95,7 +95,8 @@ fn by_batch<B: PackedBackend>(
     let (shape, dims) = (input.shape(), weight.layout().dims());
     let batch = &dims[..dims.len() - 2];
     let Some(axis) = batch.iter().position(|&len| len != 1) else {
-        return B::packed_matmul(input, weight.words(), weight.buffer.layout().clone(), product);
+        let (layout, memo) = (weight.buffer.layout().clone(), weight.buffer.memo().clone());
+        return B::packed_matmul(input, weight.words(), layout, memo, product);
     };
     let part = |index: usize| {
         let mut slices = vec![Slice::full(); axis + 1];

@@ -22,7 +22,7 @@ use super::encode::scales::{
     Rule, largest_scale::LargestScale, summarize::Summarize, write_scales::WriteScales,
 };
 use super::encode::write_codes::WriteCodes;
-use super::launch::cube_dim;
+use super::launch::{UNITS, cube_dim};
 use super::matmul::any_layout::{
     MatrixCompilationArg, Quads, few_rows::FewRows, many_rows::ManyRows,
 };
@@ -45,6 +45,7 @@ use super::matmul::tiled::activations::{
 use super::matmul::tiled::dots::by_dots::ByDots;
 use super::matmul::tiled::matrix::on_matrix_units::OnMatrixUnits;
 use super::matmul::tiled::mma::PLANE;
+use super::matmul::tiled::outliers::measure_columns::MeasureColumns;
 use super::matmul::tiled::patch::Patch;
 use super::matmul::tiled::tiling::Tiling;
 use super::matmul::tiled::weight::WeightCompilationArg;
@@ -308,7 +309,7 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
         match method {
             Method::Dots(rows) => add!(
                 name, cube_dim(), Some(("IDP", 4.0 / rows as f32))
-                    => ByDots, weight(tiling, abilities), BUFFER, BUFFER, BUFFER, EXTENT, GRID, band(rows), f16, f16
+                    => ByDots, weight(tiling, abilities), BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, GRID, band(rows), f16, f16
             ),
             Method::Matrix(patch) => {
                 let units = CubeDim::new_1d(patch.units() as u32);
@@ -316,19 +317,46 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
                 let product = (if tiling.fp8 { "QMMA" } else { "IMMA" }, weights);
                 add!(
                     name, units, Some(product)
-                        => OnMatrixUnits, weight(tiling, abilities), BUFFER, BUFFER, BUFFER, EXTENT, GRID, patch, tiled.mma(), f16, f16
+                        => OnMatrixUnits, weight(tiling, abilities), BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, GRID, patch, tiled.mma(), f16, f16
                 );
             }
         }
+    }
+    if let Some(one) = tiled_kernels(&layout, llvm.is_some()).iter().find(|one| !one.tiling.fp8) {
+        add!("measure_columns", MeasureColumns, weight(one.tiling, one.abilities), BUFFER, f16);
     }
     // LLVM takes `exp` from the CUDA toolkit.
     if format == Format::F32 && llvm.is_none() {
         add!("gate_values", GateValues, BUFFER, BUFFER, BUFFER, (), f16);
     }
     if format == Format::F32 {
-        let slots = |fp8| SlotOptions { fp8, groups: 1, round: ROUND };
-        add!("round_int8", RoundSlots, BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, slots(false), f16);
-        add!("round_fp8", RoundSlots, BUFFER, BUFFER, BUFFER, BUFFER, EXTENT, slots(true), bf16);
+        let slots = |fp8| SlotOptions { fp8, groups: 1, round: ROUND, units: UNITS };
+        add!(
+            "round_int8",
+            RoundSlots,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            EXTENT,
+            slots(false),
+            f16
+        );
+        add!(
+            "round_fp8",
+            RoundSlots,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            BUFFER,
+            EXTENT,
+            slots(true),
+            bf16
+        );
         add!("round_rows", RoundRows, BUFFER, BUFFER, (), (), false, bf16, bf16);
         add!("arrange", Arrange, BUFFER, BUFFER, BUFFER, (), EXTENT, f16);
         add!("norm_rows", NormRows, BUFFER, BUFFER, BUFFER, (), (), (), bf16, f32);

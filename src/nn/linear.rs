@@ -123,11 +123,7 @@ impl QLinear {
 
     /// The CPU's integer kernel for a product of `rows` rows, if there is one. The weight must be
     /// packed on `device`, which is the CPU, and be neither empty nor watched.
-    pub(crate) fn multiplier(
-        &self,
-        device: &Device,
-        rows: usize,
-    ) -> Option<Box<dyn Multiplier + '_>> {
+    pub(crate) fn multiplier(&self, device: &Device, rows: usize) -> Option<Multiplier<'_>> {
         let packed = self.packed().filter(|packed| !packed.dims().contains(&0))?;
         let matrix = packed.on_host(device).filter(|_| self.weight.watcher.is_none())?;
         matrix.multiplier(AnyIsa::selected(), Product::forward(self.weight.compute), rows)

@@ -6,7 +6,7 @@ use burn::backend::autodiff::ops::{Backward, Ops, OpsKind, unary};
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Autodiff, AutodiffBackend};
 use burn_quant_kernels::format::scheme::Transfer;
-use burn_quant_kernels::format::{Layout, Product, SchemeLayout};
+use burn_quant_kernels::format::{Layout, Memo, Product, SchemeLayout};
 
 use super::{PackedOps, Part};
 
@@ -21,7 +21,7 @@ impl<B: PackedOps> Backward<B, 1> for PackedMatmul {
         let (words, layout, forward) = ops.state;
         let product = Product { sums_rows: !forward.sums_rows, compute: forward.compute.across() };
         unary::<B, _>(ops.parents, ops.node, grads, |grad| {
-            B::packed_matmul(grad, words, layout, product)
+            B::packed_matmul(grad, words, layout, Memo::default(), product)
         });
     }
 }
@@ -93,10 +93,11 @@ impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
         input: FloatTensor<Self>,
         words: IntTensor<Self>,
         layout: Layout,
+        memo: Memo,
         product: Product,
     ) -> FloatTensor<Self> {
         let (input, node) = input.into_parts();
-        let output = B::packed_matmul(input, words.clone(), layout.clone(), product);
+        let output = B::packed_matmul(input, words.clone(), layout.clone(), memo, product);
         match Backward::<B, 1>::prepare::<C>(PackedMatmul, [node]).compute_bound().stateful() {
             OpsKind::Tracked(prep) => prep.finish((words, layout, product), output),
             OpsKind::UnTracked(prep) => prep.finish(output),

@@ -5,7 +5,7 @@ use burn::backend::{FloatDType, IntDType};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_quant_kernels::format::scheme::Transfer;
-use burn_quant_kernels::format::{Layout, Product, SchemeLayout};
+use burn_quant_kernels::format::{Layout, Memo, Product, SchemeLayout};
 
 use super::{PackedOps, Part};
 use crate::buffer::Buffer;
@@ -65,9 +65,10 @@ impl PackedOps for CubeBackend {
         input: CubeTensor,
         words: CubeTensor,
         layout: Layout,
+        memo: Memo,
         product: Product,
     ) -> CubeTensor {
-        cube::matmul(input, &Buffer::new(words, layout), product)
+        cube::matmul(input, &Buffer::new(words, layout).with_memo(memo), product)
     }
 
     fn packed_transfer(

@@ -12,7 +12,7 @@ use burn_flex::FlexTensor;
 use burn_quant_kernels::cpu::scheme::{Reader, Scales};
 use burn_quant_kernels::cpu::{self, AnyIsa};
 use burn_quant_kernels::format::scheme::Transfer;
-use burn_quant_kernels::format::{Layout, Product, SchemeLayout};
+use burn_quant_kernels::format::{Layout, Memo, Product, SchemeLayout};
 use burn_std::{Bytes, Shape};
 
 use super::{PackedOps, Part, as_bytes, filled_words};
@@ -151,11 +151,13 @@ impl PackedOps for Flex {
         input: FlexTensor,
         words: FlexTensor,
         layout: Layout,
+        memo: Memo,
         product: Product,
     ) -> FlexTensor {
         let (dims, bytes) = (product.output_dims(&input.shape(), &layout), as_bytes(&words));
         let rows = (dims[..dims.len() - 1].iter().product(), &*as_f32(&input));
-        let out = cpu::Matrix::new(&layout, bytes).linear(AnyIsa::selected(), product, rows);
+        let matrix = cpu::Matrix { memo: Some(&memo), ..cpu::Matrix::new(&layout, bytes) };
+        let out = matrix.linear(AnyIsa::selected(), product, rows);
         host_tensor(out, dims.into(), input.dtype().into())
     }
 }

@@ -44,7 +44,8 @@ impl PackedMatrix {
         let own = input.dtype().into();
         self.scaled(own, |dtype| {
             let input = if dtype == own { input } else { Dispatch::float_cast(input, dtype) };
-            Dispatch::packed_matmul(input, self.words().clone(), self.layout().clone(), product)
+            let (layout, memo) = (self.layout().clone(), self.buffer.memo().clone());
+            Dispatch::packed_matmul(input, self.words().clone(), layout, memo, product)
         })
     }
 
@@ -61,7 +62,12 @@ impl PackedMatrix {
     /// The same matrix for kernels that take several at once, or parts of one, if it is on the CPU.
     pub fn on_host(&self) -> Option<Matrix<'_>> {
         let bytes = as_bytes(flex(self.words())?);
-        Some(Matrix { layout: self.layout(), bytes, scale: self.scale })
+        Some(Matrix {
+            layout: self.layout(),
+            bytes,
+            scale: self.scale,
+            memo: Some(self.buffer.memo()),
+        })
     }
 
     /// All values, in the shape of [`Layout::dims`].

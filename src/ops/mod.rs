@@ -16,7 +16,7 @@ use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, backend_extension};
 use burn::tensor::FloatDType;
 use burn_quant_kernels::format::scheme::Transfer;
-use burn_quant_kernels::format::{Layout, Product, SchemeLayout};
+use burn_quant_kernels::format::{Layout, Memo, Product, SchemeLayout};
 
 #[cfg(feature = "cubecl")]
 pub(crate) use cube::check_buffer;
@@ -82,6 +82,7 @@ pub trait PackedOps: Backend {
         input: FloatTensor<Self>,
         words: IntTensor<Self>,
         layout: Layout,
+        memo: Memo,
         product: Product,
     ) -> FloatTensor<Self>;
 

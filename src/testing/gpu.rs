@@ -149,7 +149,8 @@ impl OnGpu {
         let [input, out] =
             [input, nan].map(|data| CubeBackend::float_from_data(data, &words.device));
         let (view, out) = (oriented(layout, self.product), into_contiguous(out));
-        let out = crate::cube::multiply(kernel, input, words, &view, self.product.sums_rows, out);
+        let out =
+            crate::cube::multiply(kernel, input, &self.packed, &view, self.product.sums_rows, out);
         read_sync(CubeBackend::float_into_data(out)).expect("the kernel ran")
     }
 }

@@ -6,8 +6,8 @@ use burn::tensor::activation::silu;
 use burn_quant::checkpoint::{Checkpoint, Entry, Loader, Transform};
 use burn_quant::transformer::project_gated_experts;
 use burn_quant::{
-    AdapterConfig, Adapters, Calibration, Compute, Error, Format, Policy, QExperts, QExpertsConfig,
-    QLinear, QTensor, QuantizeModule, Statistics,
+    AdapterConfig, Adapters, Calibration, Error, Format, Policy, QExperts, QExpertsConfig, QLinear,
+    QTensor, QuantizeModule, Statistics,
 };
 
 use crate::support::*;
@@ -95,7 +95,7 @@ fn the_gated_pair_equals_its_parts_whatever_each_expert_has() {
         experts(Format::Q4_K, [40, 256], 1),
         QExperts::from_packed(scaled.clone(), None).unwrap(),
         QExperts::from_packed(scaled, Some(uneven([6, 40], 7))).unwrap(),
-        QExperts::new(mixed).unwrap().with_compute(Compute::AdaptiveInt8),
+        QExperts::new(mixed).unwrap(),
         with_factors_set(adapted),
         QExpertsConfig::new(6, 256, 40).with_bias(true).init(&device()),
     ];

@@ -257,10 +257,11 @@ fn compare(
 
 pub fn trials(device: &CubeDevice) -> Vec<Trial> {
     type Case = fn(&CubeDevice, Format);
-    let cases: [(_, Case); 8] = [
+    let cases: [(_, Case); 9] = [
         ("layer_sizes", layer_sizes),
         ("ragged", ragged),
         ("matrix_units", matrix_units),
+        ("outliers", outliers),
         ("planes", planes),
         ("row_slices", row_slices),
         ("panels", panels),
@@ -284,7 +285,11 @@ pub fn trials(device: &CubeDevice) -> Vec<Trial> {
         })
     };
     let all = cases.into_iter().flat_map(|case| formats().map(move |format| (case, format)));
-    let applies = |&((name, _), format): &_| name != "matrix_units" || is_tiled(format);
+    let applies = |&((name, _), format): &_| match name {
+        "matrix_units" => is_tiled(format),
+        "outliers" => is_tiled(format) && !is_fp8(format),
+        _ => true,
+    };
     all.filter(applies)
         .map(trial)
         .chain([once("first_checks", first_checks), once("long_sides", long_sides)])
@@ -322,6 +327,30 @@ fn matrix_units(device: &CubeDevice, format: Format) {
     if matches!(format, Format::Scheme(_)) {
         let turned = packed(&uneven([160, 80], 3), turned(format));
         assert_eq!(compare(device, &turned, 5, true, &[NARROW, DOTS]), 2);
+    }
+}
+
+/// Channels that a norm's gain has made large, on weights that it has made small. Some rows have none.
+fn outliers(device: &CubeDevice, format: Format) {
+    let (k, n) = (1216, 70);
+    for (every, size) in [(300, 1e3), (3, 1e5), (50, 1e22)] {
+        let gains = Vec::from_iter((0..k).map(|col| if col % every == 1 { size } else { 1f32 }));
+        let gains = Tensor::<2>::from_data(TensorData::new(gains, [1, k]), &Device::flex());
+        let weight = packed(&(uneven([n, k], 3) / gains.clone()), format);
+        let on_gpu = on_gpu(device, &weight, false);
+        for (rows, way) in [(3, DOTS), (3, NARROW), (37, WIDE)] {
+            let input =
+                Tensor::cat(vec![uneven([rows - 1, k], 4) * gains.clone(), uneven([1, k], 5)], 0);
+            let Way::Tiled(forced) = way else { unreachable!() };
+            let actual = on_gpu.multiply(on_gpu.tiled(forced, rows).unwrap(), input.to_data());
+            let exact = weight.linear(input, Compute::Exact).unwrap().into_data();
+            let [actual, exact] = [actual, exact].map(|data| Vec::from_iter(data.iter::<f64>()));
+            for (actual, exact) in actual.chunks(n).zip(exact.chunks(n)) {
+                let error: f64 = actual.iter().zip(exact).map(|(a, b)| (a - b).powi(2)).sum();
+                let error = error / exact.iter().map(|value| value * value).sum::<f64>();
+                assert!(error < 1e-3, "{way:?}, {rows} rows, every {every}th at {size}: {error}");
+            }
+        }
     }
 }
 

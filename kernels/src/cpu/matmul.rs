@@ -1,10 +1,12 @@
 //! A packed matrix, which picks the kernel for each product.
 
+use std::sync::Arc;
+
 use super::family::{CpuFamily, SourceUser};
-use super::int8::{self, Multiplier, Projection, Scaled};
+use super::int8::{self, Multiplier, Projection};
 use super::isa::{AnyIsa, Isa, with_dots, with_isa};
 use super::{float, order};
-use crate::format::{Layout, Product, with_family};
+use crate::format::{Layout, Memo, Product, with_family};
 
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
@@ -12,16 +14,18 @@ pub struct Matrix<'a> {
     pub bytes: &'a [u8],
     /// What the values of its blocks are multiplied by.
     pub scale: f32,
+    /// Without one, the integer kernel measures the weight anew for each product.
+    pub memo: Option<&'a Memo>,
 }
 
 impl<'a> Matrix<'a> {
     pub fn new(layout: &'a Layout, bytes: &'a [u8]) -> Self {
-        Self { layout, bytes, scale: 1.0 }
+        Self { layout, bytes, scale: 1.0, memo: None }
     }
 
     /// Multiplies the rows of `input` by it.
     pub fn linear(self, isa: AnyIsa, product: Product, (rows, input): (usize, &[f32])) -> Vec<f32> {
-        let Self { layout, bytes, scale } = self;
+        let Self { layout, bytes, scale, .. } = self;
         let outputs = product.lengths(layout.matrix()).1;
         let is_empty = input.is_empty() || outputs == 0;
         if !is_empty && let Some(weight) = self.multiplier(isa, product, rows) {
@@ -57,19 +61,18 @@ impl<'a> Matrix<'a> {
     }
 
     /// The integer kernel for a product of `rows` rows, if it allows one and there is one.
-    pub fn multiplier(
-        self,
-        isa: AnyIsa,
-        product: Product,
-        rows: usize,
-    ) -> Option<Box<dyn Multiplier + 'a>> {
+    pub fn multiplier(self, isa: AnyIsa, product: Product, rows: usize) -> Option<Multiplier<'a>> {
         if !product.compute.allows_integers() {
             return None;
         }
-        let weight = with_dots!(isa, dots => {
-            with_family!(Layout: self.layout, layout => layout.multiplier(dots, self.bytes, product, rows))
+        let kernel = with_dots!(isa, dots => {
+            with_family!(Layout: self.layout, layout => layout.integer_kernel(dots, self.bytes, product, rows))
         })?;
-        Some(if self.scale == 1.0 { weight } else { Box::new(Scaled(weight, self.scale)) })
+        let columns = match self.memo {
+            Some(memo) => memo.get(self.layout, product.sums_rows, || kernel.columns()),
+            None => Arc::new(kernel.columns()),
+        };
+        Some(Multiplier::new(kernel, columns, self.scale))
     }
 }
 

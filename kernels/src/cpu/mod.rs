@@ -25,6 +25,6 @@ pub use convert::{
 };
 pub use family::{Floats, Rounder, Subject, TileRounder, absmax, scheme};
 pub use float::cut;
-pub use int8::{Expert, Multiplier, Outputs, Projection, expert_products, products};
+pub use int8::{Expert, Multiplier, Projection, expert_products, products};
 pub use isa::AnyIsa;
 pub use matmul::Matrix;

@@ -9,6 +9,7 @@ mod family;
 pub mod grouped;
 mod layout;
 mod matrix;
+mod memo;
 mod parse;
 mod plain;
 mod product;
@@ -31,9 +32,10 @@ pub use family::{FamilyFormat, FamilyLayout};
 pub use grouped::GroupedLayout;
 pub use layout::{Layout, with_family};
 pub use matrix::MatrixLayout;
+pub use memo::Memo;
 pub use parse::bare_name;
 pub use plain::{PlainCodec, PlainLayout};
-pub use product::{Compute, Product};
+pub use product::{Compute, Product, ROUNDING_ERROR, ROUNDING_TOLERANCE};
 pub use scheme::SchemeLayout;
 
 pub use crate::catalog::{

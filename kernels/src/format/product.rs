@@ -1,5 +1,11 @@
 //! The ways to multiply by a packed matrix.
 
+/// The squared error that rounding a row to bytes may be expected to cost, over the square of its outputs.
+pub const ROUNDING_TOLERANCE: f32 = 5e-4;
+
+/// The mean squared error of a rounded value, over the square of the largest in its step.
+pub const ROUNDING_ERROR: f32 = 1.0 / (12.0 * 127.0 * 127.0);
+
 /// How a product treats its activations.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
@@ -11,21 +17,14 @@ pub enum Compute {
     /// decoded weight.
     Exact,
     /// Activations are rounded to eight bits, with a scale for each 32, and multiplied as integers.
-    /// Each moves by at most 1/254 of the largest among its 32. For inputs that are spread like a
-    /// Gaussian, the normalised mean squared error is then below 5e-4. An outlier takes the precision
-    /// of its neighbours, so with one of 100 times their size it can be 0.2. NF4's levels are rounded
-    /// too, to multiples of 1/127. Where no integer kernel is faster, it computes as
-    /// [`Compute::Float16`] does.
+    /// Those that are so large that this would harm the result stay float, so the normalised mean
+    /// squared error is below 1e-3 for any outliers. NF4's levels are rounded too, to multiples of
+    /// 1/127. Where no integer kernel is faster, it computes as [`Compute::Float16`] does.
     #[default]
     Int8,
     /// Activations are rounded to E4M3 floats, with a scale for each row, and then multiplied as
     /// under [`Compute::Exact`]. Gradients pass the rounding unchanged.
     Fp8,
-    /// As [`Compute::Int8`], but for weights with 8-bit levels on the CPU. There an activation that
-    /// stands far out of its row stays float, which halves a transformer's error. On x86 with no
-    /// VNNI the others take a larger scale, which is faster, so processors differ in their results.
-    /// For Gaussian inputs the normalised mean squared error is below 1e-3.
-    AdaptiveInt8,
     /// On a GPU's matrix units, activations and decoded weights are rounded to 16-bit floats, and
     /// summed in f32. The normalised mean squared error is below 5e-5, with or without outliers.
     /// Elsewhere it computes as [`Compute::Exact`] does.
@@ -35,7 +34,7 @@ pub enum Compute {
 impl Compute {
     #[doc(hidden)]
     pub fn allows_integers(self) -> bool {
-        matches!(self, Self::Int8 | Self::AdaptiveInt8)
+        self == Self::Int8
     }
 
     /// The mode of a product across the weight's blocks, such as a gradient. It is never rounded to bytes.

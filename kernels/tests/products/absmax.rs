@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::oracle::{Matrix, activations, uneven};
-use super::{ADAPTIVE, INT8, LAYER_SHAPES, assert_kernels, assert_product};
+use super::{INT8, LAYER_SHAPES, assert_kernels, assert_product};
 use burn_quant_kernels::Format;
 
 #[test]
@@ -42,8 +42,6 @@ fn nf4_with_a_scale_for_each_step_takes_the_integer_kernel() {
             Matrix::random(name.parse().unwrap(), n, k, rng),
             if k < 1000 { &[19, 8, 4, 2, 1][..] } else { &[3, 1] },
         );
-        for product in [INT8, ADAPTIVE] {
-            assert_product(&weight, product, &activations(counts[0], k, rng), counts);
-        }
+        assert_product(&weight, INT8, &activations(counts[0], k, rng), counts);
     }
 }

@@ -77,7 +77,7 @@ fn one_corrupted_group_of_one_row_is_caught() {
         file.copy_within((row - 1) * row_bytes..(row - 1) * row_bytes + 12, row * row_bytes);
         let (corrupted, input) =
             (Matrix::from_file(format, n, k, &file), activations(1, k, &mut rng));
-        let expected = Expected::new(&weight, EXACT, &input, [false; 2]);
+        let expected = Expected::new(&weight, EXACT, &input);
         let fault = expected.check(&corrupted.multiply(AnyIsa::selected(), EXACT, &input));
         assert!(fault.unwrap_err().starts_with(&format!("output {row} ")), "{format}");
     }

@@ -3,6 +3,7 @@
 mod absmax;
 mod grouped;
 mod oracle;
+mod outliers;
 mod schemes;
 mod threads;
 
@@ -28,11 +29,8 @@ const LAYER_SHAPES: [(usize, usize); 9] = [
 ];
 
 const INT8: Product = Product { sums_rows: false, compute: Compute::Int8 };
-const ADAPTIVE: Product = Product { sums_rows: false, compute: Compute::AdaptiveInt8 };
 const EXACT: Product = Product { sums_rows: false, compute: Compute::Exact };
 const TRANSPOSED: Product = Product { sums_rows: true, compute: Compute::Exact };
-
-const WIDE: [Format; 3] = [Format::Q8_0, Format::IQ4_NL, Format::IQ4_XS];
 
 fn kernels(weight: &Matrix) -> &'static [Product] {
     match weight.layout {
@@ -41,21 +39,18 @@ fn kernels(weight: &Matrix) -> &'static [Product] {
         Layout::Grouped(layout) => {
             let bytes = weight.bytes();
             match cpu::Matrix::new(&layout.into(), bytes).multiplier(AnyIsa::selected(), INT8, 1) {
-                Some(_) => &[INT8, ADAPTIVE, EXACT, TRANSPOSED],
+                Some(_) => &[INT8, EXACT, TRANSPOSED],
                 None => &[EXACT, TRANSPOSED],
             }
         }
-        _ if WIDE.contains(&weight.layout.format()) => &[INT8, ADAPTIVE, EXACT, TRANSPOSED],
         _ => &[INT8, EXACT, TRANSPOSED],
     }
 }
 
 fn assert_product(weight: &Matrix, product: Product, input: &[f32], row_counts: &[usize]) {
-    let ((len, _), mut references) = (product.lengths(weight.layout.matrix()), [None, None]);
+    let (len, expected) =
+        (product.lengths(weight.layout.matrix()).0, Expected::new(weight, product, input));
     for isa in AnyIsa::available() {
-        let adaptations = weight.adaptations(isa, product);
-        let expected = references[usize::from(adaptations[0])]
-            .get_or_insert_with(|| Expected::new(weight, product, input, adaptations));
         for &rows in row_counts {
             if let Err(fault) = expected.check(&weight.multiply(isa, product, &input[..rows * len]))
             {
@@ -178,8 +173,7 @@ fn one_corrupted_block_of_one_row_is_caught() {
         for &product in kernels(&weight).iter().filter(|product| !product.sums_rows) {
             let input = activations(1, k, rng);
             for isa in AnyIsa::available() {
-                let expected =
-                    Expected::new(&weight, product, &input, weight.adaptations(isa, product));
+                let expected = Expected::new(&weight, product, &input);
                 assert_eq!(expected.check(&weight.multiply(isa, product, &input)), Ok(()));
                 let fault = expected.check(&corrupted.multiply(isa, product, &input)).unwrap_err();
                 assert!(fault.starts_with(&format!("output {row} ")), "{format}: {fault}");
@@ -192,14 +186,9 @@ fn one_corrupted_block_of_one_row_is_caught() {
 fn the_check_refuses_unwritten_outputs_and_a_reference_of_zeros() {
     let rng = &mut Rng::with_seed(9);
     let input = activations(1, 64, rng);
-    let live = Expected::new(&Matrix::random(Format::Q4_0, 8, 64, rng), EXACT, &input, [false; 2]);
+    let live = Expected::new(&Matrix::random(Format::Q4_0, 8, 64, rng), EXACT, &input);
     assert!(live.check(&[f32::NAN; 8]).is_err());
-    let dead = Expected::new(
-        &Matrix::encoded(Format::Q4_0, 8, 64, &[0.0; 512]),
-        EXACT,
-        &input,
-        [false; 2],
-    );
+    let dead = Expected::new(&Matrix::encoded(Format::Q4_0, 8, 64, &[0.0; 512]), EXACT, &input);
     assert!(dead.check(&[0.0; 8]).unwrap_err().contains("zero"));
 }
 
@@ -225,31 +214,12 @@ fn int8_stays_within_its_error_of_the_float_product() {
     for_each_format(11, |format, rng| {
         let weight = Matrix::encoded(format, n, k, &uneven(n, k, rng));
         let input = activations(8, k, rng);
-        let exact = Expected::new(&weight, EXACT, &input, [false; 2]);
+        let exact = Expected::new(&weight, EXACT, &input);
         for isa in AnyIsa::available() {
             let error = exact.normalised_mse(&weight.multiply(isa, INT8, &input));
             assert!(error <= 5e-4, "{format} on {}: {error}", isa.name());
-            let error = exact.normalised_mse(&weight.multiply(isa, ADAPTIVE, &input));
-            assert!(error <= 1e-3, "{format} on {}: {error}", isa.name());
         }
     });
-}
-
-#[test]
-fn an_outlier_in_any_column_spoils_no_neighbour_under_adaptive_int8() {
-    let (k, n, rng) = (300, 40, &mut Rng::with_seed(13));
-    let outlier = |at: usize| if at / k == at % k { -200.0 } else { rng.f32() - 0.5 };
-    let input: Vec<_> = (0..k * k).map(outlier).collect();
-    for format in WIDE {
-        let weight = Matrix::encoded(format, n, k, &uneven(n, k, rng));
-        assert_product(&weight, ADAPTIVE, &input, &[k, 3]);
-        let exact = Expected::new(&weight, EXACT, &input, [false; 2]);
-        for isa in AnyIsa::available() {
-            let [layout, adaptive] = [INT8, ADAPTIVE]
-                .map(|product| exact.normalised_mse(&weight.multiply(isa, product, &input)));
-            assert!(adaptive < layout / 100.0, "{format} on {}: {adaptive}, {layout}", isa.name());
-        }
-    }
 }
 
 #[test]

@@ -201,58 +201,28 @@ impl Matrix {
         Self { layout: Layout::Scheme(layout.swapped(0, 1).unwrap()), words: self.words.clone() }
     }
 
-    /// Whether the kernel's scale leaves room for sums of four, and whether it keeps outliers.
-    pub fn adaptations(&self, isa: AnyIsa, product: Product) -> [bool; 2] {
-        let kernel =
-            cpu::Matrix::new(&self.layout, self.bytes()).multiplier(isa, product, usize::MAX);
-        kernel.map_or([false; 2], |kernel| [kernel.rounding().coarse, kernel.rounding().outliers])
-    }
-
     pub fn multiply(&self, isa: AnyIsa, product: Product, input: &[f32]) -> Vec<f32> {
         let rows = input.len() / product.lengths(self.layout.matrix()).0;
         cpu::Matrix::new(&self.layout, self.bytes()).linear(isa, product, (rows, input))
     }
 }
 
-/// Activations as the integer kernel sees them.
-fn rounded_to_int8(row: &[f32], [coarse, outliers]: [bool; 2]) -> Vec<f64> {
-    let level = if coarse { 126.0 } else { 127.0 };
-    let peak = |step: &[f32]| {
-        let quartet = |first: usize| {
-            let [a, b, c, d] = [0, 4, 1, 5].map(|at| step.get(first + at).copied().unwrap_or(0.0));
-            (((a.abs() + b.abs()) + (c.abs() + d.abs())) + ((a + b) + (c + d)).abs()) / 2.0
-        };
-        let sizes = match coarse {
-            true => [0, 2, 8, 10, 16, 18, 24, 26].map(quartet).to_vec(),
-            false => step.iter().map(|value| value.abs()).collect(),
-        };
-        sizes.into_iter().fold(1e-30, f32::max)
-    };
-    let largest = |sizes: Vec<f32>| {
-        let top = sizes.iter().copied().fold(0.0, f32::max);
-        sizes.iter().position(|&size| size == top).unwrap_or(0)
-    };
-    let (mut rest, mut kept) = (row.to_vec(), vec![0.0; row.len()]);
-    let scales: Vec<_> = row.chunks(32).map(|step| peak(step) / level).collect();
-    let step = largest(scales.clone());
-    if outliers && scales[step] > 2.0 * scales.iter().sum::<f32>() / scales.len() as f32 {
-        let col = 32 * step + largest(row[32 * step..].iter().take(32).map(|x| x.abs()).collect());
-        core::mem::swap(&mut rest[col], &mut kept[col]);
-    }
-    let rounded = rest.chunks(32).flat_map(|step| {
-        let peak = peak(step);
+/// Activations as the integer kernel sees them, if none is an outlier.
+fn rounded_to_int8(row: &[f32]) -> Vec<f64> {
+    let rounded = row.chunks(32).flat_map(|step| {
+        let peak = step.iter().map(|value| value.abs()).fold(1e-30, f32::max);
         step.iter().map(move |value| {
-            f64::from((value * (level / peak)).round_ties_even()) * f64::from(peak / level)
+            f64::from((value * (127.0 / peak)).round_ties_even()) * f64::from(peak / 127.0)
         })
     });
-    rounded.zip(kept).map(|(rounded, kept)| rounded + f64::from(kept)).collect()
+    rounded.collect()
 }
 
 /// Each output with its Σ|w||x|.
 pub struct Expected(Vec<(f64, f64)>);
 
 impl Expected {
-    pub fn new(weight: &Matrix, product: Product, input: &[f32], adaptations: [bool; 2]) -> Self {
+    pub fn new(weight: &Matrix, product: Product, input: &[f32]) -> Self {
         let [rows, cols] = weight.layout.matrix();
         let (inputs, outputs) = product.lengths([rows, cols]);
         let input: Vec<f64> = match (product.compute, &weight.layout) {
@@ -266,7 +236,7 @@ impl Expected {
                 let rounded = |row: &[f32]| {
                     let mut stored = vec![0.0; inputs];
                     order.iter().zip(row).for_each(|(&place, &x)| stored[place as usize] = x);
-                    let stored = rounded_to_int8(&stored, adaptations);
+                    let stored = rounded_to_int8(&stored);
                     order.iter().map(move |&place| stored[place as usize])
                 };
                 input.chunks(inputs).flat_map(rounded).collect()

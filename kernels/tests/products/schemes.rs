@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::oracle::{Matrix, activations};
-use super::{ADAPTIVE, EXACT, INT8, LAYER_SHAPES, TRANSPOSED, assert_product};
+use super::{EXACT, INT8, LAYER_SHAPES, TRANSPOSED, assert_product};
 use burn_quant_kernels::cpu::AnyIsa;
 use burn_quant_kernels::cpu::scheme::INTEGER_ROWS;
 use burn_quant_kernels::format::{Compute, Format, Product};
@@ -76,7 +76,6 @@ fn integer_levels_with_blocks_along_the_sum_take_the_integer_kernel() {
     let over_rows = Product { sums_rows: true, compute: Compute::Int8 };
     let cases = [
         ("", INT8),
-        ("", ADAPTIVE),
         ("", over_rows),
         (":block=32:scale=f16", INT8),
         (":block=3x64:scale=ue4m3:global=f32", INT8),

@@ -7,7 +7,6 @@ pub(super) mod fp8;
 pub(super) mod grid;
 pub(super) mod panels;
 mod quarter;
-pub(super) mod rounding;
 pub(super) mod stream;
 pub mod tiled;
 
@@ -102,7 +101,7 @@ pub fn matmul(input: CubeTensor, packed: &Buffer<CubeTensor>, product: Product) 
     let is_rounded_apart = product.compute == Compute::Fp8 && !matches!(kernel, Kernel::Tiled(_));
     let input = if is_rounded_apart { fp8::rounded(&input) } else { input };
     let out = empty(words, shape, input.dtype);
-    multiply(kernel, input, words, &view, product.sums_rows, out)
+    multiply(kernel, input, packed, &view, product.sums_rows, out)
 }
 
 /// The kernels that the device may have for a product, the fastest first.
@@ -152,7 +151,9 @@ pub fn matches_portable(
         let [input, out] =
             [input, out].map(|data| CubeBackend::float_from_data(data, &words.device));
         let out = into_contiguous(out);
-        let out = multiply(kernel, input, words, &view, product.sums_rows, out);
+        // What is learned about a window does not hold for the weight.
+        let window = Buffer::new(words.clone(), layout.clone());
+        let out = multiply(kernel, input, &window, &view, product.sums_rows, out);
         read_sync(CubeBackend::float_into_data(out))
     };
     // As bytes NF4's levels are rounded, and FP8 units keep fewer bits of a sum.
@@ -177,19 +178,19 @@ pub fn matches_portable(
 pub fn multiply(
     kernel: Kernel,
     input: CubeTensor,
-    words: &CubeTensor,
+    packed: &Buffer<CubeTensor>,
     view: &KernelView,
     sums_rows: bool,
     out: CubeTensor,
 ) -> CubeTensor {
-    let (outputs, inputs) = (view.axes[0], view.axes[1]);
+    let (words, outputs, inputs) = (packed.words(), view.axes[0], view.axes[1]);
     let rows = out.meta.num_elements() / outputs.len;
     assert_eq!(input.meta.num_elements(), rows * inputs.len, "the input does not fit the weight");
     let (client, dtype) = (&words.client, dtype_to_storage_type(out.dtype));
     let extent = |pitch| ExtentLaunch::new(rows, outputs.len, pitch);
 
     match kernel {
-        Kernel::Tiled(tiled) => return tiled.multiply(&input, words, view, out),
+        Kernel::Tiled(tiled) => return tiled.multiply(&input, packed, view, sums_rows, out),
         Kernel::Float16(kernel) => return kernel.multiply(&input, words, view, out),
         Kernel::Panels { bytes } => return by_panel(input, words, view, sums_rows, bytes, out),
         Kernel::Staged => {

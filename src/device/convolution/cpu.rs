@@ -6,7 +6,7 @@ use burn::backend::ops::{ConvOptions, ConvTransposeOptions, FloatTensorOps};
 use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, Slice, TensorMetadata};
 use burn::tensor::Tensor;
 use burn_quant_kernels::cpu::convolution::{Windows, convolve, convolve_transposed};
-use burn_quant_kernels::cpu::{self, AnyIsa, Outputs, Projection};
+use burn_quant_kernels::cpu::{self, AnyIsa, Multiplier, Projection};
 use burn_quant_kernels::format::{Compute, Product};
 
 use super::{padded, stays_decoded};
@@ -87,7 +87,7 @@ pub fn forward<const N: usize>(
             return matrix.linear(isa, product, rows);
         };
         let (first, end) = (group * outputs, (group + 1) * outputs);
-        let weight = Box::new(Outputs(all, first - first % Outputs::ALIGN..end));
+        let weight = all.with_outputs(first - first % Multiplier::ALIGN..end);
         cpu::products(isa, &[Projection { weight, gate: None }], rows).remove(0)
     };
     let (padded, windows) = (padded(), windows());

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::Result;
 use crate::cpu::float::{Source, Vector};
-use crate::cpu::int8::{Multiplier, Weights, kernel};
+use crate::cpu::int8::{IntegerKernel, Weights, kernel};
 use crate::cpu::isa::{AnyIsa, Dots, Isa, with_isa};
 use crate::cpu::known::{HasSpec, Known, with_spec};
 use crate::cpu::threads::map_jobs;
@@ -76,17 +76,17 @@ impl CpuFamily for BlockLayout {
         with_block_codec!(self.format, C => body(&Typed::<_, C>::new(self, buffer), true));
     }
 
-    fn multiplier<'a, D: Dots>(
+    fn integer_kernel<'a, D: Dots>(
         &'a self,
         dots: D,
         buffer: &'a [u8],
-        Product { sums_rows, compute }: Product,
+        Product { sums_rows, .. }: Product,
         _: usize,
-    ) -> Option<Box<dyn Multiplier + 'a>> {
+    ) -> Option<Box<dyn IntegerKernel + 'a>> {
         (!sums_rows).then(|| {
             let weights = Box::new(Typed::<_, ()>::new(self, buffer));
             with_block_codec!(self.format, C => {
-                kernel::<D, C>(dots, weights, compute)
+                kernel::<D, C>(dots, weights)
             })
         })
     }

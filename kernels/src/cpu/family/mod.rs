@@ -15,7 +15,7 @@ use core::ops::Range;
 pub use rounder::{Rounder, TileRounder};
 
 use super::float::Source;
-use super::int8::Multiplier;
+use super::int8::IntegerKernel;
 use super::isa::{AnyIsa, Dots, Isa};
 use super::threads::{for_each_item, for_each_patch, threads_for};
 use crate::format::{LANES, Product, TileMut};
@@ -81,13 +81,13 @@ pub trait CpuFamily {
     fn with_source<I: Isa>(&self, buffer: &[u8], body: SourceUser<'_, I>);
 
     /// The integer kernel for a product of `rows` rows, if there is one.
-    fn multiplier<'a, D: Dots>(
+    fn integer_kernel<'a, D: Dots>(
         &'a self,
         _dots: D,
         _buffer: &'a [u8],
         _product: Product,
         _rows: usize,
-    ) -> Option<Box<dyn Multiplier + 'a>> {
+    ) -> Option<Box<dyn IntegerKernel + 'a>> {
         None
     }
 }

@@ -7,10 +7,10 @@
 //!     terms = what the weight's format needs of the bytes' sum
 //! ```
 
-use std::sync::Arc;
+use bytemuck::Zeroable;
 
 use super::Step;
-use super::outliers::Outlier;
+use super::outliers::Outliers;
 use super::stacks::{self, Stack};
 use crate::cpu::{bands, isa::Isa, order::arrange, threads::threads_for};
 use crate::format::{LANES, STEP};
@@ -41,19 +41,8 @@ pub struct Rounding {
     pub term: Term,
     /// The rows of the kernel's tallest band.
     pub tallest: usize,
-    /// Whether the scale leaves the room that [`Coarse`](crate::cpu::isa::coarse::Coarse) needs.
-    pub coarse: bool,
-    /// Whether a row may keep an [`Outlier`].
-    pub outliers: bool,
     /// Whether a matrix unit wants [`Stack`]s too.
     pub stacked: bool,
-}
-
-impl Rounding {
-    /// Whether the two differ only in their terms.
-    pub fn has_codes_of(&self, other: &Self) -> bool {
-        (self.tallest, self.coarse, self.outliers) == (other.tallest, other.coarse, other.outliers)
-    }
 }
 
 /// An input as the kernel takes it.
@@ -61,15 +50,15 @@ pub struct Rounded {
     pub rounding: Rounding,
     /// A matrix of bands.
     pub steps: Vec<Step>,
-    /// One for each row, if the rounding has them.
-    pub outliers: Arc<[Outlier]>,
+    /// The values that the steps leave out.
+    pub outliers: Outliers,
     /// The same steps for a matrix unit, once [`Rounded::stack`] has made them.
     pub stacks: Vec<Stack>,
 }
 
 impl Rounded {
-    pub fn new(rounding: Rounding, steps: Vec<Step>, outliers: Arc<[Outlier]>) -> Self {
-        Self { rounding, steps, outliers, stacks: Vec::new() }
+    pub fn new(rounding: Rounding, steps: Vec<Step>) -> Self {
+        Self { rounding, steps, outliers: Outliers::default(), stacks: Vec::new() }
     }
 
     /// Makes any stacks that the rounding wants, given the rows and the steps in each.
@@ -81,20 +70,20 @@ impl Rounded {
 }
 
 impl Step {
-    /// The magnitude that sets the scale of `values`.
     #[inline(always)]
-    fn peak<I: Isa>(isa: I, values: &[f32; STEP], rounding: Rounding) -> f32 {
-        if rounding.coarse { isa.quartet_peak(values) } else { isa.peak(values) }
+    pub(super) fn of<I: Isa>(isa: I, values: &[f32; STEP], rounding: Rounding) -> Self {
+        let mut step = Self::zeroed();
+        step.round(isa, values, Self::scales(isa.peak(values)));
+        step.set_terms(isa, rounding);
+        step
     }
 
     /// The scale for a peak, and its inverse.
     #[inline(always)]
-    fn scales(peak: f32, rounding: Rounding) -> [f32; 2] {
-        // Four values that add up to 126 round to at most 128.
-        let level = if rounding.coarse { 126.0 / 4.0 } else { 127.0 };
+    fn scales(peak: f32) -> [f32; 2] {
         match peak {
             ..SMALLEST => [0.0; 2],
-            ..=f32::MAX => [peak / level, level / peak],
+            ..=f32::MAX => [peak / 127.0, 127.0 / peak],
             _ => [f32::NAN, 0.0],
         }
     }
@@ -143,8 +132,6 @@ pub fn quantize<I: Isa>(
     rounding: Rounding,
 ) -> Rounded {
     let (rows, steps) = (input.len() / cols, cols.div_ceil(STEP));
-    let kept = if rounding.outliers { rows } else { 0 };
-    let outliers: Arc<[_]> = (0..kept).map(|_| Outlier::default()).collect();
     let steps = bands::build(rows, steps, tallest, threads_for(4 * input.len()), |band, out| {
         let rows = input[band.first * cols..].chunks_exact(cols).take(band.rows);
         let mut arranged = vec![0.0; order.map_or(0, <[u32]>::len)];
@@ -156,8 +143,7 @@ pub fn quantize<I: Isa>(
                         arrange(order, row, &mut arranged);
                         row = &arranged;
                     }
-                    let outlier = outliers.get(band.first + index);
-                    round_row(isa, row, rounding, &mut out[index..], band.height, outlier);
+                    round_row(isa, row, &mut out[index..], band.height);
                 }
                 for step in out {
                     step.set_terms(isa, rounding);
@@ -165,44 +151,28 @@ pub fn quantize<I: Isa>(
             },
         );
     });
-    Rounded::new(rounding, steps, outliers)
+    Rounded::new(rounding, steps)
 }
 
 /// The row's steps lie `stride` apart.
 ///
 /// From a step's values to its terms is one long chain. Taken a link at a time, many steps overlap.
 #[inline(always)]
-fn round_row<I: Isa>(
-    isa: I,
-    row: &[f32],
-    rounding: Rounding,
-    out: &mut [Step],
-    stride: usize,
-    outlier: Option<&Outlier>,
-) {
+fn round_row<I: Isa>(isa: I, row: &[f32], out: &mut [Step], stride: usize) {
     let ((whole, rest), mut last) = (row.as_chunks(), [0.0; STEP]);
     for (run, steps) in whole.chunks(LANES).enumerate() {
         let mut peaks = [0.0; LANES];
         for (peak, values) in peaks.iter_mut().zip(steps) {
-            *peak = Step::peak(isa, values, rounding);
+            *peak = isa.peak(values);
         }
         for (index, (values, peak)) in steps.iter().zip(peaks).enumerate() {
-            out[(run * LANES + index) * stride].round(isa, values, Step::scales(peak, rounding));
+            out[(run * LANES + index) * stride].round(isa, values, Step::scales(peak));
         }
     }
     if !rest.is_empty() {
         last[..rest.len()].copy_from_slice(rest);
-        let scales = Step::scales(Step::peak(isa, &last, rounding), rounding);
+        let scales = Step::scales(isa.peak(&last));
         out[whole.len() * stride].round(isa, &last, scales);
-    }
-    if let Some(outlier) = outlier
-        && let Some(index) = Outlier::step_among(out.iter().step_by(stride).map(|step| step.scale))
-    {
-        let mut values = *whole.get(index).unwrap_or(&last);
-        let peak = isa.peak(&values);
-        outlier.take(index, &mut values, peak);
-        let scales = Step::scales(Step::peak(isa, &values, rounding), rounding);
-        out[index * stride].round(isa, &values, scales);
     }
 }
 
@@ -217,5 +187,5 @@ pub fn with_other_terms<I: Isa>(isa: I, rounded: &Rounded, rounding: Rounding) -
             }
         },
     );
-    Rounded::new(rounding, steps, rounded.outliers.clone())
+    Rounded::new(rounding, steps)
 }

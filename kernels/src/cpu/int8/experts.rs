@@ -14,7 +14,7 @@ use bytemuck::{Zeroable, cast_ref};
 use super::Step;
 use super::activations::Rounded;
 use super::projection::Inputs;
-use super::{Outputs, PASS_BYTES, Projection, kernel};
+use super::{Multiplier, PASS_BYTES, Projection, kernel};
 use crate::cpu::bands::Band;
 use crate::cpu::float::cut;
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
@@ -59,7 +59,7 @@ fn products_with<I: Isa>(isa: I, experts: &[Expert<'_>], input: &[f32], share: u
 
     let threads = threads_for(experts[0].projection.work().saturating_mul(slots));
     let parts = (TASKS_PER_THREAD * threads).div_ceil(experts.len());
-    let width = outputs.div_ceil(parts).next_multiple_of(Outputs::ALIGN);
+    let width = outputs.div_ceil(parts).next_multiple_of(Multiplier::ALIGN);
     let pass = (PASS_BYTES / (steps * size_of::<Step>())).max(1).next_multiple_of(tallest);
     let mut out = vec![0.0; slots * outputs];
     let mut rows = Vec::from_iter(out.chunks_mut(outputs).map(|row| row.chunks_mut(width)));
@@ -76,14 +76,21 @@ fn products_with<I: Isa>(isa: I, experts: &[Expert<'_>], input: &[f32], share: u
     for_each_item(&mut tasks, threads, Default::default, |scratch, task| {
         let (projection, [own, gate]) = (&experts[task.expert].projection, rounded.of(task.expert));
         let rows = Vec::from_iter(task.slots.iter().map(|slot| slot / share));
-        let gate = (!core::ptr::eq(own, gate)).then(|| in_bands(gate, &rows, steps));
-        let own = in_bands(own, &rows, steps);
-        for cols in cut(task.cols.clone(), Outputs::ALIGN) {
+        let row = |index: usize| &input[rows[index] * inputs..][..inputs];
+        let gathered = |weight: &Multiplier<'_>, all| {
+            let own = in_bands(all, &rows, steps);
+            let mut own = weight.set_outliers_apart(isa, (&own, rows.len()), &row).unwrap_or(own);
+            own.stack([rows.len(), steps], 1);
+            own
+        };
+        let gate = projection.gate.as_ref().map(|weight| gathered(weight, gate));
+        let own = gathered(&projection.weight, own);
+        for cols in cut(task.cols.clone(), Multiplier::ALIGN) {
             let input = ([&own, gate.as_ref().unwrap_or(&own)], 0..rows.len());
             let (mut outs, first) = (task.out.iter_mut(), cols.start - task.cols.start);
             projection.multiply(isa, cols.start / LANES, input, scratch, &mut |sums| {
                 for (sums, out) in sums.iter().zip(&mut outs) {
-                    let sums = cast_ref::<_, [f32; Outputs::ALIGN]>(sums);
+                    let sums = cast_ref::<_, [f32; Multiplier::ALIGN]>(sums);
                     out[first..][..cols.len()].copy_from_slice(&sums[..cols.len()]);
                 }
             });
@@ -102,8 +109,5 @@ fn in_bands(all: &Rounded, rows: &[usize], steps: usize) -> Rounded {
             places.zip(&all.steps[row * steps..][..steps]).for_each(|(out, step)| *out = *step);
         }
     }
-    let outliers = rows.iter().filter_map(|&row| all.outliers.get(row).cloned()).collect();
-    let mut rounded = Rounded::new(all.rounding, out, outliers);
-    rounded.stack([rows.len(), steps], 1);
-    rounded
+    Rounded::new(all.rounding, out)
 }

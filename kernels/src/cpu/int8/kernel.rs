@@ -5,20 +5,22 @@ use core::ops::Range;
 use bytemuck::Zeroable;
 
 use super::activations::{Rounded, Rounding};
-use super::outliers::{self, Outlier};
+use super::outliers::{self, Columns, Outlier};
 use super::plan::term;
 use super::stream::{FinishBand, Job, Run};
-use super::{Finish, Multiplier, Pair, Scratch, Weights};
+use super::{Finish, Pair, Scratch, Weights};
 use crate::cpu::bands::Band;
 use crate::cpu::float::Vector;
-use crate::cpu::isa::coarse::Coarse;
 use crate::cpu::isa::{Dots, Isa};
 use crate::cpu::known::{Known, with_spec};
 use crate::cpu::unpack::narrow_offset;
-use crate::format::{Compute, Described, STEP, Spec, Tile};
+use crate::format::{Described, LANES, STEP, Spec, Tile};
 
 /// The bands from which a panel saves more unpacking than its stores and loads cost.
 const PANEL_BANDS: usize = 3;
+
+/// The pairs of tiles on which the columns are measured.
+const SAMPLED_PAIRS: usize = 4;
 
 /// The rows of the tallest band.
 pub const fn tallest<I: Isa>() -> usize {
@@ -31,7 +33,27 @@ pub const fn tallest<I: Isa>() -> usize {
 
 /// Multiplies some rows, and writes the outputs of each.
 type ByPanel<D> = fn(&Job<'_>, D, Range<usize>, &mut Vec<Vector>, &mut [Pair]);
-type AddOutliers<I> = fn(I, &[Tile<'_>; 2], &[Outlier], &mut [Pair]);
+type AddOutliers<I> = fn(I, &[Tile<'_>; 2], &[Outlier], &mut Pair);
+
+/// The blocks of a weight in any format.
+pub trait IntegerKernel: Sync {
+    /// The outputs and inputs.
+    fn extent(&self) -> [usize; 2];
+    fn rounding(&self) -> Rounding;
+    /// Where it wants each input, unless that is in its own place.
+    fn order(&self) -> Option<&[u32]>;
+    /// Measures them on a sample of the outputs.
+    fn columns(&self) -> Columns;
+    /// Multiplies `rows` by the two tiles from `tile` on.
+    fn multiply(
+        &self,
+        tile: usize,
+        input: &Rounded,
+        rows: Range<usize>,
+        scratch: &mut Scratch,
+        finish: Finish<'_>,
+    );
+}
 
 /// Weights with the loops that multiply them. Only those are compiled for each format.
 struct Kernel<'a, D: Dots> {
@@ -43,11 +65,9 @@ struct Kernel<'a, D: Dots> {
     by_panel: Option<ByPanel<D>>,
     #[cfg(target_arch = "x86_64")]
     by_amx: Option<super::amx::ByAmx>,
-    outliers: Option<AddOutliers<D::Isa>>,
+    add_outliers: AddOutliers<D::Isa>,
 }
 
-/// With fewer bits, the weights' own error hides that of any activation, and sums fit 16 bits.
-/// Only levels with no minimum are adapted.
 const fn is_wide(spec: &Spec) -> bool {
     narrow_offset(spec).is_none() && !spec.minimum
 }
@@ -56,40 +76,27 @@ const fn is_wide(spec: &Spec) -> bool {
 pub fn kernel<'a, D: Dots, C: Described>(
     dots: D,
     weights: Box<dyn Weights + 'a>,
-    compute: Compute,
-) -> Box<dyn Multiplier + 'a> {
+) -> Box<dyn IntegerKernel + 'a> {
     // Levels of eight bits are where a set without 16-bit sums gains most.
     if const { C::COMMON || is_wide(&C::SPEC) && !D::NARROW_SUMS } {
-        on::<D, C>(dots, weights, compute)
+        Box::new(Kernel::new::<C>(dots, weights))
     } else {
-        on::<D::Shared, C>(dots.shared(), weights, compute)
+        Box::new(Kernel::new::<C>(dots.shared(), weights))
     }
-}
-
-fn on<'a, D: Dots, C: Described>(
-    dots: D,
-    weights: Box<dyn Weights + 'a>,
-    compute: Compute,
-) -> Box<dyn Multiplier + 'a> {
-    let is_adaptive = compute == Compute::AdaptiveInt8;
-    if const { D::NARROW_SUMS && is_wide(&C::SPEC) } && is_adaptive {
-        return Box::new(Kernel::new::<C>(Coarse(dots), weights, is_adaptive));
-    }
-    Box::new(Kernel::new::<C>(dots, weights, is_adaptive))
 }
 
 fn add_outliers<I: Isa, C: Described>(
     isa: I,
     tiles: &[Tile<'_>; 2],
     all: &[Outlier],
-    sums: &mut [Pair],
+    sums: &mut Pair,
 ) {
     with_spec!(I, Known::<C>::SPEC, spec => outliers::add(isa, spec, tiles, all, sums));
 }
 
 impl<'a, D: Dots> Kernel<'a, D> {
     /// The conditions are constants, so that only the loops that can run are compiled.
-    fn new<C: Described>(dots: D, weights: Box<dyn Weights + 'a>, is_adaptive: bool) -> Self {
+    fn new<C: Described>(dots: D, weights: Box<dyn Weights + 'a>) -> Self {
         let mut kernel = Self {
             dots,
             weights,
@@ -98,11 +105,8 @@ impl<'a, D: Dots> Kernel<'a, D> {
             by_panel: None,
             #[cfg(target_arch = "x86_64")]
             by_amx: None,
-            outliers: None,
+            add_outliers: add_outliers::<D::Isa, C>,
         };
-        if const { is_wide(&C::SPEC) } && is_adaptive {
-            kernel.outliers = Some(add_outliers::<D::Isa, C>);
-        }
         if const { D::Isa::ONE_COPY } {
             kernel.by_panel = Some(super::any_format::multiply_rows::<D>);
             return kernel;
@@ -125,7 +129,7 @@ impl<'a, D: Dots> Kernel<'a, D> {
     }
 }
 
-impl<D: Dots> Multiplier for Kernel<'_, D> {
+impl<D: Dots> IntegerKernel for Kernel<'_, D> {
     fn extent(&self) -> [usize; 2] {
         self.weights.extent()
     }
@@ -138,14 +142,16 @@ impl<D: Dots> Multiplier for Kernel<'_, D> {
             group,
             term: term::<D>(spec),
             tallest: tallest::<D::Isa>(),
-            coarse: D::COARSE,
-            outliers: self.outliers.is_some(),
             stacked: group == STEP && self.dots.has_matrix_unit(),
         }
     }
 
     fn order(&self) -> Option<&[u32]> {
         self.weights.order()
+    }
+
+    fn columns(&self) -> Columns {
+        measure_columns(self.dots.isa(), &*self.weights, self.add_outliers)
     }
 
     fn multiply(
@@ -158,6 +164,7 @@ impl<D: Dots> Multiplier for Kernel<'_, D> {
     ) {
         let steps_per_row = self.extent()[1].div_ceil(STEP);
         if rows.len() == 1
+            && input.outliers.of(rows.start).is_empty()
             && let input = &input.steps[rows.start * steps_per_row..][..steps_per_row]
             && let Some(sums) = self.weights.times_row(tile, input)
         {
@@ -166,8 +173,11 @@ impl<D: Dots> Multiplier for Kernel<'_, D> {
         let (tiles, ahead) = (self.weights.pair(tile, &mut scratch.tiles), self.weights.ahead());
         let job = Job { tiles, spec: self.spec, steps: &input.steps, steps_per_row, ahead };
         let mut finish = |first: usize, sums: &mut [Pair]| {
-            if let Some(add) = self.outliers {
-                add(self.dots.isa(), &tiles, &input.outliers[first..], sums);
+            for (row, sums) in (first..).zip(&mut *sums).take_while(|_| !input.outliers.is_empty())
+            {
+                if let outliers @ [_, ..] = input.outliers.of(row) {
+                    (self.add_outliers)(self.dots.isa(), &tiles, outliers, sums);
+                }
             }
             finish(sums);
         };
@@ -205,6 +215,23 @@ impl<D: Dots> Multiplier for Kernel<'_, D> {
             }
         }
     }
+}
+
+/// A column is the product with an outlier of one.
+fn measure_columns<I: Isa>(isa: I, weights: &dyn Weights, add: AddOutliers<I>) -> Columns {
+    let [outputs, inputs] = weights.extent();
+    let (mut squares, mut scratch) = (vec![0.0; inputs], Vec::new());
+    let spacing = outputs.div_ceil(SAMPLED_PAIRS).max(1).next_multiple_of(2 * LANES);
+    for first in (0..outputs).step_by(spacing) {
+        let tiles = weights.pair(first / LANES, &mut scratch);
+        for (col, square) in squares.iter_mut().enumerate() {
+            let mut column = Pair::zeroed();
+            add(isa, &tiles, &[Outlier { col, value: 1.0 }], &mut column);
+            let column = bytemuck::cast_slice::<_, f32>(&column).iter().take(outputs - first);
+            *square += column.map(|&weight| f64::from(weight).powi(2)).sum::<f64>();
+        }
+    }
+    Columns::new(squares, weights.order())
 }
 
 fn pairs(scratch: &mut Vec<Pair>, len: usize) -> &mut [Pair] {

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! round each step of each input row to 32 bytes and a scale       (activations.rs)
+//! keep in float what would spoil its step                         (outliers.rs)
 //! for each patch of the output, on any thread:
 //!     for each pair of tiles:                                     (kernel.rs)
 //!         for each band of rows:                                  (stream.rs, panel.rs or amx.rs)
@@ -36,8 +37,8 @@ use super::threads::threads_for;
 use crate::format::{LANES, STEP};
 
 pub use experts::{Expert, expert_products};
-pub use kernel::kernel;
-pub use projection::{Multiplier, Outputs, Projection, Scaled};
+pub use kernel::{IntegerKernel, kernel};
+pub use projection::{Multiplier, Projection};
 pub use step::Step;
 pub use sums::{Operand, SPAN, Totals, add_step, add_to};
 pub use weights::Weights;

@@ -1,60 +1,54 @@
 //! Weights as the kernel's callers hand them over, and the rounded inputs that they need.
 
 use core::ops::Range;
+use std::sync::Arc;
 
-use super::activations::{self, Rounded, Rounding};
-use super::{Finish, Pair, Scratch};
+use super::activations::{self, Rounded};
+use super::outliers::{Columns, set_apart};
+use super::{Finish, IntegerKernel, Pair, Scratch};
 use crate::cpu::elementwise::gate;
 use crate::cpu::isa::Isa;
 use crate::format::LANES;
 
 /// A weight in any format, ready for the integer kernel.
-pub trait Multiplier: Sync {
-    /// The outputs and inputs.
-    fn extent(&self) -> [usize; 2];
-    fn rounding(&self) -> Rounding;
-    /// Where it wants each input, unless that is in its own place.
-    fn order(&self) -> Option<&[u32]>;
-    /// Multiplies `rows` by the two tiles from `tile` on.
-    fn multiply(
-        &self,
-        tile: usize,
-        input: &Rounded,
-        rows: Range<usize>,
-        scratch: &mut Scratch,
-        finish: Finish<'_>,
-    );
+pub struct Multiplier<'a> {
+    kernel: Box<dyn IntegerKernel + 'a>,
+    columns: Arc<Columns>,
+    /// That of the whole tensor.
+    scale: f32,
+    outputs: Range<usize>,
 }
 
-/// Some of a weight's outputs, from the start of a pair of tiles on.
-pub struct Outputs<'a>(pub Box<dyn Multiplier + 'a>, pub Range<usize>);
-
-impl Outputs<'_> {
-    /// What the first output must be a multiple of.
+impl<'a> Multiplier<'a> {
+    /// What the first of some outputs must be a multiple of.
     pub const ALIGN: usize = 2 * LANES;
-}
 
-/// A weight under a scale for the whole tensor.
-pub struct Scaled<'a>(pub Box<dyn Multiplier + 'a>, pub f32);
+    pub(crate) fn new(
+        kernel: Box<dyn IntegerKernel + 'a>,
+        columns: Arc<Columns>,
+        scale: f32,
+    ) -> Self {
+        Self { outputs: 0..kernel.extent()[0], kernel, columns, scale }
+    }
 
-/// What a wrapper leaves to the weight inside it.
-macro_rules! same_inputs {
-    () => {
-        fn rounding(&self) -> Rounding {
-            self.0.rounding()
-        }
+    /// Only some of the weight's outputs.
+    pub fn with_outputs(self, outputs: Range<usize>) -> Self {
+        Self { outputs, ..self }
+    }
 
-        fn order(&self) -> Option<&[u32]> {
-            self.0.order()
-        }
-    };
-}
+    /// The outputs and inputs.
+    pub fn extent(&self) -> [usize; 2] {
+        [self.outputs.len(), self.kernel.extent()[1]]
+    }
 
-impl Multiplier for Outputs<'_> {
-    same_inputs!();
-
-    fn extent(&self) -> [usize; 2] {
-        [self.1.len(), self.0.extent()[1]]
+    /// As [`set_apart`].
+    pub(super) fn set_outliers_apart<'r, I: Isa>(
+        &self,
+        isa: I,
+        rounded: (&Rounded, usize),
+        row: &(dyn Fn(usize) -> &'r [f32] + Sync),
+    ) -> Option<Rounded> {
+        set_apart(isa, rounded, row, (&self.columns, self.kernel.order()))
     }
 
     fn multiply(
@@ -65,27 +59,12 @@ impl Multiplier for Outputs<'_> {
         scratch: &mut Scratch,
         finish: Finish<'_>,
     ) {
-        self.0.multiply(self.1.start / LANES + tile, input, rows, scratch, finish);
-    }
-}
-
-impl Multiplier for Scaled<'_> {
-    same_inputs!();
-
-    fn extent(&self) -> [usize; 2] {
-        self.0.extent()
-    }
-
-    fn multiply(
-        &self,
-        tile: usize,
-        input: &Rounded,
-        rows: Range<usize>,
-        scratch: &mut Scratch,
-        finish: Finish<'_>,
-    ) {
-        self.0.multiply(tile, input, rows, scratch, &mut |sums| {
-            bytemuck::cast_slice_mut::<_, f32>(sums).iter_mut().for_each(|sum| *sum *= self.1);
+        let tile = self.outputs.start / LANES + tile;
+        if self.scale == 1.0 {
+            return self.kernel.multiply(tile, input, rows, scratch, finish);
+        }
+        self.kernel.multiply(tile, input, rows, scratch, &mut |sums| {
+            bytemuck::cast_slice_mut::<_, f32>(sums).iter_mut().for_each(|sum| *sum *= self.scale);
             finish(sums);
         });
     }
@@ -93,14 +72,14 @@ impl Multiplier for Scaled<'_> {
 
 /// `input · weightᵀ`, times the SiLU of `input · gateᵀ` if there is a gate.
 pub struct Projection<'a> {
-    pub weight: Box<dyn Multiplier + 'a>,
-    pub gate: Option<Box<dyn Multiplier + 'a>>,
+    pub weight: Multiplier<'a>,
+    pub gate: Option<Multiplier<'a>>,
 }
 
 impl Projection<'_> {
     /// The weight, and any gate.
-    pub fn weights(&self) -> impl Iterator<Item = &dyn Multiplier> {
-        [&self.weight].into_iter().chain(&self.gate).map(|weight| &**weight as _)
+    pub fn weights(&self) -> impl Iterator<Item = &Multiplier<'_>> {
+        [&self.weight].into_iter().chain(&self.gate)
     }
 
     /// The multiplications for one row of the input.
@@ -108,7 +87,7 @@ impl Projection<'_> {
         self.weights().map(|weight| weight.extent().iter().product::<usize>()).sum()
     }
 
-    /// As [`Multiplier::multiply`], given the weight's input and the gate's.
+    /// As [`IntegerKernel::multiply`], given the weight's input and the gate's.
     pub(super) fn multiply<I: Isa>(
         &self,
         isa: I,
@@ -140,7 +119,7 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    /// Unless they are `in_bands`, the rows lie one after another.
+    /// Unless they are `in_bands`, the rows lie one after another, and still hold their outliers.
     pub fn new<'a, I: Isa>(
         isa: I,
         projections: impl Iterator<Item = &'a Projection<'a>>,
@@ -148,12 +127,10 @@ impl Inputs {
         in_bands: bool,
     ) -> Self {
         let (mut rounded, mut orders) = (Vec::<Rounded>::new(), Vec::new());
-        let mut place = |weight: &'a dyn Multiplier| {
-            let (rounding, order) = (weight.rounding(), weight.order());
-            let mut alike = (0..rounded.len()).filter(|&other| {
-                rounded[other].rounding.has_codes_of(&rounding) && orders[other] == order
-            });
-            if let Some(same) = alike.clone().find(|&other| rounded[other].rounding == rounding) {
+        let mut shared = |weight: &'a Multiplier<'a>, rounded: &mut Vec<Rounded>| {
+            let (rounding, order) = (weight.kernel.rounding(), weight.kernel.order());
+            let mut alike = orders.iter().filter(|&&(_, other)| other == order).map(|&(at, _)| at);
+            if let Some(same) = alike.clone().find(|&at: &usize| rounded[at].rounding == rounding) {
                 return same;
             }
             let new = match alike.next() {
@@ -166,13 +143,23 @@ impl Inputs {
                     rounding,
                 ),
             };
+            orders.push((rounded.len(), order));
             rounded.push(new);
-            orders.push(order);
             rounded.len() - 1
         };
+        // Each weight has outliers of its own, so that its result does not depend on the others.
+        let mut place = |weight: &'a Multiplier<'a>| {
+            let (at, cols) = (shared(weight, &mut rounded), weight.extent()[1]);
+            let row = |row: usize| &input[row * cols..][..cols];
+            let own = || weight.set_outliers_apart(isa, (&rounded[at], input.len() / cols), &row);
+            in_bands.then(own).flatten().map_or(at, |own| {
+                rounded.push(own);
+                rounded.len() - 1
+            })
+        };
         let both = |Projection { weight, gate }: &'a Projection<'a>| {
-            let own = place(&**weight);
-            [own, gate.as_deref().map_or(own, &mut place)]
+            let own = place(weight);
+            [own, gate.as_ref().map_or(own, &mut place)]
         };
         Self { places: projections.map(both).collect(), rounded }
     }

@@ -114,8 +114,8 @@ fn add_quad<D: Dots, C: Described, O: Operand<D::Isa>, const ROWS: usize, const 
     sums: &mut Sums<D, ROWS, WIDTH>,
 ) {
     let (isa, bias, len) = (dots.isa(), Plan::<D, C>::BIAS, Plan::<D, C>::GROUP_QUADS);
-    // Two quads go in at once where an instruction takes them, and where a coarse sum would hold a register between.
-    let in_twos = const { D::COARSE || D::TWO_ROWS && ROWS > 1 };
+    // Two quads go in at once where an instruction takes them.
+    let in_twos = const { D::TWO_ROWS && ROWS > 1 };
     if in_twos && quad & 1 == 0 {
         return;
     }
@@ -157,7 +157,7 @@ fn start_sum<D: Dots, C: Described>(dots: D, term: u32) -> D::Sum {
     }
 }
 
-/// Each tile's `weights` are those of the quad before, which only a coarse sum takes, and of this one.
+/// Each tile's `weights` are those of the quad before, which only two rows take, and of this one.
 #[inline(always)]
 fn add_row<D: Dots, C: Described, const WIDTH: usize>(
     dots: D,
@@ -170,9 +170,6 @@ fn add_row<D: Dots, C: Described, const WIDTH: usize>(
     let four = isa.splat_int(input.quads[quad]);
     for t in 0..WIDTH {
         let (sum, weights) = (&mut sums[t], &weights[t]);
-        if D::COARSE {
-            *sum = dots.dot(*sum, weights[0], isa.splat_int(input.quads[quad & !1]));
-        }
         if Plan::<D, C>::IS_WIDE {
             *sum = dots.dot_wide(*sum, weights[1], four);
         } else {

@@ -22,7 +22,7 @@ pub trait Weights: Sync {
         (0, 0)
     }
 
-    /// As [`Multiplier::order`].
+    /// As [`IntegerKernel::order`](super::IntegerKernel::order).
     fn order(&self) -> Option<&[u32]> {
         None
     }

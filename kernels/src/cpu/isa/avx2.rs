@@ -180,20 +180,6 @@ impl Isa for Avx2 {
             let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b01_00_11_10>(four));
             cast(_mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two))))
         }
-        fn quartet_peak(values: &[f32; 2 * LANES]) -> f32 {
-            let ([a, b, c, d], sign): ([__m256; 4], _) = (cast(*values), _mm256_set1_ps(-0.0));
-            let ([even, odd], eighth) = ([[a, c], [b, d]], _mm256_set1_ps(0.125));
-            let low = both!(i => _mm256_permute2f128_ps::<0x20>(even[i], odd[i]));
-            let high = both!(i => _mm256_permute2f128_ps::<0x31>(even[i], odd[i]));
-            let low = both!(i => _mm256_mul_ps(low[i], eighth));
-            let high = both!(i => _mm256_mul_ps(high[i], eighth));
-            let sums = both!(i => _mm256_add_ps(low[i], high[i]));
-            let sizes = both!(i => {
-                _mm256_add_ps(_mm256_andnot_ps(sign, low[i]), _mm256_andnot_ps(sign, high[i]))
-            });
-            let sums = _mm256_andnot_ps(sign, _mm256_hadd_ps(sums[0], sums[1]));
-            Self(()).peak(&cast([_mm256_add_ps(_mm256_hadd_ps(sizes[0], sizes[1]), sums); 4]))
-        }
         fn round_to_bytes(values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
             let [first, second]: [Float; 2] = cast(*values);
             let factor = _mm256_set1_ps(factor);

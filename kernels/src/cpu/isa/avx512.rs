@@ -71,11 +71,6 @@ impl Isa for Avx512 {
     }
 
     #[inline(always)]
-    fn quartet_peak(self, values: &[f32; 2 * LANES]) -> f32 {
-        self.0.quartet_peak(values)
-    }
-
-    #[inline(always)]
     fn round_to_bytes(self, values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
         self.0.round_to_bytes(values, factor)
     }

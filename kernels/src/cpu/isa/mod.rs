@@ -10,7 +10,6 @@ pub mod avx512;
 pub mod avx512_vnni;
 #[cfg(target_arch = "x86_64")]
 pub mod avx_vnni;
-pub mod coarse;
 #[cfg(target_arch = "aarch64")]
 pub mod i8mm;
 #[cfg(target_arch = "aarch64")]
@@ -210,17 +209,6 @@ pub trait Isa: Copy + Send + Sync + 'static {
         f32::from_bits(peak)
     }
 
-    /// A quarter of the most that the values of one sign add up to in any quartet, or a NaN.
-    ///
-    /// A quartet is two neighbours and the two that lie four places on, which share a 16-bit sum.
-    #[inline(always)]
-    fn quartet_peak(self, values: &[f32; 2 * LANES]) -> f32 {
-        self.peak(&core::array::from_fn(|index| {
-            let [a, b, c, d] = [0, 4, 1, 5].map(|offset| 0.125 * values[index & !5 | offset]);
-            ((a.abs() + b.abs()) + (c.abs() + d.abs())) + ((a + b) + (c + d)).abs()
-        }))
-    }
-
     /// Rounds each value times `factor`, which lies within ±127, with ties to even.
     #[inline(always)]
     fn round_to_bytes(self, values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
@@ -252,8 +240,6 @@ pub trait Dots: Copy + Send + Sync + 'static {
     const NARROW_SUMS: bool = false;
     /// Whether a sum is faster read as a float than converted to one. That needs a fused [`Isa::mul_add`].
     const FLOAT_SUMS: bool = false;
-    /// Whether this is a [`Coarse`](coarse::Coarse) set.
-    const COARSE: bool = false;
     /// Whether it has [`Dots::dot_two_rows`].
     const TWO_ROWS: bool = false;
 

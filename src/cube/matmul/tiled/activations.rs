@@ -19,11 +19,13 @@ use burn_quant_kernels::format::STEP;
 use burn_std::DType;
 use cubecl::prelude::*;
 
+use super::outliers::{limit_of_row, list_row};
+use super::rounding::{NO_FRACTION, round_step};
 use super::tiling::Tiling;
-use crate::cube::launch::{buffer, cube_dim, cubes_for, empty, padded};
+use crate::cube::launch::{UNITS, buffer, cube_dim, cubes_for, empty, padded};
 use crate::cube::matmul::band::{Extent, ExtentLaunch, Four};
 use crate::cube::matmul::fp8::{self, nearest_fp8};
-use crate::cube::matmul::rounding::{NO_FRACTION, round_step};
+use crate::cube::numbers::INFINITY;
 use crate::cube::view::KernelView;
 
 pub const BAND: usize = 8;
@@ -42,11 +44,15 @@ pub struct SlotOptions {
     /// The groups of a step, and the steps of a round.
     pub groups: usize,
     pub round: usize,
+    /// Those of the cube that takes a row.
+    pub units: usize,
 }
 
 pub struct Activations {
     pub bytes: CubeTensor,
     pub numbers: CubeTensor,
+    /// Their list, which FP8 does not have.
+    pub outliers: CubeTensor,
     pub rows: usize,
     /// The slots of a band.
     pub slots: usize,
@@ -90,23 +96,32 @@ fn fp8_codes(values: Four<f32>, scale: f32) -> Four<u32> {
     codes
 }
 
-/// A unit fills one row of a slot. The extent's outputs are the slots, and only FP8 reads `row_scales`.
+/// A cube takes a row, and a unit a slot of it at a time. The extent's outputs are the slots.
+///
+/// Only FP8 reads `row_scales`, and only integers read the columns' `squares` and write `outliers`.
 #[cube(launch)]
 #[allow(clippy::too_many_arguments)]
 pub fn round_slots<F: Float>(
     input: &[Four<F>],
     row_scales: &[f32],
+    squares: &[Four<f32>],
     bytes: &mut [Four<u32>],
     numbers: &mut [f32],
+    outliers: &mut [u32],
     extent: Extent,
     #[comptime] options: SlotOptions,
     #[define(F)] _dtype: ElemType,
 ) {
-    let (fp8, round) = (comptime!(options.fp8), comptime!(options.round));
-    let (place, steps) = (ABSOLUTE_POS / BAND, extent.pitch / STEP);
-    let (band, slot) = (place / extent.outputs, place % extent.outputs);
-    if band * BAND < extent.rows {
-        let (row, start) = (band * BAND + ABSOLUTE_POS % BAND, slot / round * round);
+    let (fp8, round, units) =
+        (comptime!(options.fp8), comptime!(options.round), comptime!(options.units));
+    let (row, steps, mut limit) = (CUBE_POS, extent.pitch / STEP, INFINITY.runtime());
+    if comptime!(!fp8) {
+        limit = limit_of_row::<F>(input, squares, min(row, extent.rows - 1), steps, units);
+        list_row::<F>(input, outliers, &extent, row, limit, units);
+    }
+    let mut slot = usize::cast_from(UNIT_POS);
+    while slot < extent.outputs && row / BAND * BAND < extent.rows {
+        let (place, start) = (row / BAND * extent.outputs + slot, slot / round * round);
         let step = first_step(start, steps, round) + slot % round;
         let (mut words, mut sums, mut scale) = (Array::<u32>::new(8usize), Four::new(0f32), 0f32);
         #[unroll]
@@ -115,7 +130,7 @@ pub fn round_slots<F: Float>(
         }
         if row < extent.rows && step >= start && step < steps {
             let (first, mut levels) = ((row * steps + step) * 8, Array::<Four<f32>>::new(8usize));
-            scale = round_step::<F>(input, first, &mut levels);
+            scale = round_step::<F>(input, first, limit, &mut levels);
             if fp8 {
                 scale = row_scales[row];
                 #[unroll]
@@ -150,13 +165,13 @@ pub fn round_slots<F: Float>(
             for word in 0..4usize {
                 four.insert(word, words[comptime!(2 * vector + word / 2 + word % 2 * 4)]);
             }
-            bytes[2 * ABSOLUTE_POS + vector] = four;
+            bytes[2 * (place * BAND + row % BAND) + vector] = four;
         }
         #[unroll]
         for number in 0..NUMBERS {
-            numbers[scale_at(place, ABSOLUTE_POS % BAND) + 2 * number] =
-                scale * sums.extract(number);
+            numbers[scale_at(place, row % BAND) + 2 * number] = scale * sums.extract(number);
         }
+        slot += units;
     }
 }
 
@@ -205,12 +220,14 @@ pub fn in_stored_order(
 }
 
 impl Activations {
+    /// Integers need the `squares` of the weight's columns.
     pub fn new(
         input: &CubeTensor,
         words: &CubeTensor,
         view: &KernelView,
         tiling: Tiling,
         round: usize,
+        squares: Option<&CubeTensor>,
     ) -> Self {
         let (client, dtype, len) =
             (&words.client, dtype_to_storage_type(input.dtype), view.axes[1].len);
@@ -218,21 +235,30 @@ impl Activations {
         let input = in_stored_order(input, words, view, tiling);
         let row_scales = if tiling.fp8 { fp8::scales(&input) } else { words.clone() };
         let slots = (pitch / STEP).next_multiple_of(ROUND * MOST_SPLITS);
-        let units = rows.next_multiple_of(BAND) * slots;
-        let bytes = empty(words, [units * STEP / 4], DType::U32);
-        let numbers = empty(words, [units * NUMBERS], DType::F32);
+        let places = rows.next_multiple_of(BAND) * slots;
+        let bytes = empty(words, [places * STEP / 4], DType::U32);
+        let numbers = empty(words, [places * NUMBERS], DType::F32);
+        let outliers = empty(words, [if tiling.fp8 { 1 } else { rows * (1 + pitch) }], DType::U32);
+        let units = if slots < UNITS { ROUND * MOST_SPLITS } else { UNITS };
+        let cube = CubeDim::new_1d(units as u32);
         round_slots::launch(
             client,
-            cubes_for(client, units),
-            cube_dim(),
+            cubecl::calculate_cube_count_elemwise(
+                client,
+                rows.next_multiple_of(BAND) * units,
+                cube,
+            ),
+            cube,
             buffer(&padded(input, pitch)),
             buffer(&row_scales),
+            buffer(squares.unwrap_or(words)),
             buffer(&bytes),
             buffer(&numbers),
+            buffer(&outliers),
             ExtentLaunch::new(rows, slots, pitch),
-            SlotOptions { fp8: tiling.fp8, groups: tiling.groups(), round },
+            SlotOptions { fp8: tiling.fp8, groups: tiling.groups(), round, units },
             dtype,
         );
-        Self { bytes, numbers, rows, slots }
+        Self { bytes, numbers, outliers, rows, slots }
     }
 }

@@ -15,6 +15,7 @@ use cubecl::prelude::*;
 
 use super::activations::{BAND, scale_at, slot_of};
 use super::bytes::{byte_table, unpack};
+use super::outliers::outlier_products;
 use super::weight::Weight;
 use crate::cube::matmul::band::{BandOptions, Extent, Four, SLICES, reduce, zeroed};
 use crate::cube::matmul::grid::Grid;
@@ -37,6 +38,7 @@ pub fn by_dots<F: Float, S: Float>(
     weight: &Weight<S>,
     bytes: &[Four<u32>],
     numbers: &[f32],
+    outliers: &[u32],
     out: &mut [F],
     extent: Extent,
     grid: Grid,
@@ -94,6 +96,16 @@ pub fn by_dots<F: Float, S: Float>(
     }
     #[unroll]
     for row in 0..rows {
+        totals[row] += outlier_products(
+            weight,
+            &table,
+            outliers,
+            extent.rows,
+            first_row + row,
+            output,
+            unit / 4,
+            SLICES,
+        );
         totals[row] *= Four::new(comptime!(tiling.unit()));
     }
     reduce::<F>(&totals, out, &extent, &grid, options);

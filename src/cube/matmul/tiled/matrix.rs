@@ -21,6 +21,7 @@ use cubecl::prelude::*;
 use super::activations::{BAND, NUMBERS, first_step};
 use super::bytes::{byte_table, unpack};
 use super::mma::{Mma, PLANE, exchange, products, sync_lanes};
+use super::outliers::{count_outliers, outlier_products};
 use super::output::write_rows;
 use super::patch::{PAIR, Patch};
 use super::weight::{Weight, base};
@@ -65,6 +66,7 @@ pub fn on_matrix_units<F: Float, S: Float>(
     weight: &Weight<S>,
     bytes: &[Two<u32>],
     numbers: &[Four<f32>],
+    outliers: &[u32],
     out: &mut [Four<F>],
     extent: Extent,
     grid: Grid,
@@ -157,6 +159,37 @@ pub fn on_matrix_units<F: Float, S: Float>(
                         }
                     }
                 }
+            }
+        }
+    }
+
+    if comptime!(!tiling.fp8) {
+        let (first_row, mut count) = (first_band * BAND + 2 * t, 0usize);
+        #[unroll]
+        for own in 0..comptime!(2 * bands) {
+            count += count_outliers(
+                outliers,
+                extent.rows,
+                first_row + comptime!(own / 2 * BAND + own % 2),
+            );
+        }
+        // One copy of the decoder serves every total, which only a constant may index.
+        for at in 0..select(count > 0, comptime!(pairs * bands * 2).runtime(), 0usize) {
+            let output = weight.within(first_output + at / 2 / bands * PAIR);
+            let row = first_row + at / 2 % bands * BAND + at % 2;
+            let sum = outlier_products(
+                weight,
+                &table,
+                outliers,
+                extent.rows,
+                row,
+                output,
+                plane % splits,
+                splits,
+            );
+            #[unroll]
+            for total in 0..comptime!(pairs * bands * 2) {
+                totals[total] += select(at == total, sum, Four::new(0f32));
             }
         }
     }

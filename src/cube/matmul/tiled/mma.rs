@@ -12,8 +12,8 @@ use cubecl::cmma::MmaDefinition;
 use cubecl::e4m3;
 use cubecl::prelude::*;
 
+use super::rounding::NO_FRACTION;
 use crate::cube::matmul::band::{Four, Two};
-use crate::cube::matmul::rounding::NO_FRACTION;
 use crate::cube::numbers::{Minifloat, signed_field, widen};
 
 pub const PLANE: usize = 32;

@@ -4,10 +4,15 @@
 pub mod abilities;
 pub mod tiling;
 
-pub mod activations;
 pub mod bytes;
-pub mod mma;
 pub mod weight;
+
+pub mod outliers;
+
+mod rounding;
+
+pub mod activations;
+pub mod mma;
 
 pub mod output;
 pub mod patch;
@@ -25,6 +30,7 @@ use cubecl::prelude::*;
 use self::abilities::Abilities;
 use self::activations::{Activations, ROUND};
 use self::mma::Mma;
+use self::outliers::{MOST_INPUTS, column_squares};
 use self::output::in_whole_vectors;
 use self::patch::Patch;
 use self::tiling::Tiling;
@@ -32,6 +38,7 @@ use self::weight::weight_arg;
 use super::FEW_ROWS;
 use super::band::{BandOptions, ExtentLaunch};
 use super::grid::launches;
+use crate::buffer::Buffer;
 use crate::cube::launch::{buffer, cube_dim};
 use crate::cube::view::KernelView;
 
@@ -91,7 +98,8 @@ impl Tiled {
         product: Product,
         rows: usize,
     ) -> Option<Self> {
-        let tiling = Tiling::for_bytes(view, product)?;
+        let tiling = Tiling::for_bytes(view, product)
+            .filter(|tiling| tiling.fp8 || view.axes[1].len <= MOST_INPUTS)?;
         let abilities = Abilities::of(client, tiling.fp8);
         let has_dots = abilities.dp4a && !tiling.fp8 && rows <= FEW_ROWS;
         let has_matrix = abilities.mma && has_a_round(view);
@@ -118,14 +126,17 @@ impl Tiled {
     pub fn multiply(
         self,
         input: &CubeTensor,
-        words: &CubeTensor,
+        packed: &Buffer<CubeTensor>,
         view: &KernelView,
+        sums_rows: bool,
         out: CubeTensor,
     ) -> CubeTensor {
+        let (words, Self { tiling, abilities, .. }) = (packed.words(), self);
         let (client, outputs) = (&words.client, view.axes[0].len);
-        let Activations { bytes, numbers, rows, slots } =
-            Activations::new(input, words, view, self.tiling, self.method.round());
-        let Self { tiling, abilities, .. } = self;
+        let measure = || column_squares(words, view, tiling, abilities);
+        let squares = (!tiling.fp8).then(|| packed.memo().get(packed.layout(), sums_rows, measure));
+        let Activations { bytes, numbers, outliers, rows, slots } =
+            Activations::new(input, words, view, tiling, self.method.round(), squares.as_deref());
         let weight = || weight_arg(words, view, tiling, abilities);
         let (dtype, extent) =
             (dtype_to_storage_type(out.dtype), || ExtentLaunch::new(rows, outputs, slots));
@@ -144,6 +155,7 @@ impl Tiled {
                             weight(),
                             buffer(&bytes),
                             buffer(&numbers),
+                            buffer(&outliers),
                             buffer(&out),
                             extent(),
                             grid,
@@ -172,6 +184,7 @@ impl Tiled {
                                 weight(),
                                 buffer(&bytes),
                                 buffer(&numbers),
+                                buffer(&outliers),
                                 buffer(out),
                                 extent(),
                                 grid,

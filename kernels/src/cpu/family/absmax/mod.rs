@@ -12,7 +12,7 @@ use self::grid::AbsmaxGrid;
 use self::matrix::{AbsmaxMatrix, IntegerNf4Format};
 use super::{CpuFamily, Floats, Rounder, SourceUser, Subject, for_each_row, refuse_row};
 use crate::Result;
-use crate::cpu::int8::{Multiplier, kernel};
+use crate::cpu::int8::{IntegerKernel, kernel};
 use crate::cpu::isa::{AnyIsa, Dots, Isa};
 use crate::format::{AbsmaxLayout, Product};
 
@@ -42,18 +42,14 @@ impl CpuFamily for AbsmaxLayout {
         body(&AbsmaxMatrix::new(self, buffer), true);
     }
 
-    fn multiplier<'a, D: Dots>(
+    fn integer_kernel<'a, D: Dots>(
         &'a self,
         dots: D,
         buffer: &'a [u8],
         product: Product,
         _: usize,
-    ) -> Option<Box<dyn Multiplier + 'a>> {
+    ) -> Option<Box<dyn IntegerKernel + 'a>> {
         let matrix = (!product.sums_rows).then(|| AbsmaxMatrix::new(self, buffer))?;
-        Some(kernel::<D, IntegerNf4Format>(
-            dots,
-            Box::new(matrix.in_integers(dots.isa())?),
-            product.compute,
-        ))
+        Some(kernel::<D, IntegerNf4Format>(dots, Box::new(matrix.in_integers(dots.isa())?)))
     }
 }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::Result;
 use crate::cpu::float::{Source, Vector};
-use crate::cpu::int8::Multiplier;
+use crate::cpu::int8::IntegerKernel;
 use crate::cpu::isa::{Dots, Isa};
 use crate::format::{CodebookLayout, LANES, Product};
 
@@ -51,18 +51,14 @@ impl CpuFamily for CodebookLayout {
         body(&Typed::<_, ()>::new(self, buffer), false);
     }
 
-    fn multiplier<'a, D: Dots>(
+    fn integer_kernel<'a, D: Dots>(
         &'a self,
         dots: D,
         buffer: &'a [u8],
         product: Product,
         _: usize,
-    ) -> Option<Box<dyn Multiplier + 'a>> {
-        if product.sums_rows {
-            None
-        } else {
-            tiles::multiplier(dots, self, buffer, product.compute)
-        }
+    ) -> Option<Box<dyn IntegerKernel + 'a>> {
+        if product.sums_rows { None } else { tiles::integer_kernel(dots, self, buffer) }
     }
 }
 

@@ -7,14 +7,12 @@ use super::digits::{self, Digits};
 use super::entries::{Indices, Ranks, book_of};
 use super::{nibbles, one_row};
 use crate::cpu::float::Vector;
-use crate::cpu::int8::{Multiplier, Pair, Step, Weights, kernel};
+use crate::cpu::int8::{IntegerKernel, Pair, Step, Weights, kernel};
 use crate::cpu::isa::{Dots, Entries, Isa};
 use crate::cpu::known::{HasCodebookSpec, KnownCodebook, with_spec};
 use crate::format::codebook::codecs;
 use crate::format::codebook::spec::{CodebookCodec, CodebookSpec, Codes};
-use crate::format::{
-    CodebookFormat, CodebookLayout, Compute, Described, LANES, Line, STEP, Spec, Tile,
-};
+use crate::format::{CodebookFormat, CodebookLayout, Described, LANES, Line, STEP, Spec, Tile};
 
 /// Writes the lines and headers of the tile of some rows.
 type Build<I> = fn(I, &[&[u8]; LANES], &mut [Line], &mut [Line]);
@@ -22,12 +20,11 @@ type Build<I> = fn(I, &[&[u8]; LANES], &mut [Line], &mut [Line]);
 type TimesRow<D> = fn(D, &[&[u8]; LANES], &[Step], &mut Pair, usize);
 
 /// The 8-bit floats have none.
-pub fn multiplier<'a, D: Dots>(
+pub fn integer_kernel<'a, D: Dots>(
     dots: D,
     layout: &'a CodebookLayout,
     bytes: &'a [u8],
-    compute: Compute,
-) -> Option<Box<dyn Multiplier + 'a>> {
+) -> Option<Box<dyn IntegerKernel + 'a>> {
     // These formats are rare and narrow, so their kernel is the shared one.
     let (own, dots) = (dots, dots.shared());
     // Each kernel is long to compile, so formats with the same levels and groups share one.
@@ -42,7 +39,7 @@ pub fn multiplier<'a, D: Dots>(
                         None
                     };
                     let tiles = Tiles { dots, layout, bytes, spec: <$tiles>::SPEC, build, times_row };
-                    Some(kernel::<D, $tiles>(own, Box::new(tiles), compute))
+                    Some(kernel::<D, $tiles>(own, Box::new(tiles)))
                 })+)*
                 _ => None,
             }

@@ -4,18 +4,17 @@ use bytemuck::{Zeroable, cast_slice};
 
 use super::floats::load_header;
 use crate::cpu::float::Vector;
-use crate::cpu::int8::{Multiplier, Weights, kernel};
+use crate::cpu::int8::{IntegerKernel, Weights, kernel};
 use crate::cpu::isa::{Dots, Isa};
 use crate::format::grouped::{Codes, Offset};
-use crate::format::{Compute, Described, GroupedLayout, LANES, Layout, STEP, Tile, Widened};
+use crate::format::{Described, GroupedLayout, LANES, Layout, STEP, Tile, Widened};
 
 /// Needs integer codes, and one scale for each step.
-pub fn multiplier<'a, D: Dots>(
+pub fn integer_kernel<'a, D: Dots>(
     dots: D,
     layout: &'a GroupedLayout,
     bytes: &'a [u8],
-    compute: Compute,
-) -> Option<Box<dyn Multiplier + 'a>> {
+) -> Option<Box<dyn IntegerKernel + 'a>> {
     macro_rules! as_tiles {
         ($bits:literal, $minimum:literal) => {{
             type C = Widened<$bits, $minimum>;
@@ -25,7 +24,7 @@ pub fn multiplier<'a, D: Dots>(
                 bytes,
                 lowest: C::SPEC.level(0) as f32,
             };
-            kernel::<D, C>(dots, Box::new(tiles), compute)
+            kernel::<D, C>(dots, Box::new(tiles))
         }};
     }
     if layout.groups() > 1 && !layout.group().is_multiple_of(STEP) {

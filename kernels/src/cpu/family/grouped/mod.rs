@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::{CpuFamily, Floats, Move, Rounder, Row, SourceUser, Subject, Typed};
 use super::{fill_tiles, for_each_row, refuse_row};
 use crate::Result;
-use crate::cpu::int8::Multiplier;
+use crate::cpu::int8::IntegerKernel;
 use crate::cpu::isa::{AnyIsa, Dots, Isa};
 use crate::format::grouped::GroupedRow;
 use crate::format::{FamilyLayout, GroupedLayout, LANES, Layout, Product};
@@ -80,17 +80,13 @@ impl CpuFamily for GroupedLayout {
         body(&Typed::<_, ()>::new(self, buffer), true);
     }
 
-    fn multiplier<'a, D: Dots>(
+    fn integer_kernel<'a, D: Dots>(
         &'a self,
         dots: D,
         buffer: &'a [u8],
         product: Product,
         _: usize,
-    ) -> Option<Box<dyn Multiplier + 'a>> {
-        if product.sums_rows {
-            None
-        } else {
-            integers::multiplier(dots, self, buffer, product.compute)
-        }
+    ) -> Option<Box<dyn IntegerKernel + 'a>> {
+        if product.sums_rows { None } else { integers::integer_kernel(dots, self, buffer) }
     }
 }

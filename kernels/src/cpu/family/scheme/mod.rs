@@ -21,7 +21,7 @@ use self::matrix::SchemeMatrix;
 use self::tiles::SchemeTiles;
 use super::{CpuFamily, Floats, Rounder, SourceUser, Subject};
 use crate::Result;
-use crate::cpu::int8::{Multiplier, kernel};
+use crate::cpu::int8::{IntegerKernel, kernel};
 use crate::cpu::isa::{AnyIsa, Dots, Isa};
 use crate::format::scheme::Parts;
 use crate::format::{Product, SchemeLayout, Widened};
@@ -59,16 +59,16 @@ impl CpuFamily for SchemeLayout {
         body(&matrix, lines_are_cols);
     }
 
-    fn multiplier<'a, D: Dots>(
+    fn integer_kernel<'a, D: Dots>(
         &'a self,
         dots: D,
         buffer: &'a [u8],
-        Product { sums_rows, compute }: Product,
+        Product { sums_rows, .. }: Product,
         rows: usize,
-    ) -> Option<Box<dyn Multiplier + 'a>> {
+    ) -> Option<Box<dyn IntegerKernel + 'a>> {
         let (matrix, sums_lines) =
             (rows >= INTEGER_ROWS).then(|| SchemeMatrix::new(self, buffer, sums_rows))?;
         let tiles = Box::new(SchemeTiles::new(dots.isa(), matrix, sums_lines)?);
-        Some(kernel::<D, Widened<8, false>>(dots, tiles, compute))
+        Some(kernel::<D, Widened<8, false>>(dots, tiles))
     }
 }

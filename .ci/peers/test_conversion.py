@@ -1,4 +1,4 @@
-"""`llama quantize` on small random models with real vocabularies, against llama.cpp's converter and its imatrix."""
+"""`burn-quant quantize` on small random models with real vocabularies, against llama.cpp's converter and its imatrix."""
 
 import json
 import subprocess
@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from programs import LLAMA_CPP, MODELS, burn_quant, prompt_for, run
+from programs import LLAMA_CPP, MODELS, Refused, burn_quant, prompt_for, run
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -65,7 +65,7 @@ def save_model(folder, case):
     inner.add_special_tokens([AddedToken(token, normalized=False) for token, kind in zip(tokens, types) if kind in (2, 3)])
     if name.startswith("llama"):
         inner.post_processor = processors.TemplateProcessing(f"{tokens[bos]} $A", special_tokens=[(tokens[bos], bos)])
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token=tokens[bos], eos_token=tokens[eos])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token=tokens[bos], eos_token=tokens[eos], clean_up_tokenization_spaces=False)
     tokenizer.chat_template = "{% for one in messages %}{{ one.content }}{% endfor %}"
     tokenizer.save_pretrained(folder)
 
@@ -75,6 +75,7 @@ def save_model(folder, case):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **usual, **SIZES, **settings))
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.2)
+    model.generation_config.update(do_sample=True, temperature=0.7, top_k=20, top_p=0.8)
     model.save_pretrained(folder)
     return inner
 
@@ -101,9 +102,9 @@ def test_tensors_and_metadata_are_the_converter_s(converted):
         np.testing.assert_allclose(own[tensor.name], tensor.data, rtol=1e-6 if "rope" in tensor.name else 0)
 
     # Scores only need to rank alike, which the next test shows. The others do not reach the model.
-    passed_over = ("GGUF.", "general.", "tokenizer.ggml.scores", "tokenizer.ggml.add_sep_token", "tokenizer.ggml.clean_spaces")
+    passed_over = ("GGUF.", "general.", "tokenizer.ggml.scores", "tokenizer.ggml.add_sep_token")
     for name, field in theirs.fields.items():
-        if name == "general.architecture" or not name.startswith(passed_over):
+        if name.startswith(("general.architecture", "general.sampling")) or not name.startswith(passed_over):
             assert (ours.fields[name].types, ours.fields[name].contents()) == (field.types, field.contents()), name
 
 
@@ -169,3 +170,42 @@ def test_a_calibrated_file_runs_and_importance_matrices_pass_both_ways(converted
         for tensor, sums in tensors(theirs).items():
             if tensor.endswith((".in_sum2", ".counts")):
                 assert np.linalg.norm(own[tensor] - sums) <= 0.02 * np.linalg.norm(sums), tensor
+
+
+def test_text_after_a_marker_has_the_folder_s_tokens(tmp_path):
+    tokenizer = save_model(tmp_path, "llama-spm")
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    burn_quant("quantize", tmp_path, "--format", "Q8_0", tmp_path / "out.gguf")
+    text = PROSE.read_text().replace("License", "</s>License</s> ") + (MODELS / "ggml-vocab-llama-spm.gguf.inp").read_text()
+    for start in ("", "Start", "</s>"):
+        (tmp_path / "text").write_text(start + text)
+        ids = run(LLAMA_CPP / "llama-tokenize", "-m", tmp_path / "out.gguf", "-f", tmp_path / "text", "--ids", "--no-escape", "--log-disable")
+        assert json.loads(ids) == tokenizer.encode(start + text).ids
+    assert "pp8" in run(LLAMA_CPP / "llama-bench", "-m", tmp_path / "out.gguf", "-p", 8, "-n", 2, "-r", 1)
+
+
+@pytest.mark.parametrize("kind, settings", [("qwen2", dict(head_dim=32)), ("qwen3", dict(attention_bias=True))])
+def test_what_llama_cpp_could_not_load_is_refused(kind, settings, tmp_path, monkeypatch):
+    monkeypatch.setitem(CASES, "qwen2", (kind, settings))
+    save_model(tmp_path, "qwen2")
+    with pytest.raises(Refused, match=next(iter(settings))):
+        burn_quant("quantize", tmp_path, "--format", "Q8_0", tmp_path / "out.gguf")
+
+
+@pytest.mark.parametrize("case", ["llama-bpe", "qwen2", "qwen2 qwen3", "qwen2 qwen3_moe"])
+def test_llama_cpp_applies_the_scales_of_small_nvfp4_weights(case, logits_program, tmp_path):
+    save_model(tmp_path, case)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    for name, parameter in model.named_parameters():
+        if "proj" in name:
+            parameter.data /= 30
+    model.save_pretrained(tmp_path)
+    path, out = tmp_path / "out.gguf", tmp_path / "logits"
+    burn_quant("quantize", tmp_path, "--format", "format:NVFP4", path)
+    assert "blk.0.attn_q.scale" in tensors(path)
+    run(logits_program, path, out, *prompt_for(path, "One two three")[1])
+    theirs = np.fromfile(out, np.float32)
+    burn_quant("generate", "--model", path, "--tokens", 0, "--logits", out, "One two three")
+    assert np.linalg.norm(np.fromfile(out, np.float32) - theirs) < 0.02 * np.linalg.norm(theirs)

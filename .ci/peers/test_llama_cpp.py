@@ -1,9 +1,9 @@
-"""Small random models that `checkpoint quantize` wrote, in llama.cpp."""
+"""Small random models that `burn-quant quantize` wrote, in llama.cpp."""
 
 import gguf
 import numpy as np
 import pytest
-from programs import LLAMA_CPP, example, run
+from programs import LLAMA_CPP, burn_quant, run
 
 WIDTH, VOCABULARY, CONTEXT = 256, 64, 64
 SQUARE, UP, DOWN = (WIDTH, WIDTH), (2 * WIDTH, WIDTH), (WIDTH, 2 * WIDTH)

@@ -19,7 +19,7 @@ impl Calibration {
         mut run: impl FnMut(&M, B) -> Result<(), E>,
     ) -> Result<Statistics, E> {
         let mut recording = Recording::new(self, module.valid())?;
-        let watched = recording.watched();
+        let watched = recording.watched(|_| {});
         for batch in batches {
             run(&watched, batch)?;
             recording.for_each(|record, room| record.add_inputs(room))?;
@@ -30,8 +30,8 @@ impl Calibration {
     /// As [`Calibration::collect`], and also measures how each layer's outputs move the model's. That
     /// makes both the rounding and a budget much better, for about three times the work.
     ///
-    /// The copy is frozen and under autodiff, so dropout is off and no running mean changes. A batch
-    /// takes the memory of a training step.
+    /// The copy's layers are under autodiff and the rest is not, so dropout is off and no running mean changes. A batch
+    /// takes the memory of a training step. Batches with gradient checkpointing need a module that has it too.
     ///
     /// ```
     /// use burn::prelude::*;
@@ -60,10 +60,13 @@ impl Calibration {
         mut run: impl FnMut(&M, B) -> Result<super::Prediction, E>,
     ) -> Result<Statistics, E> {
         let mut recording = Recording::new(self, module.valid())?;
-        recording.module = recording.module.freeze().train();
+        // Tensors in one op must share their way of checkpointing, so the batches' own is taken.
+        let devices = module.devices();
+        let strategy = devices.iter().find_map(|device| device.gradient_checkpointing_strategy());
         let mut rng = fastrand::Rng::with_seed(self.seed);
         for batch in batches {
-            let prediction = run(&recording.watched(), batch)?;
+            let prediction =
+                run(&recording.watched(|weight| weight.freeze_under_autodiff(strategy)), batch)?;
             let mut seen = Vec::new();
             // A NaN spreads, so it is looked for first where it starts.
             recording

@@ -54,9 +54,12 @@ impl Record {
         for sight in sights {
             match sight {
                 Sight::Product { inputs: x, probe } => {
-                    let Some(g) = probe.and_then(|probe| probe.grad_remove(gradients)) else {
+                    let Some(probe) = probe else {
+                        // The weight's whole gradient follows, in which one input is a small part.
+                        self.hold_out(&floats(x), room)?;
                         continue;
                     };
+                    let Some(g) = probe.grad_remove(gradients) else { continue };
                     let (mut x, mut g) = (floats(x), floats(g));
                     let (x_sizes, g_sizes) = (sizes(&x, inputs), sizes(&g, outputs));
                     let total = x_sizes.iter().zip(&g_sizes).map(|(x, g)| x * g).sum();
@@ -64,7 +67,7 @@ impl Record {
                     // with the same total do better on unseen text.
                     weigh(&mut x, &x_sizes, g_sizes.iter().map(|size| size.sqrt()), total);
                     weigh(&mut g, &g_sizes, std::iter::repeat(1.0), total);
-                    self.inputs(room)?.add(&x, room)?;
+                    self.add_vectors(x, room)?;
                     self.outputs(room)?.add(&g, room)?;
                 }
                 // Here the gradient runs along the row as `x` does, and `g` is one at the index.

@@ -37,12 +37,32 @@ impl Record {
         Ok(&mut self.statistics.inputs)
     }
 
+    /// Holds some of these inputs out, and gives their indices. Without products there is nothing to overfit.
+    pub fn hold_out(&mut self, inputs: &[f32], room: &mut Room) -> Result<Vec<usize>> {
+        match self.spans[1] {
+            1 => Ok(Vec::new()),
+            _ => self.statistics.held_out.take(inputs, self.dims[1], room),
+        }
+    }
+
+    /// Adds inputs to the moments, except for the products of those that it holds out.
+    pub fn add_vectors(&mut self, mut inputs: Vec<f32>, room: &mut Room) -> Result<()> {
+        let (held, len) = (self.hold_out(&inputs, room)?, self.dims[1]);
+        let moments = self.inputs(room)?;
+        for index in held {
+            let vector = &mut inputs[index * len..][..len];
+            add_squares(&mut moments.diagonal, vector);
+            vector.fill(0.0);
+        }
+        moments.add(&inputs, room)
+    }
+
     pub fn add_inputs(&mut self, room: &mut Room) -> Result<()> {
         for sight in self.watcher.take() {
             if let Sight::Product { inputs, .. } = sight {
                 let inputs = floats(inputs);
                 self.count(&inputs);
-                self.inputs(room)?.add(&inputs, room)?;
+                self.add_vectors(inputs, room)?;
             }
         }
         self.statistics.check_finite()

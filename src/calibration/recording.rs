@@ -17,7 +17,7 @@ use crate::{Compute, Error, Format, Result};
 const FINGERPRINT: usize = 256;
 
 pub struct Recording<M> {
-    pub module: M,
+    module: M,
     records: Vec<Record>,
     /// The record of each layer.
     by_path: HashMap<String, usize>,
@@ -99,11 +99,14 @@ impl<M: Module> Recording<M> {
         Ok(Self { module, records, by_path, room })
     }
 
-    /// A copy whose weights tell their watchers.
-    pub fn watched(&self) -> M {
+    /// A copy whose weights tell their watchers, each after an `edit`.
+    pub fn watched(&self, edit: impl Fn(&mut Weight)) -> M {
         let watched = edit_weights(&self.module, |path, weight| {
             weight.watcher =
                 self.by_path.get(path).map(|&index| self.records[index].watcher.clone());
+            if weight.watcher.is_some() {
+                edit(weight);
+            }
             Ok(())
         });
         watched.expect("the edit cannot fail")

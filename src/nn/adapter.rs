@@ -12,6 +12,8 @@ use crate::{Error, Result};
 pub const FACTORS: [&str; 2] = ["lora_A", "lora_B"];
 /// The name of the eight bytes that burn-store has for `alpha`, beside the factors.
 pub const ALPHA: &str = "lora_alpha";
+/// The same for the scale of one of Burn's adapters, below its parameter. Burn itself saves none.
+pub const LORA_SCALE: &str = "lora_scale";
 /// Not `Linear`, since stores would transpose its weights.
 pub(super) const CONTAINER: &str = "Struct:Adapter";
 
@@ -168,10 +170,12 @@ pub fn refuse_dropped<'a>(unused: impl IntoIterator<Item = &'a String>) -> Resul
     // Burn's own adapters are a module `lora` below the parameter.
     let is_adapter = |part: &str| part == "lora" || part.starts_with("lora_");
     match unused.into_iter().find(|name| name.split('.').any(is_adapter)) {
-        Some(name) if name.ends_with(ALPHA) => Err(Error::Checkpoint(format!(
-            "{name:?} was saved by burn-store, and would be dropped; \
+        Some(name) if name.ends_with(ALPHA) || name.ends_with(LORA_SCALE) => {
+            Err(Error::Checkpoint(format!(
+                "{name:?} was saved by burn-store, and would be dropped; \
              load the file with load_quantized"
-        ))),
+            )))
+        }
         Some(name) => Err(Error::Checkpoint(format!(
             "{name:?} belongs to an adapter that the module lacks, and would be dropped; \
              attach the adapters first"

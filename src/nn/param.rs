@@ -74,6 +74,7 @@ impl Weight {
             obstacle,
             is_named_weight: name == "weight",
             bare: known.is_none(),
+            is_made: param.is_initialized(),
             reparameterized,
             dtype,
             quantized,

@@ -36,11 +36,7 @@ impl<M: Module> Module for Presented<M> {
     }
 
     fn visit<V: ModuleVisitor>(&self, inner: &mut V) {
-        let shown = self
-            .0
-            .weights()
-            .into_iter()
-            .filter(|(_, weight)| weight.is_stock() || weight.packed().is_none());
+        let shown = self.0.weights().into_iter().filter(|(_, weight)| weight.is_stock());
         let weights = shown.map(|(path, weight)| (weight.name(&path), weight)).collect();
         visit(&self.0, inner, weights);
     }

@@ -1,8 +1,9 @@
 //! What a weight is for, which says how its axes become a matrix.
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::Tensor;
 use burn_quant_kernels::format::Layout;
 
+use crate::tensor::{over_scale, peak_for};
 use crate::{Format, QTensor, Result};
 
 /// The Burn layer whose weight this is, or stands in for.
@@ -59,8 +60,8 @@ impl Role {
     /// The same with no scale for the whole tensor.
     pub fn quantize_blocks(self, values: Tensor<2>, format: Format) -> Result<QTensor> {
         match self.turns(format) {
-            true => QTensor::quantize(values.transpose(), format)?.transpose(),
-            false => QTensor::quantize(values, format),
+            true => QTensor::quantize_blocks(values.transpose(), format)?.transpose(),
+            false => QTensor::quantize_blocks(values, format),
         }
     }
 
@@ -72,10 +73,6 @@ impl Role {
 
 /// The values divided by the scale that a layer in `format` has for the whole tensor, and that scale.
 pub fn without_tensor_scale(values: Tensor<2>, format: Format) -> (Tensor<2>, f32) {
-    if !format.wants_tensor_scale() || values.dims().contains(&0) {
-        return (values, 1.0);
-    }
-    let values = values.dequantize().cast(DType::F32);
-    let scale = format.tensor_scale(values.clone().abs().max().into_scalar());
-    (values / scale, scale)
+    let scale = format.tensor_scale(peak_for(format, &values));
+    (over_scale(values, scale), scale)
 }

@@ -19,6 +19,8 @@ pub struct Stock {
     pub obstacle: Option<Obstacle>,
     pub is_named_weight: bool,
     pub bare: bool,
+    /// Whether the parameter is no longer lazy.
+    pub is_made: bool,
     pub reparameterized: bool,
     /// The type of its values, once decoded.
     pub dtype: DType,

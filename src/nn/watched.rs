@@ -13,6 +13,30 @@ fn as_rows<const D: usize>(tensor: Tensor<D>) -> Tensor<2> {
 }
 
 impl Weight {
+    /// Puts it under autodiff, with this way of checkpointing or the default one, and asks for no gradient.
+    #[cfg(feature = "autodiff")]
+    pub fn freeze_under_autodiff(
+        &mut self,
+        strategy: Option<burn::tensor::GradientCheckpointingStrategy>,
+    ) {
+        use super::weight::Values;
+
+        let strategy = strategy.unwrap_or_default();
+        self.values = match self.values.clone() {
+            Values::Packed(id, packed) => Values::Packed(
+                id,
+                packed.map_words(|words| {
+                    words.autodiff().with_gradient_checkpointing_strategy(strategy)
+                }),
+            ),
+            Values::Float(param) => Values::Float(
+                param
+                    .set_require_grad(false)
+                    .map(|values| values.autodiff().with_gradient_checkpointing_strategy(strategy)),
+            ),
+        };
+    }
+
     /// The output plus a probe, and the probe, if the weight is under autodiff.
     fn probed<const D: usize>(&self, output: Tensor<D>) -> (Tensor<D>, Option<Tensor<2>>) {
         let (dims, device) = (output.dims(), self.device());

@@ -75,6 +75,14 @@ impl Weight {
         self.stock.as_ref().is_some_and(|stock| matches!(stock.shape[..], [_, 1, _, ..]))
     }
 
+    /// Whether it is float, and its values have been made.
+    pub fn has_floats(&self) -> bool {
+        let is_made = |param: &Param<Tensor<2>>| {
+            self.stock.as_ref().map_or(param.is_initialized(), |stock| stock.is_made)
+        };
+        matches!(&self.values, Values::Float(param) if is_made(param))
+    }
+
     /// Whether Burn's LoRA or the like stands where an adapter would.
     pub fn is_reparameterized(&self) -> bool {
         self.stock.as_ref().is_some_and(|stock| stock.reparameterized)

@@ -68,9 +68,7 @@ impl Module for Weight {
         visitor.exit_module("weight", self.container());
         if let Some(adapter) = &self.adapter {
             adapter.visit(visitor);
-            if self.packed().is_some() {
-                adapter.visit_alpha(visitor);
-            }
+            adapter.visit_alpha(visitor);
         }
     }
 
@@ -80,10 +78,9 @@ impl Module for Weight {
         mapper.enter_module("weight", container);
         let (weight, has_alpha) = match weight.values {
             _ if weight.awaited.is_some() => stored::map(weight, mapper),
-            Values::Float(param) => (
-                Self { values: Values::Float(Module::map(param, mapper)), ..weight }.adopt(),
-                false,
-            ),
+            Values::Float(param) => {
+                (Self { values: Values::Float(Module::map(param, mapper)), ..weight }.adopt(), true)
+            }
             Values::Packed(..) if burn_lora::is_applying::<M>() => {
                 let adapter = burn_lora::adapter_for(&weight, mapper).or(weight.adapter.clone());
                 mapper.exit_module("weight", container);

@@ -8,8 +8,9 @@ use burn::module::{
 use burn::tensor::{Bool, Int, Tensor};
 
 use super::adapter::{self, Attached};
+use super::lora_scales::{ByName, lora_scales, visit_scale};
 use super::offer::{Offered, offer, with_offered};
-use super::{Awaited, Weight, join, stored};
+use super::{ALPHA, Awaited, Weight, bytes, join, stored};
 
 /// The type that Burn gives the module around what it has attached to a parameter.
 const ATTACHMENT: &str = "Reparameterization";
@@ -219,7 +220,9 @@ impl<M: ModuleMapper> ModuleMapper for Mapper<'_, M> {
     }
 
     fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
-        if self.trail.is_hidden() { param } else { self.inner.map_int(param) }
+        // A load takes alphas from the store itself, since older files lack them.
+        let is_hidden = self.trail.is_hidden() || self.trail.field() == (ALPHA, bytes::CONTAINER);
+        if is_hidden { param } else { self.inner.map_int(param) }
     }
 
     fn map_bool<const D: usize>(
@@ -237,8 +240,9 @@ impl<M: ModuleMapper> ModuleMapper for Mapper<'_, M> {
 struct Visitor<'a, V> {
     inner: &'a mut V,
     trail: Trail,
-    /// The stock ones and the float ones, by the names of their parameters.
+    /// The stock ones, by the names of their parameters.
     weights: HashMap<String, Weight>,
+    scales: ByName,
 }
 
 impl<V: ModuleVisitor> ModuleVisitor for Visitor<'_, V> {
@@ -257,11 +261,12 @@ impl<V: ModuleVisitor> ModuleVisitor for Visitor<'_, V> {
             None if self.trail.is_hidden() => {}
             None => self.inner.visit_float(param),
         }
-        if let Some(weight @ Weight { adapter: Some(adapter), .. }) = weight {
-            if weight.is_stock() {
-                beside!(self, adapter.visit(self.inner));
-            }
+        if let Some(Weight { adapter: Some(adapter), .. }) = weight {
+            beside!(self, adapter.visit(self.inner));
             beside!(self, adapter.visit_alpha(self.inner));
+        }
+        if let Some(&scale) = self.scales.get(&self.trail.path()) {
+            visit_scale(param.id, scale, self.inner);
         }
     }
 
@@ -286,5 +291,10 @@ pub(super) fn visit(
     inner: &mut impl ModuleVisitor,
     weights: HashMap<String, Weight>,
 ) {
-    module.visit(&mut Visitor { inner, trail: Trail::default(), weights });
+    module.visit(&mut Visitor {
+        inner,
+        trail: Trail::default(),
+        weights,
+        scales: lora_scales(module),
+    });
 }

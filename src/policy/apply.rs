@@ -10,7 +10,7 @@ use super::encode::{indices, quantize};
 use super::{AnyModule, Destination, Kept, Layer, Policy, Progress, Report};
 use crate::nn::join;
 use crate::nn::walk::Weights;
-use crate::nn::{Obstacle, Weight};
+use crate::nn::{Obstacle, Role, Weight};
 use crate::{Error, Format, QTensor, Result};
 
 impl Policy {
@@ -93,7 +93,7 @@ impl Policy {
     ///
     /// # Errors
     ///
-    /// As [`Policy::apply`], except that only a budget looks at the weights.
+    /// As [`Policy::apply`], except that most of the weights are not looked at.
     pub fn dry_run(&self, module: &impl Module) -> Result<Report> {
         self.plan(&module.weights())
     }
@@ -129,6 +129,7 @@ impl Layer {
             role: weight.role,
             spared: (weight.full_precision.then_some(Kept::Marked))
                 .or(weight.is_depthwise().then_some(Kept::Depthwise)),
+            may_be_transform: weight.role != Role::Embedding && weight.has_floats(),
             device: weight.device(),
             fixed: weight.obstacle().map(|obstacle| match obstacle {
                 Obstacle::Device => Kept::Device,

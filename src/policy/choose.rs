@@ -6,6 +6,7 @@ use burn::tensor::{Device, Tensor};
 use burn_quant_kernels::calibration::Guide;
 
 use super::probe::probe;
+use super::transforms::is_fixed_transform;
 use super::{Capabilities, Kept, LayerReport, Mode, Pattern, Policy, Protection, Report};
 use crate::calibration::expert_of;
 use crate::nn::Role;
@@ -31,6 +32,8 @@ pub struct Layer {
     pub spared: Option<Kept>,
     /// Why it cannot be packed, whatever the policy.
     pub fixed: Option<Kept>,
+    /// Whether its values are to be looked at for the patterns of a fixed transform.
+    pub may_be_transform: bool,
     pub device: Device,
     /// What it has and takes if it is left alone.
     pub format: Option<Format>,
@@ -61,9 +64,6 @@ impl Destination {
     /// The nearest mode that can be stored here, with the reason for any change.
     fn adapt(self, layer: &Layer, mode: Mode, fallbacks: &mut Vec<String>) -> Result<Mode> {
         let Some(format) = mode.format() else { return Ok(mode) };
-        if self == Self::Gguf && format.wants_tensor_scale() {
-            fallbacks.push(format!("{format} is written with no scale for the whole tensor"));
-        }
         let stored = match self {
             Self::Memory => true,
             Self::Gguf => format.gguf_id().is_some(),
@@ -149,7 +149,7 @@ impl Policy {
         })
     }
 
-    /// `sample` is only called for a budget. That also covers the weights and bytes of what else
+    /// A budget also covers the weights and bytes of what else
     /// there is, in `others`.
     pub(crate) fn choose(
         &self,
@@ -199,7 +199,9 @@ impl Policy {
                 _ if layer.spared.is_some() => layer.spared.clone(),
                 (_, Some((why, Protection::Float))) => Some(why.clone()),
                 _ if schedule[index] => Some(Kept::Schedule),
-                _ => (layer.dims[0] * layer.dims[1] < self.min_weights).then_some(Kept::Small),
+                _ if layer.dims[0] * layer.dims[1] < self.min_weights => Some(Kept::Small),
+                _ => (layer.may_be_transform && is_fixed_transform(index, layer.dims, sample)?)
+                    .then_some(Kept::Transform),
             };
             let mut choice = layer.unchanged(kept.clone().unwrap_or(Kept::NoMode));
             if kept.is_none() {

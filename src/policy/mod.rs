@@ -13,6 +13,7 @@ mod probe;
 mod progress;
 mod report;
 mod store;
+mod transforms;
 
 use std::sync::Arc;
 

@@ -19,8 +19,8 @@ use crate::{Compute, Format, Result};
 pub trait QuantizeModule: Module {
     /// Packs every such layer in `format`. Norms, biases and all other parameters stay float.
     ///
-    /// This is a [`Policy`] that protects only the layers marked for full precision, and convolutions
-    /// whose filters have one channel. A layer that is in `format` already is left alone, and one in
+    /// This is a [`Policy`] that protects only the layers marked for full precision, fixed transforms
+    /// such as a mel filter bank, and convolutions whose filters have one channel. A layer that is in `format` already is left alone, and one in
     /// another format is decoded and encoded again.
     ///
     /// # Errors

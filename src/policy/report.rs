@@ -40,7 +40,7 @@ pub struct LayerReport {
     /// The squared error over the weights' own square. A dry run has none, nor has a layer that
     /// was not encoded.
     pub error: Option<f64>,
-    /// The same for its outputs on the calibration's inputs, if it was encoded under statistics.
+    /// The same for its outputs on inputs that the calibration held out, if it was encoded under statistics.
     /// With gradients, each input and output counts by its effect on the model's output.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_error: Option<f64>,
@@ -64,6 +64,8 @@ pub enum Kept {
     Marked,
     /// It is a convolution whose filters have one channel each, as a depthwise one or a Fourier transform has.
     Depthwise,
+    /// Its values are those of a fixed transform, such as a Fourier basis or a mel filter bank.
+    Transform,
     /// It is part of a vision tower.
     Vision,
     /// It is an output head.
@@ -93,6 +95,7 @@ impl fmt::Display for Kept {
             Self::Rule(pattern) => return write!(f, "the rule {pattern:?}"),
             Self::Marked => "marked for full precision",
             Self::Depthwise => "filters of one channel",
+            Self::Transform => "a fixed transform",
             Self::Vision => "vision tower",
             Self::Head => "output head",
             Self::Embedding => "embedding",

@@ -10,8 +10,8 @@ use burn::tensor::{DType, Tensor};
 use crate::nn::join;
 use crate::nn::walk::edit_weights;
 use crate::nn::{
-    ALPHA, AS_ROWS, Awaited, FACTORS, HEADER, Header, Loads, Presented, Role, clone_apart,
-    refuse_dropped,
+    ALPHA, AS_ROWS, Awaited, FACTORS, HEADER, Header, LORA_SCALE, Loads, Presented, Role,
+    clone_apart, lora_scales, refuse_dropped, rescaled,
 };
 use crate::{Error, Result};
 
@@ -86,9 +86,25 @@ pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, A
         Ok(())
     })?;
 
+    let mut ratios = HashMap::new();
+    for (name, own) in lora_scales(module) {
+        let Some(saved) = tensors.get(&join(&name, LORA_SCALE)) else { continue };
+        let bytes = saved.to_data().map_err(unreadable)?.as_bytes().try_into().ok();
+        let ratio =
+            bytes.map(f64::from_le_bytes).map(|saved| if saved == own { 1.0 } else { saved / own });
+        let unfit = || {
+            unreadable(format!("its {LORA_SCALE} is damaged, or the module's is zero"))
+                .in_tensor(&name)
+        };
+        ratios.insert(
+            join(&name, LORA_SCALE),
+            ratio.filter(|ratio| ratio.is_finite()).ok_or_else(unfit)?,
+        );
+    }
+
     let mut module = Presented(clone_apart(module), awaited);
     let mut result = module.load_from(store).map_err(unreadable)?;
-    result.unused.retain(|name| !alphas.contains_key(name));
+    result.unused.retain(|name| !alphas.contains_key(name) && !ratios.contains_key(name));
     let applied: HashSet<_> = result.applied.iter().collect();
     refuse_dropped(&result.unused)?;
     // A store may be set to let missing and filtered tensors pass.
@@ -106,5 +122,8 @@ pub fn load<M: Module>(module: &M, store: &mut impl ModuleStore) -> Result<(M, A
             false => Ok(()),
         }
     })?;
-    Ok((module, result))
+    let of_factor = |(name, ratio): (String, f64)| (name.replace(LORA_SCALE, "lora.b"), ratio);
+    let ratios = ratios.into_iter().map(of_factor);
+    let ratios = ratios.filter(|(factor, ratio)| *ratio != 1.0 && applied.contains(factor));
+    Ok((rescaled(module, ratios.collect()), result))
 }

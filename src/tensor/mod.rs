@@ -52,10 +52,24 @@ pub struct QTensor<const D: usize = 2> {
 impl<const D: usize> QTensor<D> {
     /// Encodes a tensor of any float type, on all cores.
     ///
+    /// In [`Format::NVFP4`], values that are all below 1/16 get a [scale](QTensor::scale), since the
+    /// blocks alone could not hold them.
+    ///
     /// # Errors
     ///
     /// If a value is NaN, infinite or too large for the format, or the format has no encoder.
     pub fn quantize(tensor: Tensor<D>, format: Format) -> Result<Self> {
+        match peak_for(format, &tensor) {
+            peak if format.needs_tensor_scale(peak) => {
+                let scale = format.tensor_scale(peak);
+                Self::quantize_blocks(over_scale(tensor, scale), format)?.with_scale(scale)
+            }
+            _ => Self::quantize_blocks(tensor, format),
+        }
+    }
+
+    /// The same with no scale for the whole tensor.
+    pub(crate) fn quantize_blocks(tensor: Tensor<D>, format: Format) -> Result<Self> {
         format.check_encodable()?;
         let (dims, device) = (tensor.dims(), tensor.device());
         let layout = Layout::new(format, &dims)?;
@@ -104,7 +118,7 @@ impl<const D: usize> QTensor<D> {
     }
 
     /// What the values of its blocks are multiplied by. It is 1 unless [`QTensor::with_scale`], a
-    /// file, or packing a layer in [`Format::NVFP4`] has set it.
+    /// file, or encoding in [`Format::NVFP4`] has set it.
     pub fn scale(&self) -> f32 {
         self.packed.scale
     }
@@ -224,6 +238,18 @@ pub(crate) fn with_dims<const FROM: usize, const TO: usize, K: Basic>(
         true => Tensor::empty(dims, (&tensor.device(), tensor.dtype())),
         false => tensor.reshape(dims),
     }
+}
+
+/// The largest magnitude, or zero if `format` has no use for it.
+pub(crate) fn peak_for<const D: usize>(format: Format, tensor: &Tensor<D>) -> f32 {
+    match format.wants_tensor_scale() && !tensor.dims().contains(&0) {
+        true => tensor.clone().dequantize().cast(FloatDType::F32).abs().max().into_scalar(),
+        false => 0.0,
+    }
+}
+
+pub(crate) fn over_scale<const D: usize>(tensor: Tensor<D>, scale: f32) -> Tensor<D> {
+    if scale == 1.0 { tensor } else { tensor.dequantize().cast(FloatDType::F32) / scale }
 }
 
 fn holds<const D: usize>(format: Format, tensor: &Tensor<D>) -> bool {

@@ -164,16 +164,14 @@ fn burn_store_restores_alpha() {
         model.save_quantized(&mut store).unwrap();
         loaded.load_quantized(&mut store).unwrap();
         assert_eq!(values(loaded.run()), values(model.run()));
-        if packs {
-            let (mut store, mut loaded) = (BurnpackStore::from_bytes(None), with_alpha(8.0));
-            model.save_into(&mut store).unwrap();
-            loaded.load_from(&mut store).unwrap();
-            assert_eq!(values(loaded.run()), values(model.run()));
-            assert_eq!(
-                values(with_alpha(8.0).load_record(model.clone().into_record()).run()),
-                values(model.run())
-            );
-        }
+        let (mut store, mut loaded) = (BurnpackStore::from_bytes(None), with_alpha(8.0));
+        model.save_into(&mut store).unwrap();
+        loaded.load_from(&mut store).unwrap();
+        assert_eq!(values(loaded.run()), values(model.run()));
+        assert_eq!(
+            values(with_alpha(8.0).load_record(model.clone().into_record()).run()),
+            values(model.run())
+        );
     }
 }
 

@@ -148,8 +148,7 @@ fn tiny_values_stay_finite_and_never_gain_error() {
         formats().flat_map(|format| [1e-4, 1e-7, 1e-20, 1e-40].map(|size| (format, size)))
     {
         let error = error_of(uneven([4, 256], 7) * size, format);
-        // NVFP4's smallest scale is 1/1024.
-        let representable = size == 1e-4 && format != Format::NVFP4;
+        let representable = size == 1e-4;
         assert!(
             error <= if representable { 2.0 * coarse_bound(format).unwrap_or(0.01) } else { 1.0 },
             "{format} at {size:e}: {error}"

@@ -162,3 +162,33 @@ fn nvfp4_finds_a_scale_in_a_load_and_under_statistics_and_a_file_loses_none() {
         .unwrap();
     assert!(relative_error(floats::<2>(&Checkpoint::open(out).unwrap()), weight) < 0.06);
 }
+
+#[test]
+fn small_weights_keep_their_precision_in_a_tensor_and_in_a_file() {
+    let (scratch, weight) = (Scratch::new(), uneven([16, 64], 1) * 5e-4);
+    let packed = QTensor::quantize(weight.clone(), Format::NVFP4).unwrap();
+    assert!(packed.scale() < 1e-4 && relative_error(packed.dequantize(), weight.clone()) < 0.012);
+
+    let run = |model: &[QLinear; 1], batch| model[0].try_forward(batch).map(drop);
+    for (source, calibrated) in [(Format::F32, false), (Format::F32, true), (Format::NF4, true)] {
+        let file =
+            scratch.checkpoint("in.safetensors", vec![stored("0.weight", weight.clone(), source)]);
+        let mut layers = [QLinearConfig::new(64, 16).with_bias(false).init(&device())];
+        Loader::new().plan(&file, &layers).unwrap().load(&file, &mut layers).unwrap();
+        let mut policy = Policy::new(Format::NVFP4);
+        policy.statistics = calibrated
+            .then(|| Calibration::new().collect(&layers, [uneven([200, 64], 2)], run).unwrap());
+        file.quantize_to(scratch.path("out.gguf"), &policy, |_| {}).unwrap();
+        let out = Checkpoint::open(scratch.path("out.gguf")).unwrap();
+        assert_eq!(out.tensors()[0].stored, Format::NVFP4.into());
+        assert!(relative_error(floats::<2>(&out), floats::<2>(&file)) < 0.015, "{source}");
+    }
+
+    // Only a tensor that is named as a weight has a place for a scale.
+    let file =
+        scratch.checkpoint("bare.safetensors", vec![stored("mix", weight.clone(), Format::F32)]);
+    let report =
+        file.quantize_to(scratch.path("out.gguf"), &Policy::new(Format::NVFP4), |_| {}).unwrap();
+    assert_eq!(report.layers[0].format, Some(Format::IQ4_NL));
+    assert!(report.layers[0].error.unwrap() < 0.012);
+}

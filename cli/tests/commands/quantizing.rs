@@ -165,3 +165,49 @@ fn a_folder_of_packed_groups_runs_and_appears_whole_or_not_at_all() {
     assert_refused(scratch.run("quantize plain.gguf new"), &["GGUF"]);
     assert_eq!(names(&scratch), ["calibrated", "fine", "logits", "model", "plain", "plain.gguf"]);
 }
+
+#[test]
+fn sampling_settings_and_every_end_token_go_into_the_file() {
+    let scratch = folder(&Model::for_folder().saying("a b c a"), json!({}));
+    let settings = json!({ "eos_token_id": [0, 1, 3, 4, 5], "temperature": 0.5, "top_k": 20, "repetition_penalty": 1.25 });
+    scratch.put("model/generation_config.json", settings.to_string());
+    scratch.put("model/tokenizer_config.json", r#"{ "clean_up_tokenization_spaces": false }"#);
+    scratch.run(&format!("{QUANTIZE} --format q8_0 out.gguf")).unwrap();
+    let file = Checkpoint::open(scratch.path("out.gguf")).unwrap();
+    let keys = [
+        "general.sampling.temp",
+        "general.sampling.top_k",
+        "general.sampling.penalty_repeat",
+        "tokenizer.ggml.clean_spaces",
+    ];
+    let values = [Value::F32(0.5), Value::I32(20), Value::F32(1.25), Value::Bool(false)];
+    assert_eq!(keys.map(|key| file.metadata()[key].clone()), values);
+    for prompt in ["a", "b", "c"] {
+        assert_eq!(scratch.generate("out.gguf", prompt).unwrap(), "");
+    }
+}
+
+#[test]
+fn a_folder_refuses_a_policy_that_vllm_could_not_load() {
+    let scratch = folder(&Model::for_folder(), json!({}));
+    let run = |pattern: &str, mode: &str| {
+        let policy =
+            json!({ "mode": "int4:group=32", "rules": [{ "pattern": pattern, "mode": mode }] });
+        scratch.put("policy.json", policy.to_string());
+        scratch.run(&format!("{QUANTIZE} --policy policy.json out"))
+    };
+    assert_refused(run("v_proj", "int8:group=32"), &["fuses", "v_proj"]);
+    assert_refused(run("up_proj", "none"), &["fuses", "up_proj"]);
+    assert_refused(run("o_proj", "nf4"), &["o_proj", "NF4"]);
+    assert_eq!(names(&scratch), ["model", "policy.json"]);
+    run("o_proj", "int8:group=32").unwrap();
+}
+
+#[test]
+fn the_own_text_of_a_model_that_loops_does_not() {
+    let scratch = folder(&Model::for_folder().saying("a b c a"), json!({}));
+    let options = "--format q4_0 --calibrate --calibration-tokens 32 --save-text text";
+    scratch.run(&format!("{QUANTIZE} {options} out.gguf")).unwrap();
+    let text = String::from_utf8(scratch.read("text")).unwrap();
+    assert!(text.contains("bc") && !text.contains("abcabcabc"), "{text}");
+}

@@ -23,6 +23,8 @@ pub struct Side {
     pub unit: f32,
     pub diagonal: Vec<f32>,
     pub damped: Vec<f32>,
+    /// The same before it is drawn toward an even one. Correlations are taken against it.
+    spreads: Vec<f32>,
     typical: f32,
     pub span: usize,
     /// None if there is only the diagonal.
@@ -32,7 +34,10 @@ pub struct Side {
 impl Side {
     /// Each square gains the share `own` of itself, which weakens every correlation, and the share
     /// `floor` of a typical one, so that none counts for nothing.
-    pub fn new(moments: &Moments, own: f32, floor: f32) -> Result<Self> {
+    ///
+    /// `chance` is the square of the correlation that two unrelated values would show in so few samples.
+    /// What is no more than that is dropped, and what is little more is weakened (Ledoit and Wolf, 2004).
+    pub fn new(moments: &Moments, own: f32, floor: f32, chance: f32) -> Result<Self> {
         let unit = moments.diagonal.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
         let diagonal: Vec<_> = moments.diagonal.iter().map(|square| square / unit).collect();
         // A few huge channels must not set what is typical, nor must those that are always zero.
@@ -41,9 +46,25 @@ impl Side {
         let typical = used.get(used.len() / 2).map_or(1.0, |median| {
             (used.iter().sum::<f32>() / used.len() as f32).min(4.0 * median).max(1e-20)
         });
+        let mut squares = moments.squares(unit)?;
+        let by_chance = chance / mean_square_correlation(&squares, &diagonal);
+        let own = if by_chance < 1.0 { own.max(by_chance / (1.0 - by_chance)) } else { own };
+        if by_chance >= 1.0 {
+            squares.clear();
+        }
         let damp = |square: &f32| square * (1.0 + own) + typical * floor;
-        let (damped, squares) = (diagonal.iter().map(damp).collect(), moments.squares(unit)?);
-        Ok(Self { unit, diagonal, damped, typical, span: moments.span, squares })
+        let spreads: Vec<_> = diagonal.iter().map(damp).collect();
+        // A square's logarithm varies two to five times as much by chance as a correlation does.
+        let damped = drawn_together(&spreads, 3.0 * chance);
+        Ok(Self {
+            unit,
+            diagonal,
+            damped,
+            spreads,
+            typical: typical * (1.0 + own),
+            span: moments.span,
+            squares,
+        })
     }
 
     /// The factor of one square. The values in each `block` stay together, so that its scales can be
@@ -64,7 +85,8 @@ impl Side {
 
         // Correlations are well within f32 whatever the channels' sizes. They go in backwards, since
         // the inverse of that factor is the factor of the inverse, turned.
-        let shrink: Vec<_> = damped[..len].iter().map(|square| square.sqrt().recip()).collect();
+        let shrink: Vec<_> =
+            self.spreads[first..][..len].iter().map(|square| square.sqrt().recip()).collect();
         let mut backwards = Mat::from_fn(len, len, |row, col| {
             let (a, b) = (order[len - 1 - row], order[len - 1 - col]);
             if row == col { 1.0 } else { products[(a, b)] * shrink[a] * shrink[b] }
@@ -91,6 +113,30 @@ impl Side {
             lower: backwards,
         })
     }
+}
+
+/// Over the pairs of values that are ever used. With none it is zero.
+fn mean_square_correlation(squares: &[Mat<f32>], mut diagonal: &[f32]) -> f32 {
+    let (mut sum, mut pairs) = (0.0, 0usize);
+    for square in squares {
+        let own = diagonal.split_off(..square.nrows()).expect("the squares cover the diagonal");
+        let used = Vec::from_iter((0..own.len()).filter(|&index| own[index] > 0.0));
+        for (before, &col) in used.iter().enumerate() {
+            let share = |&row: &usize| f64::from(square[(row, col)]).powi(2) / f64::from(own[row]);
+            sum += used[..before].iter().map(share).sum::<f64>() / f64::from(own[col]);
+            pairs += before;
+        }
+    }
+    (sum / pairs.max(1) as f64) as f32
+}
+
+/// Takes the variance `noise` out of the values' logarithms.
+fn drawn_together(values: &[f32], noise: f32) -> Vec<f32> {
+    let logs = Vec::from_iter(values.iter().map(|&value| f64::from(value).ln()));
+    let mean = logs.iter().sum::<f64>() / logs.len() as f64;
+    let variance = logs.iter().map(|log| (log - mean).powi(2)).sum::<f64>() / logs.len() as f64;
+    let kept = (1.0 - f64::from(noise) / variance).max(0.0);
+    logs.iter().map(|log| (mean + kept * (log - mean)).exp() as f32).collect()
 }
 
 pub struct Factor {

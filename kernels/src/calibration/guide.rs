@@ -34,6 +34,7 @@ pub struct Guide<'a> {
     pub(super) statistics: &'a LayerStatistics,
     pub(super) inputs: Side,
     pub(super) outputs: Option<Side>,
+    held_out: Vec<f32>,
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
@@ -53,11 +54,17 @@ impl<'a> Guide<'a> {
                 0 => 0.1,
                 count => (moments.span as f32 / count as f32).min(1.0),
             };
-            Side::new(moments, damping.own + damping.by_chance * chance, damping.floor)
+            // With few samples some always weigh more than others, which leaves fewer still.
+            let noise = match statistics.count {
+                0 => 0.0,
+                count => (1.0 + (moments.len() as f32 / count as f32).min(1.0)) / count as f32,
+            };
+            Side::new(moments, damping.own + damping.by_chance * chance, damping.floor, noise)
         };
         let outputs =
             statistics.outputs.as_ref().map(|outputs| side(outputs, OUTPUTS)).transpose()?;
-        Ok(Self { statistics, inputs: side(&statistics.inputs, INPUTS)?, outputs })
+        let held_out = statistics.held_out.read(statistics.inputs.len())?;
+        Ok(Self { statistics, inputs: side(&statistics.inputs, INPUTS)?, outputs, held_out })
     }
 
     pub(super) fn feedback(&self, format: Format, is_on: bool) -> Result<Feedback> {
@@ -86,17 +93,41 @@ impl<'a> Guide<'a> {
             let squares = self.inputs.diagonal.iter().cycle();
             right.iter_mut().zip(squares).for_each(|(value, square)| *value *= square);
         }
+        self.weigh_rows(values, &right, cols, rows)
+    }
+
+    /// The same with the vectors that were held out in place of `H`, if there are any.
+    fn measure_unseen(&self, values: &[f32], rows: Range<usize>) -> Option<f64> {
+        let cols = self.inputs.diagonal.len();
+        let count = Some(self.held_out.len() / cols).filter(|&count| count > 0)?;
+        let mut outputs = vec![0.0; count * rows.len()];
+        let out = MatMut::from_column_major_slice_mut(&mut outputs, count, rows.len());
+        let vectors = MatRef::from_row_major_slice(&self.held_out, count, cols);
+        let matrix = MatRef::from_column_major_slice(values, cols, rows.len());
+        matmul(out, Accum::Replace, vectors, matrix, self.inputs.unit.sqrt().recip(), Par::Seq);
+        Some(self.weigh_rows(&outputs, &outputs, count, Some(rows)))
+    }
+
+    /// `tr(G left rightᵀ)`, for rows of `cols` values.
+    fn weigh_rows(
+        &self,
+        left: &[f32],
+        right: &[f32],
+        cols: usize,
+        rows: Option<Range<usize>>,
+    ) -> f64 {
         let Some((outputs, rows)) = self.outputs.as_ref().zip(rows) else {
-            return dot(values, &right);
+            return dot(left, right);
         };
         let Some(square) = outputs.squares.get(rows.start / outputs.span) else {
-            let each = values.chunks(cols).zip(right.chunks(cols)).zip(&outputs.diagonal[rows]);
+            let each = left.chunks(cols).zip(right.chunks(cols)).zip(&outputs.diagonal[rows]);
             return each.map(|((left, right), &square)| f64::from(square) * dot(left, right)).sum();
         };
-        let mut left = vec![0.0; values.len()];
-        let out = MatMut::from_column_major_slice_mut(&mut left, cols, len);
+        let mut mixed = vec![0.0; left.len()];
+        let out = MatMut::from_column_major_slice_mut(&mut mixed, cols, rows.len());
+        let matrix = MatRef::from_column_major_slice(left, cols, rows.len());
         matmul(out, Accum::Replace, matrix, square, 1.0, Par::Seq);
-        dot(&left, &right)
+        dot(&mixed, right)
     }
 
     pub(super) fn rounder<'b>(
@@ -133,8 +164,12 @@ impl<'a> Guide<'a> {
 
         let encode = |_, rows: Range<usize>| {
             let (values, indices) = (values(rows.clone())?, Vec::from_iter(rows.clone()));
-            let measured =
-                |rounded: Rounded| (self.measure(&rounded.errors, Some(rows.clone())), rounded);
+            // On the samples that were used, and on those that were held out.
+            let measure = |values: &[f32]| {
+                let seen = self.measure(values, Some(rows.clone()));
+                [seen, self.measure_unseen(values, rows.clone()).unwrap_or(seen)]
+            };
+            let measured = |rounded: Rounded| (measure(&rounded.errors), rounded);
             let with_feedback = || {
                 let factor =
                     outputs.map(|side| side.factor(rows.start / side.span, 1)).transpose()?;
@@ -143,13 +178,14 @@ impl<'a> Guide<'a> {
                     .then(|| measured(fed.round(&*rounder, &indices, &values, factor.as_ref()))))
             };
             let without = || {
-                let size = self.measure(&values, Some(rows.clone()));
+                let [_, size] = measure(&values);
                 (measured(plain.round(&*rounder, &indices, &values, None)), size)
             };
-            // Feedback is greedy and its matrices are damped, so it can lose.
+            // Feedback is greedy, and may fit what was chance, so it can lose.
             let (fed, (plain, size)): (Result<_>, _) = rayon::join(with_feedback, without);
-            let (error, Rounded { bytes, errors, .. }) =
-                fed?.filter(|fed| fed.0 <= plain.0).unwrap_or(plain);
+            let is_better = |fed: &([f64; 2], _)| fed.0[0] <= plain.0[0] && fed.0[1] <= plain.0[1];
+            let ([_, error], Rounded { bytes, errors, .. }) =
+                fed?.filter(is_better).unwrap_or(plain);
             Ok((bytes.concat(), [dot(&errors, &errors), dot(&values, &values), error, size]))
         };
         let groups: Vec<Result<_>> =

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use super::Moments;
+use super::{HeldOut, Moments};
 use crate::format::block::MAX_BLOCK;
 use crate::{Error, Result};
 
@@ -15,6 +15,8 @@ pub struct LayerStatistics {
     pub inputs: Moments,
     /// `G`. Its trace is that of `H`.
     pub outputs: Option<Moments>,
+    /// They count in the diagonal of `H`, and not in its products.
+    pub held_out: HeldOut,
     /// The start of the weight's first row, which tells one model from another of its shape.
     pub fingerprint: Vec<f32>,
 }
@@ -27,7 +29,14 @@ impl LayerStatistics {
     /// From an importance matrix.
     pub fn of_squares(squares: Vec<f32>, count: u64) -> Self {
         let inputs = Moments::of_diagonal(squares.clone());
-        Self { count, squares, inputs, outputs: None, fingerprint: Vec::new() }
+        Self {
+            count,
+            squares,
+            inputs,
+            outputs: None,
+            held_out: HeldOut::default(),
+            fingerprint: Vec::new(),
+        }
     }
 
     /// One that has not is kept, so that a stack of experts has no gaps.

@@ -8,6 +8,7 @@ mod errors;
 mod factor;
 mod feedback;
 mod guide;
+mod held_out;
 mod layer;
 mod moments;
 mod store;
@@ -15,6 +16,7 @@ mod trial;
 
 pub use errors::{ErrorSum, Errors};
 pub use guide::Guide;
+pub use held_out::HeldOut;
 pub use layer::{LayerStatistics, of_another_model};
 pub use moments::{Moments, add_squares};
 pub use store::{Room, Store};

@@ -51,6 +51,11 @@ impl Format {
         self == Self::NVFP4
     }
 
+    /// Whether a tensor with this `peak` would lose precision without such a scale.
+    pub fn needs_tensor_scale(self, peak: f32) -> bool {
+        self.wants_tensor_scale() && peak.is_normal() && peak < 1.0 / 16.0
+    }
+
     /// The scale under which a tensor's `peak` nearly reaches the limit. It is a power of two, so it
     /// rounds nothing itself. A peak that is zero or not finite has none.
     pub fn tensor_scale(self, peak: f32) -> f32 {

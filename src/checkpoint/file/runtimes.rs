@@ -56,6 +56,18 @@ pub fn llama_cpp_spares(metadata: &Metadata, entry: &Entry) -> bool {
         || SPARED_IN_RWKV.split(' ').any(|part| mixing == Some(part))
 }
 
+/// Whether a scale beside this weight would be applied. llama.cpp does so only where a model's own code asks.
+pub fn takes_tensor_scale(metadata: &Metadata, entry: &Entry) -> bool {
+    const LAYERS: [&str; 7] =
+        ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"];
+    let layer = entry.name.strip_suffix(".weight").and_then(|path| path.rsplit('.').next());
+    layer.is_some_and(|layer| match architecture(metadata) {
+        None => true,
+        Some("llama" | "qwen2" | "qwen3") => LAYERS.contains(&layer),
+        Some(_) => false,
+    })
+}
+
 /// Why llama.cpp cannot open a GGUF file.
 pub fn llama_cpp_objections(metadata: &Metadata, entries: &[Entry]) -> Vec<String> {
     let long = entries.iter().find(|entry| entry.name.len() > LONGEST_NAME);

@@ -6,12 +6,14 @@ use burn::tensor::Device;
 use burn_quant_kernels::calibration::Guide;
 
 use super::write::Way;
-use crate::checkpoint::file::runtimes::{Module, llama_cpp_objections, llama_cpp_spares};
-use crate::checkpoint::file::{CONFIG_KEY, Checkpoint, Entry, Metadata, Value, Writer};
+use crate::checkpoint::file::runtimes::{
+    Module, llama_cpp_objections, llama_cpp_spares, takes_tensor_scale,
+};
+use crate::checkpoint::file::{CONFIG_KEY, Checkpoint, Chunk, Entry, Metadata, Value, Writer};
 use crate::checkpoint::plan::Route;
 use crate::nn::Role;
 use crate::policy::{Destination, Layer, Progress};
-use crate::{Format, Kept, Mode, Policy, Report, Result};
+use crate::{Format, Kept, LayerReport, Mode, Policy, Report, Result};
 
 /// What llama.cpp calls a file that is mostly in a format.
 const FILE_TYPES: [(Format, u32); 17] = {
@@ -71,6 +73,7 @@ fn layer(entry: &Entry) -> Option<Layer> {
         role: if is_table { Role::Embedding } else { Role::ColLinear },
         spared: marked.then_some(Kept::Marked),
         fixed: None,
+        may_be_transform: !entry.name.ends_with(".weight") && entry.shape.len() == 2,
         device: Device::flex(),
         format: entry.stored.format(),
         bytes: entry.bytes()?,
@@ -196,16 +199,53 @@ impl Checkpoint {
             if self.is_assembled(entry) {
                 entry.set_scales(&[]);
             }
+            if format.wants_tensor_scale() && entry.scales().is_empty() {
+                self.fit_small_values(index, entry, &mut ways[index], choice)?;
+            }
             let statistics = policy.statistics.as_ref().filter(|_| Guide::helps(format));
             match statistics.map_or(Vec::new(), |all| all.of_parts(&layer.path, layer.experts)) {
                 // That scale is written again and stays out of the values.
-                own if !own.is_empty() && !entry.scales().is_empty() => choice.fallbacks.push(
-                    "it has a scale of its own, so it is encoded without statistics".to_owned(),
-                ),
+                own if !own.is_empty()
+                    && !entry.scales().is_empty()
+                    && ways[index].scale == 1.0 =>
+                {
+                    choice.fallbacks.push(
+                        "it has a scale of its own, so it is encoded without statistics".to_owned(),
+                    )
+                }
                 own => ways[index].statistics = own,
             }
         }
         Ok(Conversion { report, indices, entries, ways })
+    }
+
+    /// Gives a weight that is too small for NVFP4's blocks a scale, or else another format of that size.
+    fn fit_small_values(
+        &self,
+        index: usize,
+        entry: &mut Entry,
+        way: &mut Way<'_>,
+        choice: &mut LayerReport,
+    ) -> Result<()> {
+        let (format, mut peak) = (Format::NVFP4, 0f32);
+        let measure = |chunk: &mut Chunk<'_>| {
+            peak = chunk.floats()?.iter().fold(peak, |peak, value| peak.max(value.abs()));
+            Ok(())
+        };
+        self.for_each_chunk(index, None, measure).map_err(|error| error.in_tensor(&entry.name))?;
+        if !format.needs_tensor_scale(peak) {
+            return Ok(());
+        }
+        if takes_tensor_scale(self.metadata(), entry) {
+            way.scale = format.tensor_scale(peak);
+            entry.set_scales(&[way.scale]);
+        } else {
+            (entry.stored, choice.format) = (Format::IQ4_NL.into(), Some(Format::IQ4_NL));
+            choice
+                .fallbacks
+                .push(format!("{format} would need a scale that llama.cpp does not apply"));
+        }
+        Ok(())
     }
 
     /// Writes every tensor as f32 safetensors, under its own name and in its own shape. Integers and

@@ -7,7 +7,7 @@ use super::sink::Sink;
 use crate::checkpoint::file::Checkpoint;
 use crate::checkpoint::plan::{Made, Route, Target};
 use crate::nn::Role;
-use crate::policy::quantize_blocks;
+use crate::policy::{Packer, quantize};
 use crate::{Error, Format, QTensor, Result};
 
 impl Checkpoint {
@@ -32,7 +32,13 @@ impl Checkpoint {
                 return Err(Error::invalid_shape(shape, problem));
             }
             let target = Target::Packed(format, Role::Embedding);
-            self.read_by(self.index(name)?, &Route::new(&entry.as_stored()), target, None, device)
+            self.read_by(
+                self.index(name)?,
+                &Route::new(&entry.as_stored()),
+                target,
+                (None, quantize),
+                device,
+            )
         };
         let Made::Packed(packed, _) = read().map_err(|error| error.in_tensor(name))? else {
             unreachable!("the target is packed")
@@ -46,30 +52,21 @@ impl Checkpoint {
     ///
     /// As [`Checkpoint::read_bytes`], or if packed blocks are not finite.
     pub fn read_floats(&self, name: &str) -> Result<TensorData> {
-        let made =
-            self.read_as(self.index(name)?, Target::Dense(DType::F32), None, &Device::flex());
+        let (index, target) = (self.index(name)?, Target::Dense(DType::F32));
+        let route = Route::new(&self.entries[index]);
+        let made = self.read_by(index, &route, target, (None, quantize), &Device::flex());
         let Made::Dense(data) = made.map_err(|error| error.in_tensor(name))? else {
             unreachable!("the target is dense")
         };
         Ok(data)
     }
 
-    pub(crate) fn read_as(
-        &self,
-        index: usize,
-        target: Target,
-        statistics: Option<&LayerStatistics>,
-        device: &Device,
-    ) -> Result<Made> {
-        self.read_by(index, &Route::new(&self.entries[index]), target, statistics, device)
-    }
-
-    fn read_by(
+    pub(super) fn read_by(
         &self,
         index: usize,
         route: &Route,
         target: Target,
-        statistics: Option<&LayerStatistics>,
+        (statistics, pack): (Option<&LayerStatistics>, Packer),
         device: &Device,
     ) -> Result<Made> {
         let entry = &self.entries[index];
@@ -77,7 +74,6 @@ impl Checkpoint {
         entry.stored.bytes(&entry.shape)?;
         let mut sink = Sink::new(entry, route, target, statistics, device)?;
         self.for_each_chunk(index, None, |chunk| sink.take(chunk))?;
-        // A file's list of tensors is written first, and has no place for a scale that is found later.
-        sink.finish(quantize_blocks)
+        sink.finish(pack)
     }
 }

@@ -1,15 +1,16 @@
 //! Encodes a checkpoint's tensors into another file.
 
 use core::ops::Range;
+use std::borrow::Cow;
 
 use burn::tensor::Device;
 use burn_quant_kernels::calibration::{ErrorSum, Errors, Guide, LayerStatistics};
 
 use super::encoded::Encoded;
 use crate::checkpoint::file::{Checkpoint, Chunk, Entry, Writer};
-use crate::checkpoint::plan::{Made, Target};
+use crate::checkpoint::plan::{Made, Route, Target};
 use crate::nn::Role;
-use crate::policy::Progress;
+use crate::policy::{Packer, Progress, quantize, quantize_blocks};
 use crate::{Format, Result};
 
 /// How a tensor is encoded.
@@ -18,10 +19,20 @@ pub struct Way<'a> {
     pub role: Role,
     /// None, or those of each of the equal parts of its rows, which are its experts.
     pub statistics: Vec<Option<&'a LayerStatistics>>,
+    /// A new scale for the whole tensor, which its values are divided by.
+    pub scale: f32,
 }
 
 impl Way<'_> {
-    pub const PLAIN: Self = Self { role: Role::Embedding, statistics: Vec::new() };
+    pub const PLAIN: Self = Self { role: Role::Embedding, statistics: Vec::new(), scale: 1.0 };
+
+    fn unscaled<'v>(&self, values: impl Into<Cow<'v, [f32]>>) -> Cow<'v, [f32]> {
+        let mut values = values.into();
+        if self.scale != 1.0 {
+            values.to_mut().iter_mut().for_each(|value| *value /= self.scale);
+        }
+        values
+    }
 }
 
 impl Checkpoint {
@@ -47,13 +58,13 @@ impl Checkpoint {
                     self.write_turned(&mut writer, index, format)
                 }
                 Some(format) if is_calibrated && in_rows => {
-                    self.write_calibrated(&mut writer, index, format, &way.statistics)
+                    self.write_calibrated(&mut writer, index, format, way)
                 }
                 Some(format) if is_calibrated || !entry.has_separate_rows() => {
                     self.write_whole(&mut writer, index, format, way)
                 }
                 _ if bytes == 0 => writer.write(&[]).map(|()| None),
-                _ => self.write_in_chunks(&mut writer, index, entry),
+                _ => self.write_in_chunks(&mut writer, index, entry, way),
             };
             errors.push(error.map_err(|error| error.in_tensor(name))?);
         }
@@ -70,8 +81,11 @@ impl Checkpoint {
     ) -> Result<Option<Errors>> {
         let target = Target::Packed(format, way.role);
         let statistics = if let [one] = way.statistics[..] { one } else { None };
+        // The file's list of tensors is written already. It has the scale that `quantize` finds, or none.
+        let pack: Packer = if way.scale == 1.0 { quantize_blocks } else { quantize };
+        let route = Route::new(&self.entries[index]);
         let Made::Packed(packed, error) =
-            self.read_as(index, target, statistics, &Device::flex())?
+            self.read_by(index, &route, target, (statistics, pack), &Device::flex())?
         else {
             unreachable!("the target is packed")
         };
@@ -83,14 +97,18 @@ impl Checkpoint {
         writer: &mut Writer,
         index: usize,
         format: Format,
-        statistics: &[Option<&LayerStatistics>],
+        way: &Way<'_>,
     ) -> Result<Option<Errors>> {
+        let statistics = &way.statistics;
         let (entry, source) = (self.entries[index].as_stored(), self.rows(index)?);
         let dims @ [rows, _] = [entry.matrix()[0] / statistics.len(), entry.matrix()[1]];
         let mut all = Vec::new();
         for (part, statistics) in statistics.iter().enumerate() {
-            let values =
-                |own: Range<usize>| source.floats(part * rows + own.start..part * rows + own.end);
+            let values = |own: Range<usize>| {
+                Ok(way
+                    .unscaled(source.floats(part * rows + own.start..part * rows + own.end)?)
+                    .into_owned())
+            };
             let (encoded, errors) = match statistics {
                 Some(statistics) => {
                     Encoded::calibrated(format, dims, &values, &Guide::new(statistics)?)?
@@ -134,10 +152,15 @@ impl Checkpoint {
         writer: &mut Writer,
         index: usize,
         entry: &Entry,
+        way: &Way<'_>,
     ) -> Result<Option<Errors>> {
         let own = &*self.entries[index].as_stored();
         // Scales that are written again stay out of the values.
-        let source = if entry.scales().is_empty() { own.clone() } else { own.without_scales() };
+        let source = if entry.scales().is_empty() || way.scale != 1.0 {
+            own.clone()
+        } else {
+            own.without_scales()
+        };
         let block = |entry: &Entry| entry.stored.format().and_then(Format::row_block).unwrap_or(1);
         let has_groups = |entry: &Entry| matches!(entry.stored.format(), Some(Format::Grouped(_)));
         let source = match self.is_assembled(own) || has_groups(own) || has_groups(entry) {
@@ -152,7 +175,8 @@ impl Checkpoint {
         let write = |chunk: &mut Chunk<'_>| {
             let rows = chunk.rows.clone();
             if let Some(format) = format.filter(|&format| format != Format::F32) {
-                let encoded = Encoded::new(format, chunk.floats()?, rows, &own.shape, &mut error)?;
+                let values = way.unscaled(chunk.floats()?);
+                let encoded = Encoded::new(format, &values, rows, &own.shape, &mut error)?;
                 return writer.write_rows(&encoded.to_file());
             }
             if source.stored.is_float() {

@@ -73,7 +73,12 @@ impl Walker {
             Role::RowLinear => SlotKind::Linear,
             _ => SlotKind::Float,
         };
-        let layer = Some(Layer { format: None, bytes: 0, ..Layer::of(path, weight) });
+        let layer = Some(Layer {
+            format: None,
+            bytes: 0,
+            may_be_transform: weight.is_bare(),
+            ..Layer::of(path, weight)
+        });
         let (shape, is_bare) = (weight.dims().to_vec(), weight.is_bare());
         let slot = Slot { name: name.clone(), alias: None, kind, shape, device, layer, is_bare };
 

@@ -5,14 +5,14 @@ mod imatrix;
 use std::path::Path;
 use std::sync::Arc;
 
-use burn_quant_kernels::calibration::{LayerStatistics, Moments, Store};
+use burn_quant_kernels::calibration::{HeldOut, LayerStatistics, Moments, Store};
 use bytemuck::cast_slice;
 use serde::{Deserialize, Serialize};
 
 use super::file::{Checkpoint, Entry, Metadata, Value, Writer};
 use crate::{Error, Format, Result, Statistics};
 
-const VERSION: &str = "1";
+const VERSION: &str = "2";
 const VERSION_KEY: &str = "burn_quant.statistics.version";
 const LAYERS_KEY: &str = "burn_quant.statistics.layers";
 const SIDES: [&str; 2] = ["inputs", "outputs"];
@@ -53,6 +53,7 @@ impl Statistics {
             };
             add("squares", layer.squares.len());
             add("fingerprint", layer.fingerprint.len());
+            add("held_out", layer.held_out.count * layer.squares.len());
             for (side, moments) in sides(layer) {
                 add(&format!("{side}.diagonal"), moments.len());
                 add(
@@ -69,6 +70,7 @@ impl Statistics {
         for (_, layer) in self.layers() {
             writer.write(cast_slice(&layer.squares))?;
             writer.write(cast_slice(&layer.fingerprint))?;
+            writer.write(cast_slice(&layer.held_out.read(layer.squares.len())?))?;
             for (_, moments) in sides(layer) {
                 writer.write(cast_slice(&moments.diagonal))?;
                 writer.write(cast_slice(&moments.products.read()?))?;
@@ -112,10 +114,10 @@ fn floats(file: &Checkpoint, name: &str) -> Result<Vec<f32>> {
 fn read(file: &Arc<Checkpoint>) -> Result<Layers> {
     let text = |key| file.metadata().get(key).and_then(Value::as_str);
     match text(VERSION_KEY) {
-        Some(VERSION) => {}
+        Some("1" | VERSION) => {}
         Some(other) => {
             return Err(damaged(format!(
-                "its statistics have version {other:?}, and this release reads {VERSION}"
+                "its statistics have version {other:?}, and this release reads 1 and {VERSION}"
             )));
         }
         None => return Err(damaged("it holds neither statistics nor an importance matrix")),
@@ -143,9 +145,20 @@ fn read(file: &Arc<Checkpoint>) -> Result<Layers> {
                 products: Store::Saved(Box::new(move || floats(&file, &name))),
             })
         };
+        let (squares, name) =
+            (floats(file, &format!("{index}.squares"))?, format!("{index}.held_out"));
+        let held_out = match file.tensor(&name).map(Entry::values) {
+            None if text(VERSION_KEY) == Some("1") => HeldOut::default(),
+            Some(len) if len.is_multiple_of(squares.len()) => {
+                let (file, count) = (Arc::clone(file), len / squares.len().max(1));
+                HeldOut::new(Store::Saved(Box::new(move || floats(&file, &name))), count)
+            }
+            _ => return Err(misfit()),
+        };
         let layer = LayerStatistics {
             count,
-            squares: floats(file, &format!("{index}.squares"))?,
+            squares,
+            held_out,
             fingerprint: floats(file, &format!("{index}.fingerprint"))?,
             inputs: moments(SIDES[0], input_span)?,
             outputs: output_span.map(|span| moments(SIDES[1], span)).transpose()?,

@@ -70,17 +70,18 @@ fn saved_statistics_give_the_same_bytes() {
 }
 
 #[test]
-fn statistics_of_version_one_still_guide_their_layer() {
-    let (kept, (layer, fresh)) =
-        (Statistics::open(fixture("statistics-1.safetensors")).unwrap(), measured());
-    assert!(kept.has_gradients() && kept.paths().eq(["proj"]));
-    let x = activations(200, 96, 5);
-    let [kept, fresh] =
-        [kept, fresh].map(|one| output_error(&layer, &x, Format::Q4_0, Some(&unnamed(&one))));
-    assert!(
-        (kept / fresh - 1.0).abs() < 0.1
-            && kept < 0.5 * output_error(&layer, &x, Format::Q4_0, None)
-    );
+fn statistics_of_every_version_still_guide_their_layer() {
+    let ((layer, fresh), x) = (measured(), activations(200, 96, 5));
+    for name in ["statistics-1.safetensors", "statistics-2.safetensors"] {
+        let kept = Statistics::open(fixture(name)).unwrap();
+        assert!(kept.has_gradients() && kept.paths().eq(["proj"]));
+        let [kept, fresh] =
+            [&kept, &fresh].map(|one| output_error(&layer, &x, Format::Q4_0, Some(&unnamed(one))));
+        assert!(
+            (kept / fresh - 1.0).abs() < 0.1
+                && kept < 0.5 * output_error(&layer, &x, Format::Q4_0, None)
+        );
+    }
 }
 
 #[test]
@@ -92,7 +93,7 @@ fn damaged_statistics_are_refused_with_their_file() {
         [&good[..at], to.as_bytes(), &good[at + to.len()..]].concat()
     };
     let cases = [
-        (replaced(r#"version":"1"#, r#"version":"2"#), "version \"2\""),
+        (replaced(r#"version":"1"#, r#"version":"3"#), "version \"3\""),
         (replaced(r#"input_span\":96"#, r#"input_span\":48"#), "do not fit"),
         (replaced(r#"input_span\":96"#, r#"input_span\": 0"#), "do not fit"),
         (replaced("0.squares", "0.circles"), "0.squares"),

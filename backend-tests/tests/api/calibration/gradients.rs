@@ -75,7 +75,9 @@ fn the_bytes_depend_on_the_seed_and_not_on_the_threads() {
     let run = |threads, seed| {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
         pool.install(|| {
-            let statistics = with_gradients(&layer, &x, seed, |layer, x| layer.forward(x).tanh());
+            let statistics = with_gradients(&layer, &x, seed, |layer, x| {
+                layer.forward(x).matmul(noise([900, 4], 2))
+            });
             let mut layer = layer.clone();
             Policy::with_budget(5.0).with_statistics(statistics).apply(&mut layer).unwrap();
             layer.packed().unwrap().to_bytes()

@@ -1,5 +1,5 @@
 use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
-use burn_quant::{Absmax, QTensor};
+use burn_quant::{Absmax, QLinearConfig, QTensor};
 
 use super::*;
 
@@ -53,25 +53,87 @@ fn inputs_that_are_alike_and_unrelated_give_the_plain_bytes() {
 }
 
 #[test]
-fn the_report_has_the_errors_that_running_the_layer_shows() {
+fn the_report_has_the_errors_that_new_inputs_show() {
     let (layer, x) = (layer(96, 70), activations(300, 96, 1));
     let policy = Policy::new(Format::IQ4_NL).with_statistics(collect(&layer, &x, true));
     let (mut packed, mut steps) = (layer.clone().with_compute(Compute::Exact), Vec::new());
     let report =
         policy.apply_with(&mut packed, |step| steps.push((step.done, step.total))).unwrap();
-    let measured = [
-        relative_error(packed.float_weight(), layer.float_weight()),
-        relative_error(packed.forward(x.clone()), layer.forward(x)),
-    ];
-    for (reported, measured) in
-        [report.layers[0].error, report.layers[0].output_error].into_iter().zip(measured)
-    {
-        assert!((reported.unwrap() / measured - 1.0).abs() < 1e-2, "{reported:?} and {measured}");
-    }
+    let (reported, unseen) = (&report.layers[0], activations(300, 96, 2));
+    let of_weights = relative_error(packed.float_weight(), layer.float_weight());
+    assert!((reported.error.unwrap() / of_weights - 1.0).abs() < 1e-2);
+    // It is an estimate from some twenty vectors.
+    let of_outputs = relative_error(packed.forward(unseen.clone()), layer.forward(unseen));
+    assert!(
+        (reported.output_error.unwrap() / of_outputs).ln().abs() < 0.4,
+        "{report}, {of_outputs}"
+    );
     assert!(
         report.to_string().contains("output error") && report.to_json().contains("output_error")
     );
     assert_eq!(steps, [(0, report.bytes_after() as u64)]);
+}
+
+#[test]
+fn a_few_samples_never_do_harm_and_the_report_does_not_flatter() {
+    let layer = layer(256, 128);
+    for (count, draw) in
+        [1, 4, 16, 64, 256].into_iter().flat_map(|count| [(count, 0), (count, 1), (count, 2)])
+    {
+        let inputs = |rows, seed| match draw {
+            0 => noise([rows, 256], seed),
+            1 => noise([rows, 256], seed).clamp_min(0.0),
+            _ => activations(rows, 256, seed),
+        };
+        let (seen, unseen) = (inputs(count, 1), inputs(2000, 2));
+        let run = |layer: &QLinear, x| layer.try_forward(x).map(burn_quant::Prediction::values);
+        let with_gradients =
+            Calibration::new().collect_with_gradients(&layer, [seen.clone()], run).unwrap();
+        for (statistics, is_weighted) in
+            [(collect(&layer, &seen, true), false), (with_gradients, true)]
+        {
+            for format in [Format::Q4_0, Format::Q3_K, Format::NF4] {
+                let [without, with] = [None, Some(&statistics)]
+                    .map(|known| output_error(&layer, &unseen, format, known));
+                assert!(
+                    with <= 1.005 * without,
+                    "{format}, {count} of draw {draw}: {with} and {without}"
+                );
+                let policy = Policy::new(format).with_statistics(statistics.clone());
+                let reported =
+                    policy.apply(&mut layer.clone()).unwrap().layers[0].output_error.unwrap();
+                assert!(
+                    is_weighted || count < 16 || reported > 0.6 * with,
+                    "{format}, {count} of {draw}: {reported} for {with}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn gradients_are_collected_under_gradient_checkpointing() {
+    for plain in [Device::flex(), burn_quant::device()] {
+        let paths = |on: Device| {
+            let model = (
+                QLinearConfig::new(32, 32).init(&on),
+                nn::LayerNormConfig::new(32).init(&on),
+                nn::LinearConfig::new(32, 8).init(&on),
+            );
+            let statistics = Calibration::new().collect_with_gradients(
+                &model,
+                [noise([9, 32], 1).to_device(&on)],
+                |model, x| {
+                    let output = model.2.forward(model.1.forward(model.0.try_forward(x)?));
+                    Ok::<_, burn_quant::Error>(burn_quant::Prediction::logits(output))
+                },
+            );
+            let statistics = statistics.unwrap();
+            assert!(statistics.has_gradients());
+            statistics.paths().count()
+        };
+        assert_eq!(paths(plain.clone().autodiff().gradient_checkpointing()), paths(plain));
+    }
 }
 
 #[test]

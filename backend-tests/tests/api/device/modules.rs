@@ -263,3 +263,41 @@ fn filters_of_one_channel_stay_float_unless_a_rule_names_them() {
     let report = Policy::new(Format::Q4_0).with_rule("^0", Format::Q8_0).apply(&mut model).unwrap();
     assert_eq!(kept(report), [None, spared.clone(), spared, None]);
 }
+
+#[test]
+fn fixed_transforms_stay_float_unless_a_rule_names_them() {
+    #[derive(Module, Debug)]
+    struct Front {
+        fourier: Param<Tensor<2>>,
+        mel: nn::Linear,
+        mix: Param<Tensor<2>>,
+        patterned: nn::Linear,
+    }
+    let matrix = |[rows, cols]: [usize; 2], value: &dyn Fn(f32, f32) -> f32| {
+        let values = Vec::from_iter(
+            (0..rows * cols).map(|at| value((at / cols) as f32, (at % cols) as f32)),
+        );
+        Param::from_tensor(Tensor::from_data(TensorData::new(values, [rows, cols]), &device()))
+    };
+    let turn = std::f32::consts::TAU / 400.0;
+    let windowed = |time: f32, bin: f32| (1.0 - (turn * time).cos()) * (turn * time * bin).cos();
+    let triangle = |bin: f32, mel: f32| (1.0 - ((bin + 1.0).ln() * 7.5 - mel).abs()).max(0.0);
+    let mut model = Front {
+        fourier: matrix([400, 201], &windowed),
+        mel: nn::Linear { weight: matrix([201, 40], &triangle), bias: None },
+        mix: Param::from_tensor(on(&device(), [40, 64], 1)),
+        patterned: nn::Linear {
+            weight: matrix([64, 64], &|row, col| (0.37 * (64.0 * row + col)).sin()),
+            bias: None,
+        },
+    };
+    let kept = |report: Report| Vec::from_iter(report.layers.into_iter().map(|layer| layer.kept));
+    let spared = Some(Kept::Transform);
+    assert_eq!(
+        kept(model.quantize(Format::Q4_0).unwrap()),
+        [spared.clone(), spared.clone(), None, None]
+    );
+    let report =
+        Policy::new(Format::Q4_0).with_rule("mel", Format::Q8_0).apply(&mut model).unwrap();
+    assert_eq!(kept(report), [spared, None, None, None]);
+}

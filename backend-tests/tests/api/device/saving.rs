@@ -103,6 +103,25 @@ fn an_adapter_of_burns_is_not_dropped() {
     assert_refused(plan, &["weight.lora.", "dropped"]);
 }
 
+#[test]
+fn an_adapter_of_burns_computes_as_saved_under_another_scale() {
+    let with_lora = |alpha| {
+        let layer =
+            packed(nn::LinearConfig::new(64, 64).init(&device()), Format::Q8_0, Compute::Exact);
+        layer.apply_lora(Lora::new(2, alpha))
+    };
+    struct Shift;
+    impl burn::module::ModuleMapper for Shift {
+        fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            if param.dims().contains(&2) { param.map(|factor| factor + 0.5) } else { param }
+        }
+    }
+    let (model, mut loaded) = (with_lora(6.0).map(&mut Shift), with_lora(2.0));
+    assert!(loaded.load_quantized(&mut saved(&model)).unwrap().unused.is_empty());
+    let run = |model: &nn::Linear| model.forward(Tensor::<2>::ones([1, 64], &device()));
+    assert!(relative_error(run(&loaded), run(&model)) < 1e-10);
+}
+
 fn normed(outputs: usize, mean: f32) -> (nn::BatchNorm, nn::Linear) {
     let mut norm = nn::BatchNormConfig::new(4).init(&device());
     norm.running_mean = burn::module::RunningState::new(Tensor::full([4], mean, &device()));

@@ -40,7 +40,7 @@ impl Generate {
             (chat::ask(&files, &tokenizer, &self.question)?.tokens, Stops::read(&files)?);
         config.check_fits("the prompt", prompt.len())?;
         let mut sampler = Sampler::new(self.sampling, stops.suppressed.clone())?;
-        let mut penalty = Penalty::read(&files, config.vocab_size)?;
+        let mut penalty = Penalty::read(&files)?;
         prompt.iter().for_each(|&token| penalty.note(token));
         let mut logits_file = self.logits.map(|path| files.output(&path)).transpose()?;
         let model = self.options.load(&files, USUAL_FORMAT)?;

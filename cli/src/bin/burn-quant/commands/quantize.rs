@@ -92,6 +92,9 @@ impl Quantize {
             }
         };
 
+        if folder.is_some() {
+            folder::check_fused(&files.checkpoint()?.dry_run(&output, &policy)?)?;
+        }
         if self.calibration.are_on() {
             // A policy that cannot be followed is refused before the minutes that this takes.
             files.checkpoint()?.dry_run(&output, &policy)?;

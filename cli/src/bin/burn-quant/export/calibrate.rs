@@ -22,6 +22,8 @@ use crate::text::tokenizer;
 const WINDOW: usize = 128;
 /// The texts that the model writes side by side.
 const BATCH: usize = 32;
+/// The shortest run of tokens that a text may not have twice.
+const RUN: usize = 4;
 /// A thousand times the default, which would take days.
 const MOST_WRITTEN: usize = 1 << 24;
 
@@ -67,6 +69,13 @@ fn stored_names(files: &ModelFiles) -> Result<HashMap<String, String>> {
         names.insert(layer(head), names[&layer(table)].clone());
     }
     Ok(names)
+}
+
+/// Rules out each token that would end a run of [`RUN`] that the text has already. A small model soon loops.
+fn forbid_repeats(text: &[u32], logits: &mut [f32]) {
+    for run in text.windows(RUN).filter(|run| text.ends_with(&run[..RUN - 1])) {
+        logits[run[RUN - 1] as usize] = -1e30;
+    }
 }
 
 impl Settings {
@@ -187,9 +196,10 @@ impl Settings {
             for place in 0..len - 1 {
                 let tokens: Vec<_> = batch.iter().map(|window| window[place]).collect();
                 let hidden = model.hidden_of_batch(&tokens, batch.len(), &mut cache)?;
-                let logits: Vec<f32> = model.logits(hidden)?.into_data().iter().collect();
-                for (window, logits) in batch.iter_mut().zip(logits.chunks(vocabulary)) {
+                let mut logits: Vec<f32> = model.logits(hidden)?.into_data().iter().collect();
+                for (window, logits) in batch.iter_mut().zip(logits.chunks_mut(vocabulary)) {
                     if window.len() == place + 1 {
+                        forbid_repeats(window, logits);
                         window.push(sampler.pick(logits)?);
                     }
                 }

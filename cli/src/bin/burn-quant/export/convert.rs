@@ -30,6 +30,7 @@ pub fn to_gguf(files: &ModelFiles, name: &str, path: &Path) -> Result<()> {
     check_loadable(&config, &tensors)?;
     let mut metadata = vocabulary::metadata(files, &config)?;
     metadata.extend(architecture(&config, name)?);
+    metadata.extend(sampling(files)?);
     let divisors = config.rope.divisors(config.head_size() / 2);
     ensure!(
         divisors.is_none() || config.family == Family::Llama,
@@ -73,6 +74,29 @@ fn check_loadable(config: &Config, tensors: &[Made<'_>]) -> Result<()> {
         ),
         None => Ok(()),
     }
+}
+
+/// The settings of `generation_config.json` that llama.cpp takes as its defaults.
+fn sampling(files: &ModelFiles) -> Result<Metadata> {
+    let (settings, mut all) = (files.optional_json("generation_config.json")?, Metadata::new());
+    let counts = ["top_k", "penalty_last_n", "mirostat"];
+    let numbers =
+        "top_p min_p xtc_probability xtc_threshold mirostat_tau mirostat_eta penalty_repeat";
+    let same =
+        counts.into_iter().chain(numbers.split(' ')).chain(["sequence"]).map(|key| (key, key));
+    for (key, own) in
+        [("temperature", "temp"), ("repetition_penalty", "penalty_repeat")].into_iter().chain(same)
+    {
+        let value = match &settings[key] {
+            serde_json::Value::Null => continue,
+            value if key == "sequence" => value.as_str().map(|text| Value::String(text.to_owned())),
+            value if counts.contains(&key) => value.as_f64().map(|count| Value::I32(count as i32)),
+            value => value.as_f64().map(|number| Value::F32(number as f32)),
+        };
+        let value = value.with_context(|| format!("cannot use the model's {key}"))?;
+        all.insert(format!("general.sampling.{own}"), value);
+    }
+    Ok(all)
 }
 
 fn architecture(config: &Config, name: &str) -> Result<Metadata> {

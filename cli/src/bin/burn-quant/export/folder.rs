@@ -1,5 +1,6 @@
 //! Writes a model as compressed-tensors' packed integers, which vLLM and transformers run.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -7,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::{Device, FloatDType};
 use burn_quant::checkpoint::{Checkpoint, Entry, Stored, Value};
 use burn_quant::transformer::Pairing;
-use burn_quant::{Format, Grouped, Mode, Policy, Protection};
+use burn_quant::{Format, Grouped, Mode, Policy, Protection, Report};
 use burn_quant_cli::files::{ModelFiles, read_json};
 
 use super::draft::Draft;
@@ -81,8 +82,46 @@ pub fn policy(files: &ModelFiles, asked: Option<Policy>, can_run: bool) -> Resul
             "a folder holds a format such as int4:group=128, and not {other}; for GGUF, end the output in .gguf"
         ),
     };
+    for rule in &mut policy.rules {
+        rule.mode = match rule.mode {
+            Mode::Format(Format::Q4_0) => Format::from(int4(32)?).into(),
+            mode @ (Mode::None | Mode::Format(Format::Grouped(_))) => mode,
+            other => bail!(
+                "a folder holds a format such as int4:group=128, and the rule {:?} has {other}",
+                rule.pattern
+            ),
+        };
+    }
     (policy.embeddings, policy.heads) = (Some(Protection::Float), Some(Protection::Float));
     Ok(policy)
+}
+
+/// The layers that vLLM multiplies as one, when they stand side by side.
+const FUSED: [&[&str]; 3] =
+    [&["q_proj", "k_proj", "v_proj"], &["gate_proj", "up_proj"], &["w1", "w3"]];
+
+/// Refuses layers that vLLM fuses, unless they share a format or are all float.
+pub fn check_fused(report: &Report) -> Result<()> {
+    let mut firsts = HashMap::new();
+    for layer in &report.layers {
+        let (parent, name) = layer.path.rsplit_once('.').unwrap_or(("", &layer.path));
+        // All experts of a mixture are one layer there.
+        let group = match parent.split_once(".experts.") {
+            Some((mixture, _)) => Some((mixture, FUSED.len())),
+            None => {
+                FUSED.iter().position(|names| names.contains(&name)).map(|group| (parent, group))
+            }
+        };
+        let Some(group) = group else { continue };
+        let format = layer.format.filter(|format| matches!(format, Format::Grouped(_)));
+        let (path, first) = *firsts.entry(group).or_insert((&layer.path, format));
+        ensure!(
+            first == format,
+            "vLLM fuses {path} with {}, so the policy must give them one format",
+            layer.path
+        );
+    }
+    Ok(())
 }
 
 /// A folder that takes its place whole, or not at all.

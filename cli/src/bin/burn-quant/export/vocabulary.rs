@@ -14,7 +14,7 @@ use crate::llama::config::Config;
 use crate::text::chat;
 use crate::text::ends::ends_by_name;
 use crate::text::stops::Stops;
-use crate::text::tokenizer::{self, CONTROL, UNKNOWN, USER_DEFINED, encode};
+use crate::text::tokenizer::{self, CONTROL, ESCAPED, UNKNOWN, USER_DEFINED, encode};
 
 /// GGUF's other types of token.
 const NORMAL: i32 = 1;
@@ -63,10 +63,14 @@ pub fn metadata(files: &ModelFiles, config: &Config) -> Result<Metadata> {
         .context("GGUF needs a tokenizer that merges pairs")?;
     let (tokens, types) = tokens(&own, &model, config.vocab_size)?;
     let mut keys = match model.byte_fallback {
+        true if prefixes_only_the_start(&own)? => escaped_pairs(&model),
         true => sentence_piece(&own, &model, &tokens)?,
         false => byte_level(&own, &model)?,
     };
     keys.extend(special_tokens(files, &own, tokens.len())?);
+    let cleans =
+        files.optional_json("tokenizer_config.json")?["clean_up_tokenization_spaces"].as_bool();
+    keys.extend(cleans.map(|cleans| ("clean_spaces", Value::Bool(cleans))));
     keys.push(("tokens", Value::Array(Array::String(tokens))));
     keys.push(("token_type", Value::Array(Array::I32(types))));
 
@@ -83,10 +87,14 @@ pub fn metadata(files: &ModelFiles, config: &Config) -> Result<Metadata> {
         "GGUF cannot hold this tokenizer.json: llama.cpp would cut text into other tokens"
     );
     let added = BTreeMap::from_iter(own.get_added_tokens_decoder());
-    for token in added.values().filter(|token| token.lstrip || token.rstrip || token.single_word) {
+    for token in added.values() {
+        let cause = match token.lstrip || token.rstrip || token.single_word {
+            true => "the lstrip, rstrip or single_word of",
+            false => "how text is cut around",
+        };
         ensure!(
             is_alike(&format!("a {0} a{0}a", token.content))?,
-            "GGUF cannot hold the lstrip, rstrip or single_word of the token {:?}",
+            "GGUF cannot hold {cause} the token {:?}",
             token.content
         );
     }
@@ -139,17 +147,41 @@ fn byte_level(own: &Tokenizer, model: &Bpe) -> Result<Keys> {
     ])
 }
 
+/// Whether a text gets a space in front, and text after a marker does not. llama.cpp's SentencePiece gives both one.
+fn prefixes_only_the_start(own: &Tokenizer) -> Result<bool> {
+    let added = BTreeMap::from_iter(own.get_added_tokens_decoder());
+    let Some(marker) = added.values().find(|token| token.special) else { return Ok(false) };
+    Ok(has_prefix(own, "", 0)? && !has_prefix(own, &marker.content, 1)?)
+}
+
+/// Whether a word starts with a space when it follows a text of `count` tokens.
+fn has_prefix(own: &Tokenizer, before: &str, count: usize) -> Result<bool> {
+    let first =
+        encode(own, &format!("{before}a"), false)?.get(count).and_then(|&id| own.id_to_token(id));
+    Ok(first.is_some_and(|first| first.starts_with('▁')))
+}
+
+/// SentencePiece's tokens under merges, which is how llama.cpp can prefix the start alone.
+fn escaped_pairs(model: &Bpe) -> Keys {
+    let merges = model.merges.iter().map(|merge| merge.with(" ")).collect();
+    vec![
+        ("model", Value::String("gpt2".to_owned())),
+        ("pre", Value::String(ESCAPED.to_owned())),
+        ("merges", Value::Array(Array::String(merges))),
+        ("metaspace.prepend_scheme", Value::String("first".to_owned())),
+    ]
+}
+
 /// SentencePiece makes the token with the highest score first, so an earlier merge scores higher.
 fn sentence_piece(own: &Tokenizer, model: &Bpe, tokens: &[String]) -> Result<Keys> {
     let ranks: HashMap<_, _> =
         model.merges.iter().enumerate().rev().map(|(rank, merge)| (merge.with(""), rank)).collect();
     let score = |token| -(ranks.get(token).copied().unwrap_or(model.merges.len()) as f32);
-    let first = encode(own, "a", false)?.first().and_then(|&id| own.id_to_token(id));
     Ok(vec![
         ("model", Value::String("llama".to_owned())),
         ("pre", Value::String("default".to_owned())),
         ("scores", Value::Array(Array::F32(tokens.iter().map(score).collect()))),
-        ("add_space_prefix", Value::Bool(first.is_some_and(|first| first.starts_with('▁')))),
+        ("add_space_prefix", Value::Bool(has_prefix(own, "", 0)?)),
     ])
 }
 
@@ -189,7 +221,16 @@ fn special_tokens(files: &ModelFiles, own: &Tokenizer, count: usize) -> Result<K
     let is_unknown = |&&id: &&u32| ends_by_name(own.id_to_token(id).as_slice()).is_empty();
     let others: Vec<_> =
         stops.tokens.iter().filter(is_new).filter(is_unknown).map(|&id| Value::U32(id)).collect();
-    keys.extend(["eot_token_id", "eom_token_id"].into_iter().zip(others));
+    // llama.cpp also ends at the tokens that pad and separate files in code.
+    let places = [
+        "eot_token_id",
+        "eom_token_id",
+        "fim_pad_token_id",
+        "fim_sep_token_id",
+        "fim_rep_token_id",
+    ];
+    ensure!(others.len() <= places.len(), "GGUF cannot hold so many tokens in eos_token_id");
+    keys.extend(places.into_iter().zip(others));
     let suppressed =
         stops.suppressed.iter().filter(|&&id| (id as usize) < count).map(|&id| id as i32);
     let suppressed = Some(Vec::from_iter(suppressed)).filter(|all| !all.is_empty());

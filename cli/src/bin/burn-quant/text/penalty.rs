@@ -1,14 +1,19 @@
 //! What `generation_config.json` does to the logits beside ending an answer, as transformers has it.
+//! A GGUF file has a penalty alone.
+
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
-use burn::tensor::{Bool, DType, Tensor, TensorData};
+use burn::tensor::{DType, IndexingUpdateOp, Int, Tensor, TensorData};
 use burn_quant_cli::files::ModelFiles;
 use serde_json::{Value, json};
 
 /// Makes the tokens of the prompt and the answer less likely to come again.
 pub struct Penalty {
     factor: f64,
-    seen: Vec<bool>,
+    seen: Vec<u32>,
+    /// The last tokens that count.
+    reach: usize,
 }
 
 /// The other settings that change which token is the most likely, each with the value that turns it off.
@@ -31,11 +36,16 @@ fn unsupported() -> [(&'static str, Value); 12] {
 
 impl Penalty {
     /// Refuses a setting that burn-quant would not follow.
-    pub fn read(files: &ModelFiles, vocabulary: usize) -> Result<Self> {
-        let settings = match files.gguf() {
-            Some(_) => Value::Null,
-            None => files.optional_json("generation_config.json")?,
-        };
+    pub fn read(files: &ModelFiles) -> Result<Self> {
+        if let Some(metadata) = files.gguf() {
+            let number = |key| metadata.get(&format!("general.sampling.{key}"))?.as_f64();
+            let factor = number("penalty_repeat").filter(|&factor| factor > 0.0).unwrap_or(1.0);
+            // These are llama.cpp's default, and its way to say all.
+            let reach = number("penalty_last_n").unwrap_or(64.0);
+            let reach = if reach < 0.0 { usize::MAX } else { reach as usize };
+            return Ok(Self { factor, seen: Vec::new(), reach });
+        }
+        let settings = files.optional_json("generation_config.json")?;
         for (key, off) in unsupported() {
             let value = &settings[key];
             let is_same_number = value.is_number() && value.as_f64() == off.as_f64();
@@ -49,24 +59,25 @@ impl Penalty {
                 format!("the model's repetition_penalty is {value}, and must be above 0")
             })?,
         };
-        Ok(Self { factor, seen: vec![false; if factor == 1.0 { 0 } else { vocabulary }] })
+        Ok(Self { factor, seen: Vec::new(), reach: usize::MAX })
     }
 
     pub fn note(&mut self, token: u32) {
-        self.seen.get_mut(token as usize).into_iter().for_each(|seen| *seen = true);
+        self.seen.push(token);
     }
 
     /// For `[1, vocab_size]` logits.
     pub fn apply(&self, logits: Tensor<2>) -> Tensor<2> {
-        if self.seen.is_empty() {
+        if self.factor == 1.0 || self.seen.is_empty() || self.reach == 0 {
             return logits;
         }
-        let logits = logits.cast(DType::F32);
-        let seen = TensorData::new(self.seen.clone(), logits.dims());
-        let seen = Tensor::<2, Bool>::from_data(seen, &logits.device());
-        let is_negative = logits.clone().lower_elem(0.0);
+        let seen = BTreeSet::from_iter(self.seen.iter().rev().take(self.reach).copied());
+        let seen = TensorData::from(&Vec::from_iter(seen)[..]);
+        let (seen, logits) =
+            (Tensor::<1, Int>::from_data(seen, &logits.device()), logits.cast(DType::F32));
+        let own = logits.clone().select(1, seen.clone());
         let lowered =
-            (logits.clone() / self.factor).mask_where(is_negative, logits.clone() * self.factor);
-        logits.mask_where(seen, lowered)
+            (own.clone() / self.factor).mask_where(own.clone().lower_elem(0.0), own * self.factor);
+        logits.select_assign(1, seen, lowered, IndexingUpdateOp::Assign)
     }
 }

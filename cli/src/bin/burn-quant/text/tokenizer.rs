@@ -19,6 +19,9 @@ pub const UNKNOWN: i32 = 2;
 pub const CONTROL: i32 = 3;
 pub const USER_DEFINED: i32 = 4;
 
+/// llama.cpp's name for merges on whole lines, in which a space is `▁` and a byte may be a token.
+pub const ESCAPED: &str = "sarvam-moe";
+
 pub fn load(files: &ModelFiles) -> Result<Tokenizer> {
     if let Some(metadata) = files.gguf() {
         return from_gguf(metadata).context("cannot use the file's tokenizer");
@@ -89,6 +92,7 @@ pub fn from_gguf(metadata: &Metadata) -> Result<Tokenizer> {
     let tokens = strings(metadata, "tokens")?;
     let vocabulary: Vocab = tokens.iter().cloned().zip(0..).collect();
     let mut tokenizer = match setting(metadata, "model").and_then(Value::as_str) {
+        Some("gpt2") if splitting(metadata) == ESCAPED => escaped_pairs(metadata, vocabulary)?,
         Some("gpt2") => byte_level(metadata, vocabulary)?,
         Some("llama") => sentence_piece(metadata, vocabulary, tokens)?,
         other => bail!("its model is {other:?}, and burn-quant has gpt2 and llama"),
@@ -158,23 +162,49 @@ pub fn splitter(splitting: &str) -> Result<PreTokenizerWrapper> {
     Ok(from_value(json!({ "type": "Sequence", "pretokenizers": steps }))?)
 }
 
-fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Result<Tokenizer> {
-    let scheme =
-        setting(metadata, "metaspace.prepend_scheme").and_then(Value::as_str).unwrap_or("never");
-    ensure!(
-        scheme == "never",
-        "its metaspace.prepend_scheme is {scheme:?}, which burn-quant lacks"
-    );
-    let splitting = splitting(metadata);
+fn prepend_scheme(metadata: &Metadata) -> &str {
+    setting(metadata, "metaspace.prepend_scheme").and_then(Value::as_str).unwrap_or("never")
+}
+
+fn merges(metadata: &Metadata) -> Result<Vec<(String, String)>> {
     let pair = |merge: &String| {
         merge
             .split_once(' ')
             .map(|(a, b)| (a.to_owned(), b.to_owned()))
             .with_context(|| format!("{merge:?} is no merge"))
     };
-    let merges = strings(metadata, "merges")?.iter().map(pair).collect::<Result<_>>()?;
-    let model =
-        BPE::builder().vocab_and_merges(vocabulary, merges).ignore_merges(splitting == "llama-bpe");
+    strings(metadata, "merges")?.iter().map(pair).collect()
+}
+
+fn escaped_pairs(metadata: &Metadata, vocabulary: Vocab) -> Result<Tokenizer> {
+    let model = BPE::builder().vocab_and_merges(vocabulary, merges(metadata)?).byte_fallback(true);
+    let mut tokenizer = Tokenizer::new(model.build().map_err(Error::msg)?);
+    let steps = json!([
+        { "type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend_scheme(metadata), "split": false },
+        { "type": "Split", "pattern": { "Regex": r"\n+" }, "behavior": "Isolated", "invert": false },
+    ]);
+    let splitter =
+        from_value::<PreTokenizerWrapper>(json!({ "type": "Sequence", "pretokenizers": steps }));
+    tokenizer.with_pre_tokenizer(Some(splitter?)).with_decoder(Some(unescaper()?));
+    Ok(tokenizer)
+}
+
+fn unescaper() -> Result<DecoderWrapper> {
+    let spaces = json!({ "type": "Replace", "pattern": { "String": "▁" }, "content": " " });
+    let steps = json!([spaces, { "type": "ByteFallback" }, { "type": "Fuse" }]);
+    Ok(from_value(json!({ "type": "Sequence", "decoders": steps }))?)
+}
+
+fn byte_level(metadata: &Metadata, vocabulary: Vocab) -> Result<Tokenizer> {
+    let scheme = prepend_scheme(metadata);
+    ensure!(
+        scheme == "never",
+        "its metaspace.prepend_scheme is {scheme:?}, which burn-quant lacks"
+    );
+    let splitting = splitting(metadata);
+    let model = BPE::builder()
+        .vocab_and_merges(vocabulary, merges(metadata)?)
+        .ignore_merges(splitting == "llama-bpe");
     let mut tokenizer = Tokenizer::new(model.build().map_err(Error::msg)?);
     tokenizer.with_pre_tokenizer(Some(splitter(splitting)?));
     tokenizer.with_decoder(Some(ByteLevel::default()));
@@ -199,9 +229,8 @@ fn sentence_piece(metadata: &Metadata, vocabulary: Vocab, tokens: &[String]) -> 
     let model = BPE::builder().vocab_and_merges(vocabulary, merges.collect()).byte_fallback(true);
     let mut tokenizer = Tokenizer::new(model.build().map_err(Error::msg)?);
 
-    let replace =
-        |from, to| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
-    let mut steps = vec![replace(" ", "▁")];
+    let mut steps =
+        vec![json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" })];
     if flag(metadata, "add_space_prefix") != Some(false) {
         steps.push(json!({ "type": "Prepend", "prepend": "▁" }));
     }
@@ -210,9 +239,6 @@ fn sentence_piece(metadata: &Metadata, vocabulary: Vocab, tokens: &[String]) -> 
             json!({ "type": "Sequence", "normalizers": steps }),
         )?))
         .map_err(Error::msg)?;
-    let steps = json!([replace("▁", " "), { "type": "ByteFallback" }, { "type": "Fuse" }]);
-    tokenizer.with_decoder(Some(from_value::<DecoderWrapper>(
-        json!({ "type": "Sequence", "decoders": steps }),
-    )?));
+    tokenizer.with_decoder(Some(unescaper()?));
     Ok(tokenizer)
 }

@@ -7,7 +7,9 @@ use burn::nn::conv::{Conv1dConfig, Conv2dConfig, ConvTranspose2dConfig};
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
 };
-use burn::nn::{LinearConfig, LinearLayout, LstmConfig, PaddingConfig1d, PaddingConfig2d};
+use burn::nn::{
+    BatchNormConfig, LinearConfig, LinearLayout, LstmConfig, PaddingConfig1d, PaddingConfig2d,
+};
 use burn::prelude::*;
 use burn::tensor::{Distribution, activation, module::attention};
 use burn_quant::transformer::project_gated;
@@ -39,6 +41,7 @@ enum Part {
     Convolutions,
     Layers,
     Threads,
+    Training,
 }
 
 type Work = Box<dyn Fn()>;
@@ -76,8 +79,12 @@ fn random<const D: usize>(dims: [usize; D], device: &Device) -> Tensor<D> {
     Tensor::random(dims, Distribution::Normal(0.0, 1.0), device)
 }
 
-fn on<const D: usize, T>(input: Tensor<D>, op: impl Fn(Tensor<D>) -> T + 'static) -> Work {
-    Box::new(move || drop(black_box(op(input.clone()))))
+/// The device only does the work when a value is read.
+fn on<const D: usize, const E: usize>(
+    input: Tensor<D>,
+    op: impl Fn(Tensor<D>) -> Tensor<E> + 'static,
+) -> Work {
+    Box::new(move || drop(black_box(burn_quant::to_backend(op(input.clone())))))
 }
 
 fn packed_if<M: Module>(mut module: M, format: Option<Format>) -> M {
@@ -115,7 +122,7 @@ fn float() {
     }
     compare("LSTM of 256, 8 x 32", |device, _| {
         let model = LstmConfig::new(256, 256, true).init(device);
-        on(random([8, 32, 256], device), move |x| model.forward(x, None))
+        on(random([8, 32, 256], device), move |x| model.forward(x, None).0)
     });
     let layouts = [LinearLayout::Row, LinearLayout::Col];
     for (rows, layout) in [1, 2, 16, 64].into_iter().flat_map(|rows| layouts.map(|one| (rows, one)))
@@ -172,6 +179,7 @@ fn convolutions() {
     for (format, compute) in [
         (Format::Q8_0, Compute::Int8),
         (Format::Q4_K, Compute::Int8),
+        (Format::Rotated8, Compute::Int8),
         (Format::Q8_0, Compute::Exact),
     ] {
         fn prepared<M: Module>(module: M, how: Option<(Format, Compute)>) -> M {
@@ -231,39 +239,58 @@ fn layers() {
         });
         compare(&format!("project_gated, {rows} rows"), |device, _| {
             let (gate, up) = (layer(device), layer(device));
-            on(random([rows, 576], device), move |x| project_gated(&gate, &up, x))
+            on(random([rows, 576], device), move |x| {
+                project_gated(&gate, &up, x).expect("they fit")
+            })
         });
     }
 }
 
-/// The time for every thread to run a packed encoder sixteen times: on one device, and on its own.
+/// The time for one caller to run a packed encoder sixteen times, and for two that share it. Each op has one thread.
 fn threads() {
     let model = packed_if(encoder(&burn_quant::device()), Some(Format::Q8_0));
+    let pools = [(); 2].map(|()| {
+        rayon::ThreadPoolBuilder::new().num_threads(1).build().expect("threads can start")
+    });
     for tokens in [7, 128] {
-        let work = |device_of: fn(usize) -> Device| {
-            let copy = |device: Device| {
-                let mut model = model.clone();
-                model.move_quantized(&device).expect("the CPU holds it");
-                (model, random([1, tokens, 384], &device))
-            };
-            let copies: Vec<_> =
-                (0..rayon::current_num_threads()).map(device_of).map(copy).collect();
-            let run = |(model, input): &(TransformerEncoder, Tensor<3>)| {
-                (0..16)
-                    .for_each(|_| drop(model.forward(TransformerEncoderInput::new(input.clone()))));
-            };
-            move || {
-                std::thread::scope(|scope| {
-                    copies.iter().for_each(|copy| drop(scope.spawn(move || run(copy))))
-                })
-            }
+        let input = random([1, tokens, 384], &burn_quant::device());
+        let run = || {
+            (0..16).for_each(|_| {
+                drop(model.forward(TransformerEncoderInput::new(input.clone())).into_data())
+            })
         };
-        print_row(
-            &format!("{tokens} tokens"),
-            &work(|_| burn_quant::device()),
-            &work(burn_quant::nth_device),
-        );
+        let callers = |pools: &[rayon::ThreadPool]| {
+            std::thread::scope(|scope| {
+                pools.iter().for_each(|pool| drop(scope.spawn(|| pool.install(run))))
+            });
+        };
+        print_row(&format!("{tokens} tokens"), &|| callers(&pools[..1]), &|| callers(&pools));
     }
+}
+
+/// A step of training in float, up to the first weight's gradient.
+fn training() {
+    compare("encoder, 8 x 64", |device, _| {
+        let device = device.clone().autodiff();
+        let model = TransformerEncoderConfig::new(128, 512, 4, 2).with_dropout(0.0).init(&device);
+        on(random([8, 64, 128], &device), move |x| {
+            let gradients =
+                model.forward(TransformerEncoderInput::new(x)).powi_scalar(2).mean().backward();
+            model.layers[0].mha.query.weight.grad(&gradients).expect("it is trained")
+        })
+    });
+    compare("three convolutions of 32, 16 x 32 x 32", |device, _| {
+        let device = device.clone().autodiff();
+        let config = Conv2dConfig::new([32, 32], [3, 3]).with_padding(PaddingConfig2d::Same);
+        let layers =
+            [(); 3].map(|()| (config.init(&device), BatchNormConfig::new(32).init(&device)));
+        on(random([16, 32, 32, 32], &device), move |x| {
+            let output = layers
+                .iter()
+                .fold(x, |x, (layer, norm)| activation::relu(norm.forward(layer.forward(x))));
+            layers[0].0.weight.grad(&output.mean().backward()).expect("it is trained")
+        })
+    });
 }
 
 fn main() -> std::process::ExitCode {
@@ -274,7 +301,7 @@ fn main() -> std::process::ExitCode {
             .filter(|part| args.parts.is_empty() || args.parts.contains(part))
         {
             let sides = if part == Part::Threads {
-                "one device µs | a device each µs"
+                "one caller µs | two callers µs"
             } else {
                 "Flex µs | device µs"
             };
@@ -286,6 +313,7 @@ fn main() -> std::process::ExitCode {
                 Part::Convolutions => convolutions(),
                 Part::Layers => layers(),
                 Part::Threads => threads(),
+                Part::Training => training(),
             }
         }
         Ok(())

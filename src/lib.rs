@@ -42,7 +42,7 @@ pub use burn_quant_kernels::{Absmax, Compute, Error, Format, Grouped, IoError, R
 #[cfg(feature = "autodiff")]
 pub use calibration::Prediction;
 pub use calibration::{Calibration, Statistics};
-pub use device::{device, device_on, nth_device};
+pub use device::{device, device_on, from_backend, to_backend};
 pub use nn::{QEmbedding, QEmbeddingConfig, QExperts, QExpertsConfig, QLinear, QLinearConfig};
 pub use policy::{
     AnyModule, Capabilities, DeviceClass, Kept, LayerReport, Mode, Policy, Profile, Protection,

@@ -204,7 +204,8 @@ def test_llama_cpp_applies_the_scales_of_small_nvfp4_weights(case, logits_progra
     model.save_pretrained(tmp_path)
     path, out = tmp_path / "out.gguf", tmp_path / "logits"
     burn_quant("quantize", tmp_path, "--format", "format:NVFP4", path)
-    assert "blk.0.attn_q.scale" in tensors(path)
+    # A mixture gets another format in their place.
+    assert ("blk.0.attn_q.scale" in tensors(path)) == ("moe" not in case)
     run(logits_program, path, out, *prompt_for(path, "One two three")[1])
     theirs = np.fromfile(out, np.float32)
     burn_quant("generate", "--model", path, "--tokens", 0, "--logits", out, "One two three")

@@ -5,10 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use burn_quant::Format;
-use burn_quant::checkpoint::{Checkpoint, Entry, Metadata, OutputFile, Stored};
+use burn::module::Module;
+use burn::tensor::FloatDType;
+use burn_quant::checkpoint::{Checkpoint, Entry, Loader, Metadata, OutputFile, Stored};
+use burn_quant::{Format, Policy};
 
 use crate::hub::HubModel;
+use crate::progress;
 pub use crate::read::{read_json, read_text};
 
 pub struct ModelFiles {
@@ -144,6 +147,22 @@ impl ModelFiles {
             opened = Checkpoint::open(path)?;
         }
         Ok(opened)
+    }
+
+    /// Fills a model, with a progress bar. Each weight is packed as it is read.
+    pub fn load<M: Module>(
+        &self,
+        loader: Loader,
+        policy: Option<Policy>,
+        mut model: M,
+    ) -> Result<M> {
+        let loader = policy.into_iter().fold(loader.float_dtype(FloatDType::F32), Loader::policy);
+        let (checkpoint, bar) = (self.checkpoint()?, progress::bar("loading", 0));
+        loader.plan(checkpoint, &model)?.load_with(checkpoint, &mut model, |done| {
+            progress::follow(&bar, done);
+            true
+        })?;
+        Ok(model)
     }
 
     /// Whether it is GGUF or quantized already.

@@ -10,6 +10,7 @@ pub mod memory;
 pub mod precision;
 pub mod progress;
 mod read;
+pub mod timing;
 
 use std::num::NonZero;
 

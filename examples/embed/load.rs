@@ -1,7 +1,7 @@
 //! Reads a sentence-transformers model, and refuses one that [`Bert`] does not compute.
 
 use anyhow::{Result, anyhow, ensure};
-use burn::tensor::{Device, FloatDType};
+use burn::tensor::Device;
 use burn_quant::Policy;
 use burn_quant::checkpoint::Loader;
 use burn_quant_cli::files::{ModelFiles, read_json};
@@ -75,17 +75,9 @@ pub fn model(
     policy: Option<Policy>,
     device: &Device,
 ) -> Result<Bert> {
-    let loader = Loader::new().float_dtype(FloatDType::F32);
-    let loader = RENAMES.into_iter().fold(loader, |loader, (from, to)| loader.rename(from, to));
-    let loader = policy.into_iter().fold(loader, Loader::policy);
-    let (mut model, checkpoint) = (Bert::new(sizes, device), files.checkpoint()?);
-    // A mode that has a compute of its own replaces this.
-    let bar = burn_quant_cli::progress::bar("loading", 0);
-    loader.plan(checkpoint, &model)?.load_with(checkpoint, &mut model, |progress| {
-        burn_quant_cli::progress::follow(&bar, progress);
-        true
-    })?;
-    Ok(model)
+    let loader =
+        RENAMES.into_iter().fold(Loader::new(), |loader, (from, to)| loader.rename(from, to));
+    files.load(loader, policy, Bert::new(sizes, device))
 }
 
 /// It cuts a text where sentence-transformers would, and pads none.

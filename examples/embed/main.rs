@@ -7,14 +7,13 @@ use std::io::{Write, stdout};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
 use burn_quant::{Calibration, Format, Prediction, Statistics};
 use burn_quant_cli::files::{ModelFiles, read_text};
 use burn_quant_cli::precision::{Precision, with_eight_bit_tables};
-use burn_quant_cli::{exit, memory, progress};
+use burn_quant_cli::{exit, memory, progress, timing};
 use clap::Parser;
 
 use crate::model::{Bert, Sizes};
@@ -23,8 +22,6 @@ use crate::model::{Bert, Sizes};
 const BATCH: usize = 32;
 /// Fewer when calibrating, where a batch gives one sample of each weight's gradient.
 const CALIBRATION_BATCH: usize = 8;
-const TIMED_FOR: Duration = Duration::from_secs(2);
-const FEWEST_SAMPLES: usize = 9;
 
 /// Prints the cosine of each text's embedding with each other's. The default format is Q8_0.
 #[derive(Parser)]
@@ -117,15 +114,7 @@ fn bench(model: &Bert, sizes: &Sizes, [batch, tokens]: [usize; 2], device: &Devi
     let id = |index: usize| (index * 7919 % sizes.vocab_size) as u32;
     let text = |row: usize| (row * tokens..(row + 1) * tokens).map(id).collect();
     let texts: Vec<_> = (0..batch).map(text).collect();
-    embed(model, &texts, device);
-    let (mut times, start) = (Vec::new(), Instant::now());
-    while times.len() < FEWEST_SAMPLES || start.elapsed() < TIMED_FOR {
-        let start = Instant::now();
-        embed(model, &texts, device);
-        times.push(start.elapsed());
-    }
-    times.sort();
-    let millis = 1e3 * times[times.len() / 2].as_secs_f64();
+    let millis = timing::millis(|| embed(model, &texts, device));
     Ok(writeln!(stdout(), "millis={millis:.3} peak_mib={:.1}", memory::peak_mib())?)
 }
 

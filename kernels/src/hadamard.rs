@@ -2,10 +2,18 @@
 //!
 //! It keeps lengths and dot products. Without the signs, a constant offset would gather in one channel.
 
+use crate::cpu::isa::Isa;
+use crate::format::LANES;
+
 const LONGEST: usize = 128;
 
 /// A bit for each place in a block: the first of the fraction of π.
 const SIGNS: u128 = 0x243f_6a88_85a3_08d3_1319_8a2e_0370_7344;
+
+/// The sign of a place, in a row of any length.
+pub(crate) fn sign(place: usize) -> f32 {
+    if SIGNS >> (place % LONGEST) & 1 == 0 { 1.0 } else { -1.0 }
+}
 
 #[derive(Clone, Debug)]
 pub struct Hadamard {
@@ -18,8 +26,7 @@ impl Hadamard {
     pub fn for_rows(len: usize) -> Self {
         let block = 1usize << (len | LONGEST).trailing_zeros();
         let unit = (block as f32).sqrt().recip();
-        let factor = |place| if SIGNS >> place & 1 == 0 { unit } else { -unit };
-        Self { factors: (0..block).map(factor).collect() }
+        Self { factors: (0..block).map(|place| sign(place) * unit).collect() }
     }
 
     /// Takes whole rows.
@@ -43,7 +50,36 @@ impl Hadamard {
     }
 }
 
-fn butterflies(block: &mut [f32]) {
+/// The transform of one block, without signs and without keeping lengths. `input` gives each vector of it.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+pub(crate) fn transform<I: Isa, const N: usize>(
+    isa: I,
+    input: impl Fn(usize) -> I::Float,
+    out: &mut [f32],
+) {
+    let mut vectors = [isa.splat(0.0); N];
+    for n in 0..N {
+        vectors[n] = isa.butterflies(input(n));
+    }
+    for half in [1, 2] {
+        for n in 0..N {
+            if n & half == 0 && n + half < N {
+                let (a, b) = (vectors[n], vectors[n + half]);
+                (vectors[n], vectors[n + half]) =
+                    (isa.add(a, b), isa.mul_add(b, isa.splat(-1.0), a));
+            }
+        }
+    }
+    let out = out[..N * LANES].as_chunks_mut().0;
+    for n in 0..N {
+        out[n] = isa.store(vectors[n]);
+    }
+}
+
+/// The same for a block of any length, in place.
+#[inline]
+pub(crate) fn butterflies(block: &mut [f32]) {
     // The first two stages lie inside a vector, so only constant places let them be vectorized.
     let mut half = if block.len() < 4 { 1 } else { 4 };
     for quad in block.as_chunks_mut::<4>().0 {

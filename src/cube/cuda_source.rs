@@ -22,6 +22,7 @@ use super::encode::scales::{
     Rule, largest_scale::LargestScale, summarize::Summarize, write_scales::WriteScales,
 };
 use super::encode::write_codes::WriteCodes;
+use super::family::rotated::rotate_rows::RotateRows;
 use super::launch::{UNITS, cube_dim};
 use super::matmul::any_layout::{
     MatrixCompilationArg, Quads, few_rows::FewRows, many_rows::ManyRows,
@@ -358,6 +359,7 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
             bf16
         );
         add!("round_rows", RoundRows, BUFFER, BUFFER, (), (), false, bf16, bf16);
+        add!("rotate_rows", RotateRows, BUFFER, BUFFER, BUFFER, (), (), (), false, bf16, f32);
         add!("arrange", Arrange, BUFFER, BUFFER, BUFFER, (), EXTENT, f16);
         add!("norm_rows", NormRows, BUFFER, BUFFER, BUFFER, (), (), (), bf16, f32);
         add!("rotate_heads", RotateHeads, TENSOR, BUFFER, BUFFER, BUFFER, (), (), false, f16);

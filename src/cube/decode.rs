@@ -2,10 +2,11 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn_cubecl::tensor::CubeTensor;
-use burn_quant_kernels::format::SchemeLayout;
+use burn_quant_kernels::format::{Layout, SchemeLayout};
 use burn_std::DType;
 use cubecl::prelude::*;
 
+use super::family::rotated::rotated;
 use super::family::scheme::scheme_scale;
 use super::family::{value_at, view_of};
 use super::launch::{buffer, cube_dim, cubes_for, empty};
@@ -98,7 +99,14 @@ pub fn decode(
     indices: Option<&CubeTensor>,
     dtype: Option<DType>,
 ) -> CubeTensor {
-    decode_view(packed.words(), &view_of(packed.layout()), indices, dtype)
+    let (words, view) = (packed.words(), &view_of(packed.layout()));
+    match (packed.layout(), dtype) {
+        (Layout::Rotated(layout), Some(dtype)) => {
+            let levels = decode_view(words, view, indices, Some(DType::F32));
+            rotated(&levels, (words, layout), true, dtype)
+        }
+        _ => decode_view(words, view, indices, dtype),
+    }
 }
 
 #[cube(launch)]

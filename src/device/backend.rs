@@ -3,16 +3,16 @@
 use burn::backend::distributed::DistributedOps;
 use burn::backend::ir::{BackendIr, HandleKind, TensorHandle};
 use burn::backend::ops::{CollectiveOps, QTensorOps, TransactionOps};
-use burn::backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
+use burn::backend::quantization::{QuantPropagation, QuantScheme, QuantizationParametersPrimitive};
 use burn::backend::{
     Backend, BackendTypes, DType, DTypeUsageSet, Dispatch, DispatchDevice, DispatchTensor,
     ExecutionError, FloatDType, GraphUnsupported, Shape, Slice, TensorData, TensorMetadata,
-    TensorPrimitive,
+    TensorPrimitive, get_device_settings,
 };
 
 use super::View;
+use super::engine::{Kind, Lazy, Op, Threads, aside, finish_all};
 use super::float::Float;
-use super::shield::shielded;
 use crate::backend::handles;
 use crate::{Packed, PackedTensor};
 
@@ -29,8 +29,8 @@ type Quantized = PackedTensor<Dispatch>;
 impl BackendTypes for Hybrid {
     type Device = DispatchDevice;
     type FloatTensorPrimitive = Float;
-    type IntTensorPrimitive = DispatchTensor;
-    type BoolTensorPrimitive = DispatchTensor;
+    type IntTensorPrimitive = Lazy;
+    type BoolTensorPrimitive = Lazy;
     type QuantizedTensorPrimitive = Quantized;
     type GraphPrimitive = GraphUnsupported;
 }
@@ -45,6 +45,7 @@ impl Backend for Hybrid {
     }
 
     fn sync(device: &DispatchDevice) -> Result<(), ExecutionError> {
+        finish_all();
         Dispatch::sync(device)
     }
 
@@ -61,8 +62,24 @@ impl Backend for Hybrid {
     }
 }
 
+fn not_float(tensor: Lazy, shape: Shape) -> Lazy {
+    tensor.not_float().with_shape(shape)
+}
+
+/// Runs an op on the member's quantized tensors, which cannot be deferred.
+fn shielded<T: Send>(device: &DispatchDevice, op: impl FnOnce() -> T + Send) -> T {
+    if matches!(device, DispatchDevice::Flex(_)) { aside(op) } else { op() }
+}
+
 impl BackendIr for Hybrid {
-    handles!();
+    type Handle = HandleKind<Self>;
+
+    handles! {
+        Float(FloatTensorPrimitive): float_tensor, float_tensor_handle, Float::with_shape;
+        Int(IntTensorPrimitive): int_tensor, int_tensor_handle, not_float;
+        Bool(BoolTensorPrimitive): bool_tensor, bool_tensor_handle, not_float;
+        Quantized(QuantizedTensorPrimitive): quantized_tensor, quantized_tensor_handle, |tensor, _| tensor;
+    }
 }
 
 impl CollectiveOps<Self> for Hybrid {}
@@ -72,7 +89,7 @@ impl TransactionOps<Self> for Hybrid {}
 macro_rules! moves {
     ($($name:ident($($arg:ident: $type:ty),*);)*) => {$(
         fn $name(tensor: Quantized, $($arg: $type),*) -> Quantized {
-            shielded(|| Schemes::$name(tensor, $($arg),*))
+            shielded(&tensor.device(), || Schemes::$name(tensor, $($arg),*))
         }
     )*};
 }
@@ -80,7 +97,7 @@ macro_rules! moves {
 /// Burn answers the ops that are not here before they reach any group.
 impl QTensorOps<Self> for Hybrid {
     fn q_from_data(data: TensorData, device: &DispatchDevice) -> Quantized {
-        shielded(|| Schemes::q_from_data(data, device))
+        shielded(device, || Schemes::q_from_data(data, device))
     }
 
     async fn q_into_data(tensor: Quantized) -> Result<TensorData, ExecutionError> {
@@ -92,11 +109,12 @@ impl QTensorOps<Self> for Hybrid {
         scheme: &QuantScheme,
         QuantizationParametersPrimitive { scales, global }: QuantizationParametersPrimitive<Self>,
     ) -> Quantized {
-        shielded(|| {
-            let (scales, global) = (scales.dense(), global.map(Float::dense));
-            let qparams = QuantizationParametersPrimitive { scales, global };
-            Schemes::quantize(tensor.dense(), scheme, qparams)
-        })
+        let now = |tensor: Float| tensor.dense().now();
+        let (tensor, qparams) = (
+            now(tensor),
+            QuantizationParametersPrimitive { scales: now(scales), global: global.map(now) },
+        );
+        shielded(&tensor.device(), || Schemes::quantize(tensor, scheme, qparams))
     }
 
     /// Burn dequantizes ahead of lookups, convolutions and gradients, so this only relabels.
@@ -105,18 +123,46 @@ impl QTensorOps<Self> for Hybrid {
     }
 
     fn q_matmul(lhs: TensorPrimitive<Self>, rhs: TensorPrimitive<Self>) -> TensorPrimitive<Self> {
-        let operand = |tensor| match tensor {
-            TensorPrimitive::<Self>::Float(float) => TensorPrimitive::Float(float.dense()),
-            TensorPrimitive::QFloat(packed) => TensorPrimitive::QFloat(packed),
+        let split = |tensor| match tensor {
+            TensorPrimitive::<Self>::Float(float) => (Some(float.dense()), None),
+            TensorPrimitive::QFloat(packed) => (None, Some(packed)),
         };
-        match shielded(|| Schemes::q_matmul(operand(lhs), operand(rhs))) {
+        let settings = get_device_settings::<Dispatch>(&lhs.device());
+        let ((left, left_packed), (right, right_packed)) = (split(lhs), split(rhs));
+        let floats = Vec::from_iter(left.into_iter().chain(right));
+        let device = left_packed.iter().chain(&right_packed).map(Quantized::device).next();
+        let multiply = move |next: &mut dyn FnMut() -> DispatchTensor| {
+            let [lhs, rhs] = [&left_packed, &right_packed].map(|packed| match packed {
+                Some(packed) => TensorPrimitive::QFloat(packed.clone()),
+                None => TensorPrimitive::Float(next()),
+            });
+            Schemes::q_matmul(lhs, rhs)
+        };
+        if let ([float], QuantPropagation::Inhibit) =
+            (&floats[..], settings.quantization.propagation)
+        {
+            let dtype = float.dtype();
+            let op = Op::new((Kind::Closed, Threads::Rayon), floats, move |inputs, _| {
+                multiply(&mut || inputs.as_it_lies(0)).tensor().into()
+            });
+            return TensorPrimitive::Float(op.defer(Some(dtype)).into());
+        }
+        let mut floats = Vec::from_iter(floats.into_iter().map(Lazy::now)).into_iter();
+        let device = device.expect("an operand is quantized");
+        match shielded(&device, || multiply(&mut || floats.next().expect("the operand is float"))) {
             TensorPrimitive::Float(output) => TensorPrimitive::Float(output.into()),
             TensorPrimitive::QFloat(output) => TensorPrimitive::QFloat(output),
         }
     }
 
-    fn q_gather(dim: usize, tensor: Quantized, indices: DispatchTensor) -> Quantized {
-        shielded(|| Schemes::q_gather(dim, tensor, indices))
+    fn q_gather(dim: usize, tensor: Quantized, indices: Lazy) -> Quantized {
+        let indices = indices.now();
+        shielded(&tensor.device(), || Schemes::q_gather(dim, tensor, indices))
+    }
+
+    fn q_select(tensor: Quantized, dim: usize, indices: Lazy) -> Quantized {
+        let indices = indices.now();
+        shielded(&tensor.device(), || Schemes::q_select(tensor, dim, indices))
     }
 
     fn q_to_device(tensor: Quantized, device: &DispatchDevice) -> Quantized {
@@ -130,6 +176,5 @@ impl QTensorOps<Self> for Hybrid {
         q_permute(axes: &[usize]);
         q_flip(axes: &[usize]);
         q_slice(slices: &[Slice]);
-        q_select(dim: usize, indices: DispatchTensor);
     }
 }

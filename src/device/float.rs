@@ -1,48 +1,65 @@
 //! The device's float tensor.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use burn::backend::{DType, DispatchDevice, DispatchTensor, Shape, TensorMetadata};
 
-use super::factored::Factored;
-use super::shield::Operand;
-use super::{View, tuned};
+use super::View;
+use super::engine::{Arg, Lazy, Recorder, Slot};
+use super::ops::product_of;
 use crate::backend::forward::Convert;
 
 /// Ops that have no use for the last two kinds call [`Float::dense`].
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant)] // Nearly all are dense, and a box would cost each op.
 pub enum Float {
-    /// A tensor of the member.
-    Dense(DispatchTensor),
+    Dense(Lazy),
     Packed(Arc<View>),
     Factored(Arc<Factored>),
 }
 
-impl Float {
-    /// `left · right`, left as its factors where that saves memory.
-    pub fn product(left: DispatchTensor, right: DispatchTensor) -> Self {
-        match Factored::new(&left, &right) {
-            Some(factored) => Self::Factored(Arc::new(factored)),
-            None => tuned::matmul(left, right).into(),
-        }
-    }
+/// A product of two thin matrices, which is only made once something needs its values.
+///
+/// Burn's LoRA computes `weight + a · b` before it meets the input, and the gradient of that sum on
+/// the way back. Left as factors, neither ever takes the memory of the float weight.
+#[derive(Clone, Debug)]
+pub struct Factored {
+    pub factors: [Lazy; 2],
+    /// What the product is multiplied by afterwards.
+    pub scale: Option<f64>,
+    /// Whether it is a weight's gradient. Only that is multiplied factor by factor, which rounds and overflows otherwise.
+    pub is_gradient: bool,
+    pub product: OnceLock<Lazy>,
+}
 
-    pub fn dense(self) -> DispatchTensor {
+impl Factored {
+    pub fn shape(&self) -> Shape {
+        Shape::new([self.factors[0].shape()[0], self.factors[1].shape()[1]])
+    }
+}
+
+impl Float {
+    pub fn dense(self) -> Lazy {
         match self {
             Self::Dense(tensor) => tensor,
-            Self::Packed(view) => view.decode(),
-            Self::Factored(factored) => factored.into_dense(),
+            Self::Packed(view) => view.decoded(),
+            Self::Factored(factored) => match Arc::try_unwrap(factored) {
+                Ok(mut own) => own.product.take().unwrap_or_else(|| product_of(&own)),
+                Err(shared) => shared.product.get_or_init(|| product_of(&shared)).clone(),
+            },
         }
     }
 
-    pub fn view(&self) -> Option<&View> {
+    pub fn view(&self) -> Option<&Arc<View>> {
         if let Self::Packed(view) = self { Some(view) } else { None }
     }
 
-    /// The two factors, unless their product has been made.
-    pub fn factors(&self) -> Option<[DispatchTensor; 2]> {
-        if let Self::Factored(factored) = self { factored.factors() } else { None }
+    pub fn factored(&self) -> Option<&Factored> {
+        if let Self::Factored(factored) = self { Some(factored) } else { None }
+    }
+
+    pub fn with_shape(self, shape: Shape) -> Self {
+        if let Self::Dense(tensor) = self { Self::Dense(tensor.with_shape(shape)) } else { self }
     }
 }
 
@@ -53,7 +70,7 @@ impl TensorMetadata for Float {
         match self {
             Self::Dense(tensor) => tensor.dtype(),
             Self::Packed(view) => view.dtype.into(),
-            Self::Factored(factored) => factored.left().dtype(),
+            Self::Factored(factored) => factored.factors[0].dtype(),
         }
     }
 
@@ -69,7 +86,7 @@ impl TensorMetadata for Float {
         match self {
             Self::Dense(tensor) => tensor.device(),
             Self::Packed(view) => view.packed.words().device(),
-            Self::Factored(factored) => factored.left().device(),
+            Self::Factored(factored) => factored.factors[0].device(),
         }
     }
 
@@ -78,15 +95,23 @@ impl TensorMetadata for Float {
     }
 }
 
-impl Operand for Float {
-    fn operand_shape(&self) -> Option<Shape> {
-        Some(self.shape())
+impl Arg for Float {
+    type Held = Slot;
+
+    fn hold(self, recorder: &mut Recorder) -> Slot {
+        self.dense().hold(recorder)
+    }
+}
+
+impl From<Lazy> for Float {
+    fn from(tensor: Lazy) -> Self {
+        Self::Dense(tensor)
     }
 }
 
 impl From<DispatchTensor> for Float {
     fn from(tensor: DispatchTensor) -> Self {
-        Self::Dense(tensor)
+        Self::Dense(tensor.into())
     }
 }
 
@@ -109,11 +134,9 @@ macro_rules! conversions {
 }
 
 conversions! {
-    Float => DispatchTensor: |float| float.dense();
-    Option<Float> => Option<DispatchTensor>: |float| float.map(Float::dense);
-    Vec<Float> => Vec<DispatchTensor>: |floats| floats.into_iter().map(Float::dense).collect();
+    Lazy => Float: |tensor| tensor.into();
     DispatchTensor => Float: |tensor| tensor.into();
     Option<DispatchTensor> => Option<Float>: |tensor| tensor.map(Float::from);
-    (DispatchTensor, DispatchTensor) => (Float, DispatchTensor): |(a, b)| (a.into(), b);
-    (DispatchTensor, DispatchTensor) => (Float, Float): |(a, b)| (a.into(), b.into());
+    (Lazy, Lazy) => (Float, Lazy): |(a, b)| (a.into(), b);
+    (Lazy, Lazy) => (Float, Float): |(a, b)| (a.into(), b.into());
 }

@@ -1,6 +1,6 @@
 //! Passes tensors between the device and the rest of this crate, without a copy.
 //!
-//! Burn has no call for that, but it runs each op at once and on the caller's thread. So a tensor
+//! Burn has no call for that, but it gives each op to the backend at once and on the caller's thread. So a tensor
 //! waits in a thread-local slot: `Tensor::empty` takes it in, and swapping an axis with itself puts
 //! it there.
 
@@ -11,6 +11,7 @@ use burn::backend::{Dispatch, DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Tensor};
 use burn_flex::FlexTensor;
 
+use super::engine::read;
 use super::float::Float;
 use super::{View, group_of, member_of};
 use crate::ops::{flex, from_flex, host_tensor};
@@ -55,7 +56,7 @@ pub fn from_view<const D: usize>(view: View, device: &Device) -> Tensor<D> {
 /// The packed weight behind a tensor, if there is one.
 pub fn to_view<const D: usize>(tensor: &Tensor<D>) -> Option<View> {
     group_of(&tensor.device())?;
-    leave(tensor.clone()).view().cloned()
+    leave(tensor.clone()).view().map(|view| View::clone(view))
 }
 
 /// A tensor of a device's member, as one of the device.
@@ -69,7 +70,7 @@ pub fn from_member<const D: usize>(tensor: Tensor<D>, device: &Device) -> Tensor
 /// The values of a tensor, on its device's member. Gradients do not pass.
 pub fn to_member<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
     match group_of(&tensor.device()) {
-        Some(_) => Tensor::from_dispatch(leave(tensor).dense()),
+        Some(_) => Tensor::from_dispatch(read(leave(tensor).dense())),
         None => tensor.dequantize(),
     }
 }
@@ -92,4 +93,39 @@ pub fn from_host<const D: usize>(
 ) -> Tensor<D> {
     let tensor = from_flex(host_tensor(values, dims.into(), like.dtype().into()));
     from_member(Tensor::from_dispatch(tensor), &like.device())
+}
+
+/// Hands a tensor of [`device`](crate::device) or [`device_on`](crate::device_on) to the backend
+/// that does its work, such as Flex, without a copy.
+///
+/// Burn cannot run extension ops, such as burn-signal's FFT, on this crate's devices. Run them between
+/// this and [`from_backend`]. A tensor that tracks gradients is copied, so that they pass. One of any other device is returned as it is.
+///
+/// ```
+/// use burn::prelude::*;
+///
+/// let device = burn_quant::device();
+/// let on_flex = burn_quant::to_backend(Tensor::<2>::ones([4, 512], &device));
+/// assert_eq!(on_flex.device(), Device::flex());
+/// let back = burn_quant::from_backend(on_flex.sin(), &device);
+/// assert_eq!(back.device(), device);
+/// ```
+pub fn to_backend<const D: usize>(tensor: Tensor<D>) -> Tensor<D> {
+    let member = member_of(&tensor.device());
+    match group_of(&tensor.device()) {
+        None => tensor,
+        Some(_) if member.is_autodiff() => tensor.to_device(&member),
+        Some(_) => to_member(tensor),
+    }
+}
+
+/// The inverse of [`to_backend`]. A tensor that is not on the backend of `device` is copied there.
+pub fn from_backend<const D: usize>(tensor: Tensor<D>, device: &Device) -> Tensor<D> {
+    let own = tensor.device();
+    let is_plain = !own.is_autodiff() && !matches!(tensor.dtype(), DType::QFloat(_));
+    if is_plain && own == member_of(device) {
+        from_member(tensor, device)
+    } else {
+        tensor.to_device(device)
+    }
 }

@@ -5,14 +5,11 @@
 //! is the *member*: Flex, or a GPU.
 
 mod backend;
-mod convolution;
-mod factored;
+mod engine;
 mod float;
 mod forward;
 mod handover;
 mod ops;
-mod shield;
-mod tuned;
 mod view;
 mod watch;
 
@@ -24,16 +21,14 @@ use burn::tensor::Device;
 use self::backend::Hybrid;
 use crate::{Error, Result};
 
+pub use handover::{from_backend, to_backend};
 pub(crate) use handover::{from_host, from_member, from_view, on_host, to_member, to_view};
-#[cfg(feature = "cubecl")]
-pub(crate) use shield::on_this_thread;
 pub(crate) use view::View;
 pub(crate) use watch::{Sight, Watcher};
 
 struct Known {
     group: GroupDevice,
     member: Device,
-    index: usize,
 }
 
 /// Burn keeps a group for the rest of the process, so each is made once.
@@ -41,7 +36,7 @@ static KNOWN: RwLock<Vec<Known>> = RwLock::new(Vec::new());
 
 /// The CPU, as a device on which Burn's own layers can hold their weights packed.
 ///
-/// Use it in place of `Device::flex()`. Every call returns the same device.
+/// Use it in place of `Device::flex()`. Every call returns the same device, and threads that share it run side by side.
 ///
 /// ```
 /// use burn::prelude::*;
@@ -54,32 +49,7 @@ static KNOWN: RwLock<Vec<Known>> = RwLock::new(Vec::new());
 /// # Ok::<(), burn_quant::Error>(())
 /// ```
 pub fn device() -> Device {
-    nth_device(0)
-}
-
-/// One of many CPU devices, for threads that are to run side by side. The first is [`device`].
-///
-/// Threads that share a device take turns, op by op. Give each a device, and a clone of the model
-/// that has been moved there: the clones share their packed weights.
-///
-/// ```
-/// use burn::prelude::*;
-/// use burn_quant::{Format, QuantizeModule};
-///
-/// let mut model = nn::LinearConfig::new(256, 64).init(&burn_quant::device());
-/// model.quantize(Format::Q8_0)?;
-/// std::thread::scope(|scope| {
-///     for device in (0..4).map(burn_quant::nth_device) {
-///         let mut model = model.clone();
-///         model.move_quantized(&device)?;
-///         scope.spawn(move || model.forward(Tensor::<2>::ones([1, 256], &device)));
-///     }
-///     Ok::<(), burn_quant::Error>(())
-/// })?;
-/// # Ok::<(), burn_quant::Error>(())
-/// ```
-pub fn nth_device(index: usize) -> Device {
-    group_over(Device::flex(), index)
+    group_over(Device::flex())
 }
 
 /// As [`device`], with another backend's device doing the work, such as `Device::wgpu(..)` or
@@ -95,21 +65,33 @@ pub fn device_on(device: &Device) -> Result<Device> {
         return Ok(device.clone());
     }
     check_kernels(device)?;
-    Ok(group_over(device.clone().without_autodiff(), 0).with_autodiff_context_from(device))
+    Ok(group_over(device.clone().without_autodiff()).with_autodiff_context_from(device))
 }
 
-fn group_over(member: Device, index: usize) -> Device {
+fn group_over(member: Device) -> Device {
     let mut known = KNOWN.write().unwrap_or_else(PoisonError::into_inner);
-    if let Some(one) = known.iter().find(|one| one.index == index && one.member == member) {
+    if let Some(one) = known.iter().find(|one| one.member == member) {
         return Device::new(one.group);
     }
+    add_group(&mut known, member)
+}
+
+/// A device on the CPU that nothing else uses, whose tables of tensors then do not grow in a measurement.
+#[cfg(feature = "testing")]
+pub fn private_device() -> Device {
+    // The shared device must be the first that is found.
+    device();
+    add_group(&mut KNOWN.write().unwrap_or_else(PoisonError::into_inner), Device::flex())
+}
+
+fn add_group(known: &mut Vec<Known>, member: Device) -> Device {
     let members = [burn_group::MemberDevice {
         device: member.as_dispatch().clone(),
         settings: member.settings(),
     }];
     let group = GroupDevice::with_member_settings::<Hybrid>(&members)
         .expect("a device runs its own default types");
-    known.push(Known { group, member, index });
+    known.push(Known { group, member });
     Device::new(group)
 }
 

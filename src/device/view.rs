@@ -1,16 +1,21 @@
 //! A packed weight that passes for a float tensor.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Dispatch, DispatchTensor, FloatDType, Shape, TensorMetadata};
 use burn::tensor::{Device, Int, Tensor};
+use burn_quant_kernels::cpu::rotated::RotatedMatrix;
+use burn_quant_kernels::cpu::{self, AnyIsa};
 use burn_quant_kernels::format::{Compute, Layout, Product};
 
-use super::shield::{is_exposed, may_be_large, member, shielded_if};
-use super::{Watcher, tuned};
+use super::Watcher;
+use super::engine::{Epilogue, Inputs, Kind, Lazy, Op, Threads, Value, read};
+use super::ops::convolution::Prepared;
+use super::ops::views::swap_dims;
+use super::ops::{as_rows, matmul};
 use crate::PackedTensor;
-use crate::ops::PackedMatrix;
+use crate::ops::{PackedMatrix, checked_indices, flex, float_tensor, from_flex};
 
 /// The columns that a GPU looks up at a time.
 const PICKED_AT_ONCE: usize = 64;
@@ -29,8 +34,9 @@ pub struct View {
     /// Hears of the inputs of that product.
     pub watcher: Option<Watcher>,
     /// Two factors, whose product is added to the matrix.
-    pub(super) update: Option<[DispatchTensor; 2]>,
-    /// The values of a small convolution's weight, which runs faster in float.
+    pub(super) update: Option<[Lazy; 2]>,
+    /// A small convolution's weight, as the CPU's kernel takes it, or a GPU's.
+    pub(super) prepared: OnceLock<Arc<Prepared>>,
     pub(super) decoded: OnceLock<DispatchTensor>,
 }
 
@@ -38,10 +44,29 @@ fn transpose(matrix: DispatchTensor) -> DispatchTensor {
     Dispatch::float_swap_dims(matrix, 0, 1)
 }
 
+fn plus(values: DispatchTensor, change: Value) -> DispatchTensor {
+    let change = change.stored_as(Some(values.dtype()));
+    Dispatch::float_add(values, change.into_tensor())
+}
+
+/// Some columns of a packed matrix, each as a row.
+fn columns_on_host(
+    matrix: cpu::Matrix<'_>,
+    indices: &DispatchTensor,
+    dtype: FloatDType,
+) -> DispatchTensor {
+    let [rows, cols] = matrix.layout.matrix();
+    let picked =
+        checked_indices(flex(indices).expect("they are on the matrix's device").clone(), cols);
+    from_flex(float_tensor(Shape::new([picked.len(), rows]), dtype, |out| {
+        cpu::columns(AnyIsa::selected(), matrix.layout, matrix.bytes, &picked, out);
+    }))
+}
+
 impl View {
     /// The matrix as it is.
     pub fn new(packed: PackedMatrix, dtype: FloatDType, compute: Compute) -> Self {
-        let (shape, decoded) = (packed.layout().dims().into(), OnceLock::new());
+        let (shape, prepared) = (packed.layout().dims().into(), OnceLock::new());
         Self {
             packed,
             transposed: false,
@@ -50,7 +75,8 @@ impl View {
             compute,
             watcher: None,
             update: None,
-            decoded,
+            prepared,
+            decoded: OnceLock::new(),
         }
     }
 
@@ -96,7 +122,7 @@ impl View {
 
     /// The same values in the same order.
     pub fn with_shape(&self, shape: Shape) -> Self {
-        Self { shape, decoded: OnceLock::new(), ..self.clone() }
+        Self { shape, prepared: OnceLock::new(), decoded: OnceLock::new(), ..self.clone() }
     }
 
     pub(super) fn reshaped(&self, shape: &Shape) -> Option<Self> {
@@ -139,11 +165,11 @@ impl View {
     }
 
     /// Plus the product of two factors, which has the view's shape.
-    pub(super) fn updated(&self, [left, right]: [DispatchTensor; 2]) -> Option<Self> {
+    pub(super) fn updated(&self, [left, right]: [Lazy; 2]) -> Option<Self> {
         let fits = self.is_bare() && self.matrix() == Some([left.shape()[0], right.shape()[1]]);
         fits.then(|| Self {
             update: Some(if self.transposed {
-                [right, left].map(transpose)
+                [right, left].map(|factor| swap_dims(factor, 0, 1))
             } else {
                 [left, right]
             }),
@@ -151,69 +177,101 @@ impl View {
         })
     }
 
+    /// An op on `input` that uses the view. Any other inputs follow it.
+    pub(super) fn op(
+        &self,
+        kind: Kind,
+        input: impl IntoIterator<Item = Lazy>,
+        run: impl Fn(&mut Inputs, &Epilogue) -> Value + Send + Sync + 'static,
+    ) -> Op {
+        let is_scheme = matches!(self.packed.layout(), Layout::Scheme(_));
+        let uses_flex = is_scheme
+            || self.update.is_some()
+            || self.packed.needs_other_ops(Product::forward(self.compute));
+        // The words say where it runs, and the factors have to be there before it.
+        let others =
+            self.update.iter().flatten().cloned().chain([self.packed.words().clone().into()]);
+        Op::new(
+            (kind, if uses_flex { Threads::Rayon } else { Threads::Own }),
+            input.into_iter().chain(others).collect(),
+            run,
+        )
+    }
+
     /// The update's factors for the matrix, or for its transpose.
     fn factors(&self, transposed: bool) -> Option<[DispatchTensor; 2]> {
-        let [left, right] = self.update.clone()?;
+        let [left, right] = self.update.clone()?.map(read);
         Some(if transposed { [right, left].map(transpose) } else { [left, right] })
     }
 
+    pub(super) fn decoded(self: Arc<Self>) -> Lazy {
+        let (own, shape) = (self.clone(), self.shape.clone());
+        let op = self.op(Kind::Closed, None, move |_, _| own.decode().into());
+        // Reshaping what has been turned copies it.
+        Op { threads: Threads::Rayon, ..op }.defer(Some(self.dtype.into())).with_shape(shape)
+    }
+
     pub(super) fn decode(&self) -> DispatchTensor {
-        shielded_if(is_exposed() && may_be_large(&[Some(self.shape.clone())]), || {
-            let mut values = self.packed.decode(self.dtype);
-            if let Some([left, right]) = self.update.clone() {
-                values = Dispatch::float_add(values, tuned::matmul(left, right));
+        let mut values = self.packed.decode(self.dtype);
+        if let Some([left, right]) = self.factors(false) {
+            values = plus(values, matmul(left.into(), right.into()));
+        }
+        if self.transposed {
+            values = transpose(values);
+        }
+        match self.repeats() {
+            true => Dispatch::float_expand(values, self.shape.clone()),
+            false => Dispatch::float_reshape(values, self.shape.clone()),
+        }
+    }
+
+    /// Shows any watcher the input of a [product](View::product). Nothing need ever read the result, so it cannot wait.
+    pub(super) fn watch(&self, turned: bool, input: &Lazy) {
+        if let Some(watcher) = self.watcher.as_ref().filter(|_| self.transposed != turned) {
+            let input = input.clone();
+            watcher
+                .note_inputs(Tensor::from_dispatch(super::engine::aside(|| as_rows(read(input)))));
+        }
+    }
+
+    /// The matrix, if the kernel for rotated weights is all that a [product](View::product) needs.
+    pub(super) fn rotated(&self, turned: bool) -> Option<RotatedMatrix<'_>> {
+        let suits =
+            self.transposed != turned && self.compute.allows_integers() && self.update.is_none();
+        match self.packed.on_host().filter(|_| suits)? {
+            cpu::Matrix { layout: Layout::Rotated(layout), bytes, .. } => {
+                Some(RotatedMatrix::new(layout, bytes))
             }
-            if self.transposed {
-                values = transpose(values);
-            }
-            match self.repeats() {
-                true => Dispatch::float_expand(values, self.shape.clone()),
-                false => Dispatch::float_reshape(values, self.shape.clone()),
-            }
-        })
+            _ => None,
+        }
     }
 
     /// `input · matrix`, or with `turned` the same with the matrix's transpose.
     pub(super) fn product(&self, turned: bool, input: DispatchTensor) -> DispatchTensor {
         let sums_rows = self.transposed == turned;
-        if let Some(watcher) = self.watcher.as_ref().filter(|_| !sums_rows) {
-            watcher.note_inputs(Tensor::from_dispatch(tuned::as_rows(input.clone())));
-        }
         let product = Product {
             sums_rows,
             compute: if sums_rows { self.compute.across() } else { self.compute },
         };
-        let rows = tuned::contiguous(input.clone());
-        let is_needed = self.packed.needs_other_ops(product) && is_exposed();
-        let output = shielded_if(is_needed, || self.packed.product(rows, product));
-        match self.factors(!sums_rows) {
-            Some([left, right]) => {
-                let change = tuned::matmul(tuned::matmul(tuned::as_rows(input), left), right);
-                let change = Dispatch::float_reshape(change, output.shape());
-                tuned::add(output, change)
-            }
-            None => output,
-        }
+        let output = self.packed.product(input.clone(), product);
+        let Some([left, right]) = self.factors(!sums_rows) else { return output };
+        let change = matmul(matmul(as_rows(input).into(), left.into()), right.into());
+        let shape = output.shape();
+        plus(output, change.viewed(|change| Dispatch::float_reshape(change, shape)))
     }
 
     /// The matrix's rows or, along axis 1, its columns, each as a row.
     pub(super) fn select(&self, axis: usize, indices: DispatchTensor) -> DispatchTensor {
         let columns = (axis == 1) != self.transposed;
         let values = self.lines(columns, &indices);
-        match self.factors(columns) {
-            Some([left, right]) => {
-                let axis = 0;
-                tuned::add(values, tuned::matmul(member!(float_select(left, axis, indices)), right))
-            }
-            None => values,
-        }
+        let Some([left, right]) = self.factors(columns) else { return values };
+        plus(values, matmul(Dispatch::float_select(left, 0, indices).into(), right.into()))
     }
 
     /// Some rows or columns of the packed matrix.
     fn lines(&self, columns: bool, indices: &DispatchTensor) -> DispatchTensor {
         let (packed, dtype) = (&self.packed, self.dtype);
-        let is_scheme = matches!(packed.layout(), Layout::Scheme(_));
-        shielded_if((is_scheme || packed.scale != 1.0) && is_exposed(), || match packed.layout() {
+        match packed.layout() {
             _ if !columns => packed.rows(indices.clone(), dtype),
             Layout::Scheme(layout) => {
                 let turned = layout.swapped(0, 1).expect("a block can have two axes");
@@ -221,11 +279,11 @@ impl View {
             }
             _ => match packed.on_host() {
                 Some(matrix) => {
-                    packed.scaled(dtype, |dtype| tuned::packed_columns(matrix, indices, dtype))
+                    packed.scaled(dtype, |dtype| columns_on_host(matrix, indices, dtype))
                 }
                 None => self.picked_columns(indices.clone()),
             },
-        })
+        }
     }
 
     /// Columns as the product with rows that hold a single one, which any backend has a kernel for.

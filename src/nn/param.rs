@@ -16,7 +16,9 @@ fn role_in<const D: usize>(container: &str, name: &str, param: &Param<Tensor<D>>
         ("Linear", 2) if mappers::stores_transposed(param) => Role::ColLinear,
         ("Linear", 2) => Role::RowLinear,
         ("Embedding", 2) => Role::Embedding,
-        ("Conv1d", 3) | ("Conv2d" | "DeformConv2d", 4) | ("Conv3d", 5) => Role::Rows,
+        ("Conv1d", 3) | ("Conv2d" | "DeformConv2d", 4) | ("Conv3d", 5) => {
+            Role::Filters(param.lazy_shape()[2..].iter().product())
+        }
         ("ConvTranspose1d", 3) | ("ConvTranspose2d", 4) | ("ConvTranspose3d", 5) => Role::Columns,
         _ => return None,
     })

@@ -14,7 +14,9 @@ pub enum Role {
     /// `Linear` with `LinearLayout::Col`, stored `[outputs, inputs]`.
     ColLinear,
     Embedding,
-    /// Any other with its outputs first, such as a convolution's. The other axes are its inputs.
+    /// A convolution's, with so many taps for each channel.
+    Filters(usize),
+    /// Any other with its outputs first. The other axes are its inputs.
     Rows,
     /// Any other with its inputs first: a transposed convolution's, or a parameter under `matmul`.
     Columns,
@@ -60,9 +62,13 @@ impl Role {
     /// The same with no scale for the whole tensor.
     pub fn quantize_blocks(self, values: Tensor<2>, format: Format) -> Result<QTensor> {
         match self.turns(format) {
-            true => QTensor::quantize_blocks(values.transpose(), format)?.transpose(),
-            false => QTensor::quantize_blocks(values, format),
+            true => QTensor::quantize_blocks(values.transpose(), format, 1)?.transpose(),
+            false => QTensor::quantize_blocks(values, format, self.taps()),
         }
+    }
+
+    fn taps(self) -> usize {
+        if let Self::Filters(taps) = self { taps } else { 1 }
     }
 
     /// The layout that [`Role::quantize`] gives, up to the order of its axes.

@@ -86,7 +86,7 @@ pub trait QuantizeModule: Module {
     /// hold packed.
     ///
     /// `fork` and `to_device` do the same for `QLinear` and `QEmbedding`, but decode Burn's own
-    /// layers. Between the [CPU's devices](crate::nth_device) the packed memory is shared.
+    /// layers.
     ///
     /// # Errors
     ///

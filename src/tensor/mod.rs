@@ -62,14 +62,14 @@ impl<const D: usize> QTensor<D> {
         match peak_for(format, &tensor) {
             peak if format.needs_tensor_scale(peak) => {
                 let scale = format.tensor_scale(peak);
-                Self::quantize_blocks(over_scale(tensor, scale), format)?.with_scale(scale)
+                Self::quantize_blocks(over_scale(tensor, scale), format, 1)?.with_scale(scale)
             }
-            _ => Self::quantize_blocks(tensor, format),
+            _ => Self::quantize_blocks(tensor, format, 1),
         }
     }
 
-    /// The same with no scale for the whole tensor.
-    pub(crate) fn quantize_blocks(tensor: Tensor<D>, format: Format) -> Result<Self> {
+    /// The same with no scale for the whole tensor, for rows that have so many `taps` for each channel.
+    pub(crate) fn quantize_blocks(tensor: Tensor<D>, format: Format, taps: usize) -> Result<Self> {
         format.check_encodable()?;
         let (dims, device) = (tensor.dims(), tensor.device());
         let layout = Layout::new(format, &dims)?;
@@ -89,8 +89,11 @@ impl<const D: usize> QTensor<D> {
             let values = as_f32(&matrix.narrow(0, rows.start, rows.len())).into_owned();
             format.check_values(&values, rows.start * dims[D - 1], &dims).map(|()| values)
         };
-        let words = packed_words(layout.words(), |buffer| {
-            cpu::encode(AnyIsa::selected(), &layout, &values, buffer)
+        let words = packed_words(layout.words(), |buffer| match &layout {
+            Layout::Rotated(layout) => {
+                cpu::rotated::encode(AnyIsa::selected(), layout, taps, &values, buffer)
+            }
+            _ => cpu::encode(AnyIsa::selected(), &layout, &values, buffer),
         })?;
         Ok(Self::from_words(words, layout, dims, &device))
     }

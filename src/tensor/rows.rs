@@ -55,11 +55,12 @@ impl QTensor<2> {
     /// The rows of several matrices, one after the other, in memory of their own.
     ///
     /// Every block that stays whole keeps its values bit for bit, and GGUF's always do. A block
-    /// that crosses rows and is cut is encoded again. Two things cannot be kept:
+    /// that crosses rows and is cut is encoded again. Three things cannot be kept:
     ///
     /// - Double quantization ties all of a tensor's scales together, so whole blocks come out with
     ///   f32 scales, and the format says so.
     /// - Matrices in a scheme with a scale for the whole tensor are encoded again under one such scale.
+    /// - Matrices in `rotated8` are encoded again under one rotation, unless they are slices of one matrix.
     ///
     /// Only a [`Format::Scheme`](crate::Format::Scheme) is copied on a GPU itself. The others go by way of the host.
     ///
@@ -121,6 +122,7 @@ fn join(parts: &[Rows<'_>]) -> Result<QTensor> {
     let joined = match first.format().family() {
         Family::Scheme(_) => join_schemes(parts, dims),
         Family::Absmax(format) => join_absmax(parts, format, dims)?,
+        Family::Rotated(_) if !share_rotation(parts) => encode_again(parts, layout)?,
         _ => join_separate_rows(parts, layout)?,
     };
     joined.moved_to(&device).with_scale(first.scale())
@@ -162,11 +164,7 @@ fn join_separate_rows(parts: &[Rows<'_>], layout: Layout) -> Result<QTensor> {
 
 fn join_absmax(parts: &[Rows<'_>], format: Absmax, dims: [usize; 2]) -> Result<QTensor> {
     let words = Vec::from_iter(parts.iter().map(|(tensor, _)| tensor.host_words()));
-    let rows = parts
-        .iter()
-        .enumerate()
-        .flat_map(|(index, (_, rows))| rows.clone().map(move |row| (index, row)));
-    let (rows, cols) = (Vec::from_iter(rows), dims[1]);
+    let (rows, cols) = (sources_of(parts), dims[1]);
     let starts_a_block =
         |row: usize| format.block().is_none_or(|block| (row * cols).is_multiple_of(block));
     // A block can only break where the result passes from one part to the next.
@@ -184,6 +182,27 @@ fn join_absmax(parts: &[Rows<'_>], format: Absmax, dims: [usize; 2]) -> Result<Q
         let words = filled_words(len, |out| cpu::absmax::join_rows(&layout, &sources, &rows, out));
         return Ok(on_host(words, layout.into()));
     }
+    encode_again(parts, Layout::new(format.into(), &dims)?)
+}
+
+/// The part that each row of the result is in, and its row there.
+fn sources_of(parts: &[Rows<'_>]) -> Vec<(usize, usize)> {
+    let rows = |(index, (_, rows)): (usize, &Rows<'_>)| rows.clone().map(move |row| (index, row));
+    parts.iter().enumerate().flat_map(rows).collect()
+}
+
+fn share_rotation(parts: &[Rows<'_>]) -> bool {
+    let rotation = |(tensor, _): &Rows<'_>| match tensor.layout() {
+        Layout::Rotated(layout) => layout.split(as_bytes(&tensor.host_words())).1.to_vec(),
+        _ => unreachable!("the parts have one format"),
+    };
+    let first = rotation(&parts[0]);
+    parts[1..].iter().all(|part| rotation(part) == first)
+}
+
+fn encode_again(parts: &[Rows<'_>], layout: Layout) -> Result<QTensor> {
+    let words = Vec::from_iter(parts.iter().map(|(tensor, _)| tensor.host_words()));
+    let (rows, cols) = (sources_of(parts), layout.matrix()[1]);
     let values = |wanted: Range<usize>| {
         let mut values = vec![0.0; wanted.len() * cols];
         for (&(part, row), out) in rows[wanted].iter().zip(values.chunks_mut(cols)) {
@@ -191,7 +210,6 @@ fn join_absmax(parts: &[Rows<'_>], format: Absmax, dims: [usize; 2]) -> Result<Q
         }
         Ok(values)
     };
-    let layout = Layout::new(format.into(), &dims)?;
     let words =
         packed_words(layout.words(), |out| cpu::encode(AnyIsa::selected(), &layout, &values, out))?;
     Ok(on_host(words, layout))

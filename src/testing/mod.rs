@@ -50,3 +50,5 @@ impl Inside for PackedTensor<Flex> {
         self.decode(part)
     }
 }
+
+pub use crate::device::private_device;

@@ -11,7 +11,7 @@ use burn::tensor::{Graph, Int, Tensor, capture};
 use super::gpu::{Pin, gpu_of, overwrite, positions};
 use super::step::Step;
 use super::{KvCache, Rotation};
-use crate::device::{from_member, on_this_thread, to_member};
+use crate::device::{from_member, to_member};
 use crate::ops::StepOps;
 
 type Recorded<'a, const D: usize> = Box<dyn FnMut() -> Option<Tensor<D>> + 'a>;
@@ -68,7 +68,7 @@ impl<'a, const D: usize> Captured<'a, D> {
             }
         };
         // An op on another thread would go to another stream than the one that is recorded.
-        let graph = on_this_thread(|| capture(&gpu, Box::new(run) as Recorded<'a, D>));
+        let graph = capture(&gpu, Box::new(run) as Recorded<'a, D>);
         let cause = match graph.capture_error() {
             _ if pin.is_cloned.load(Relaxed) => "it clones a cache".to_owned(),
             Some(error) => error.to_string(),

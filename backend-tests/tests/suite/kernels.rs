@@ -88,6 +88,7 @@ pub fn formats() -> impl Iterator<Item = Format> {
         "E4M3:block=3x5:scale=bf16",
         "FP4:block=22:double:zero",
         "INT3:group=20:scale=bf16:bias",
+        "rotated8",
     ];
     let others = TILED.into_iter().chain(others).map(|name| name.parse().unwrap());
     let named = Format::GGUF.iter().copied().filter(|&format| format != Format::IQ4_XS);

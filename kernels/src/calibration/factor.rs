@@ -54,8 +54,9 @@ impl Side {
         }
         let damp = |square: &f32| square * (1.0 + own) + typical * floor;
         let spreads: Vec<_> = diagonal.iter().map(damp).collect();
-        // A square's logarithm varies two to five times as much by chance as a correlation does.
-        let damped = drawn_together(&spreads, 3.0 * chance);
+        // A square's logarithm varies two to five times as much by chance as a correlation does, and
+        // more in a handful of samples, which may all be zero.
+        let damped = drawn_together(&spreads, 3.0 * chance * (1.0 + 4.0 * chance));
         Ok(Self {
             unit,
             diagonal,

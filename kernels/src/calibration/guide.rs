@@ -42,9 +42,9 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 }
 
 impl<'a> Guide<'a> {
-    /// Floats lose too little for statistics to matter.
+    /// Floats lose too little for statistics to matter, and so does a format that evens out its inputs.
     pub fn helps(format: Format) -> bool {
-        format.can_encode() && format.row_block() != Some(1)
+        format.can_encode() && format.row_block() != Some(1) && format != Format::Rotated8
     }
 
     pub fn new(statistics: &'a LayerStatistics) -> Result<Self> {

@@ -12,6 +12,7 @@ pub enum Family {
     Codebook(CodebookFormat),
     Absmax(Absmax),
     Grouped(Grouped),
+    Rotated(crate::format::rotated::Rotated),
     Scheme(QuantScheme),
     Plain(PlainFormat),
 }
@@ -87,6 +88,9 @@ macro_rules! formats {
             Scheme(QuantScheme),
             /// Integer or FP8 codes in groups, as other tools' checkpoints have them.
             Grouped(Grouped),
+            /// Eight bits a weight, with scaled and rotated inputs, so that integer sums run along
+            /// whole rows. It is the fastest format for convolutions and encoders on a CPU.
+            Rotated8,
         }
 
         impl Format {
@@ -104,7 +108,7 @@ macro_rules! formats {
                     $(Self::$block => Some($block_id),)*
                     $(Self::$codebook => Some($codebook_id),)*
                     $(Self::$plain => Some($plain_id),)*
-                    $(Self::$other |)* Self::Absmax(_) | Self::Grouped(_) | Self::Scheme(_) => None,
+                    $(Self::$other |)* Self::Absmax(_) | Self::Grouped(_) | Self::Scheme(_) | Self::Rotated8 => None,
                 }
             }
 
@@ -117,6 +121,7 @@ macro_rules! formats {
                     $(Self::$other => Family::Codebook(CodebookFormat::$other),)*
                     Self::Absmax(format) => Family::Absmax(format),
                     Self::Grouped(format) => Family::Grouped(format),
+                    Self::Rotated8 => Family::Rotated(crate::format::rotated::Rotated),
                     Self::Scheme(scheme) => Family::Scheme(scheme),
                 }
             }

@@ -4,12 +4,27 @@ use bytemuck::{cast_slice, zeroed_vec};
 
 use super::float::{Source, Vector};
 use super::isa::{AnyIsa, Isa, with_isa};
-use super::matmul::with_source;
+use super::matmul::{Matrix, with_source};
 use super::threads::{for_each_patch, threads_for};
-use crate::format::{LANES, Layout, STEP};
+use crate::format::{Compute, LANES, Layout, Product, STEP};
 
 /// Writes each of `cols` as a row of `out`.
 pub fn columns(isa: AnyIsa, layout: &Layout, bytes: &[u8], cols: &[usize], out: &mut [f32]) {
+    // A rotation mixes the columns, so each is the product with a row that holds a single one.
+    if let (Layout::Rotated(_), [rows, len]) = (layout, layout.matrix()) {
+        for (cols, out) in cols.chunks(STEP).zip(out.chunks_mut(STEP * rows)) {
+            let ones = Vec::from_iter(
+                cols.iter().flat_map(|&col| (0..len).map(move |at| f32::from(at == col))),
+            );
+            let product = Product::forward(Compute::Exact);
+            out.copy_from_slice(&Matrix::new(layout, bytes).linear(
+                isa,
+                product,
+                (cols.len(), &ones),
+            ));
+        }
+        return;
+    }
     let places = layout.order(bytes).map(|order| cols.iter().map(|&col| order[col] as usize));
     let places = places.map(Vec::from_iter);
     let cols = places.as_deref().unwrap_or(cols);

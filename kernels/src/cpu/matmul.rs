@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::family::{CpuFamily, SourceUser};
 use super::int8::{self, Multiplier, Projection};
 use super::isa::{AnyIsa, Isa, with_dots, with_isa};
+use super::rotated::RotatedMatrix;
 use super::{float, order};
 use crate::format::{Layout, Memo, Product, with_family};
 
@@ -34,6 +35,9 @@ impl<'a> Matrix<'a> {
         let mut out = vec![0.0; rows * outputs];
         if is_empty {
             return out;
+        }
+        if let Layout::Rotated(layout) = layout {
+            return rotated_product(isa, &RotatedMatrix::new(layout, bytes), product, (input, out));
         }
         let (order, mut arranged) = (layout.order(bytes), Vec::new());
         if let Some(order) = order.filter(|_| !product.sums_rows) {
@@ -74,6 +78,26 @@ impl<'a> Matrix<'a> {
         };
         Some(Multiplier::new(kernel, columns, self.scale))
     }
+}
+
+fn rotated_product(
+    isa: AnyIsa,
+    matrix: &RotatedMatrix<'_>,
+    product: Product,
+    (input, mut out): (&[f32], Vec<f32>),
+) -> Vec<f32> {
+    let layout = matrix.levels.into();
+    let (levels, rows) =
+        (Matrix::new(&layout, matrix.bytes), input.len() / product.lengths(layout.matrix()).0);
+    if product.sums_rows {
+        out = levels.linear(isa, product, (rows, input));
+        matrix.rotation.restore(isa, &mut out);
+    } else if product.compute.allows_integers() {
+        matrix.linear(isa, input, &Vec::new(), &mut out);
+    } else {
+        out = levels.linear(isa, product, (rows, &matrix.rotation.apply(isa, input)));
+    }
+    out
 }
 
 /// As [`CpuFamily::with_source`].

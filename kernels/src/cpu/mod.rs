@@ -4,6 +4,7 @@
 
 pub mod attention;
 mod bands;
+pub mod buffers;
 mod columns;
 mod convert;
 pub mod convolution;
@@ -12,10 +13,11 @@ pub mod elementwise;
 mod family;
 mod float;
 mod int8;
-mod isa;
+pub(crate) mod isa;
 mod known;
 mod matmul;
 mod order;
+pub mod rotated;
 pub mod threads;
 mod unpack;
 

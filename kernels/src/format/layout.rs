@@ -5,7 +5,7 @@ use core::ops::Range;
 use super::block::MAX_BLOCK;
 use super::{
     AbsmaxLayout, BlockLayout, CodebookLayout, FamilyFormat, FamilyLayout, Format, GroupedLayout,
-    LANES, PlainLayout, SchemeLayout,
+    LANES, PlainLayout, RotatedLayout, SchemeLayout,
 };
 use crate::{Error, Result};
 
@@ -50,6 +50,7 @@ families! {$
     Codebook(CodebookLayout),
     Absmax(AbsmaxLayout),
     Grouped(GroupedLayout),
+    Rotated(RotatedLayout),
     Scheme(SchemeLayout),
     Plain(PlainLayout),
 }

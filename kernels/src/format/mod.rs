@@ -14,6 +14,7 @@ mod parse;
 mod plain;
 mod product;
 mod range;
+pub mod rotated;
 pub mod scheme;
 
 pub mod codecs {
@@ -36,6 +37,7 @@ pub use memo::Memo;
 pub use parse::bare_name;
 pub use plain::{PlainCodec, PlainLayout};
 pub use product::{Compute, Product, ROUNDING_ERROR, ROUNDING_TOLERANCE};
+pub use rotated::RotatedLayout;
 pub use scheme::SchemeLayout;
 
 pub use crate::catalog::{

@@ -62,6 +62,9 @@ impl FromStr for Format {
         if wanted == "int8" {
             return Ok(Self::Q8_0);
         }
+        if wanted == "rotated8" {
+            return Ok(Self::Rotated8);
+        }
         if let Some(format) = Absmax::parse(&wanted) {
             return format.map(Self::Absmax);
         }

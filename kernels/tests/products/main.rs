@@ -4,6 +4,7 @@ mod absmax;
 mod grouped;
 mod oracle;
 mod outliers;
+mod rotated;
 mod schemes;
 mod threads;
 

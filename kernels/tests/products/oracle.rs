@@ -172,6 +172,7 @@ impl Matrix {
                 rng.shuffle(&mut places);
                 order.copy_from_slice(cast_slice(&places));
             }
+            Layout::Rotated(_) => unreachable!("its tests encode it"),
             Layout::Plain(layout) => {
                 let values: Vec<_> = (0..rows * cols).map(|_| float()).collect();
                 with_plain_codec!(layout.format, C => C::encode(&values, cast_slice_mut(file)));

@@ -68,7 +68,7 @@ impl Walker {
     fn meet_weight(&mut self, path: &str, weight: &mut Weight) {
         let (name, device, role) = (weight.name(path), weight.device(), weight.role);
         let kind = match role {
-            Role::Rows | Role::Columns => SlotKind::Float,
+            Role::Filters(_) | Role::Rows | Role::Columns => SlotKind::Float,
             _ if weight.obstacle().is_none() => SlotKind::Weight(role),
             Role::RowLinear => SlotKind::Linear,
             _ => SlotKind::Float,

@@ -82,7 +82,7 @@ impl Method {
 /// The outputs and inputs of an output of this shape. Those of layers have a row for each output already.
 pub fn matrix(role: Role, shape: &[usize]) -> [usize; 2] {
     match role {
-        Role::Rows | Role::Columns => role.matrix(shape),
+        Role::Filters(_) | Role::Rows | Role::Columns => role.matrix(shape),
         _ => [shape[..shape.len() - 1].iter().product(), shape[shape.len() - 1]],
     }
 }

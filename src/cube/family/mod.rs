@@ -5,6 +5,7 @@ pub mod block;
 mod codebook;
 pub mod grouped;
 mod plain;
+pub mod rotated;
 pub mod scheme;
 
 use burn_quant_kernels::format::{Layout, with_family};

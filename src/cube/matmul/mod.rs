@@ -32,6 +32,7 @@ use self::panels::by_panel;
 use self::stream::stream_tiles;
 use self::tiled::Tiled;
 use self::tiled::abilities::has_planes;
+use super::family::rotated::rotated;
 use super::family::view_of;
 use super::launch::{buffer, cube_dim, empty, padded};
 use super::trust::is_trusted;
@@ -82,11 +83,26 @@ pub fn oriented(layout: &Layout, product: Product) -> KernelView {
 pub fn matmul(input: CubeTensor, packed: &Buffer<CubeTensor>, product: Product) -> CubeTensor {
     let (words, layout) = (packed.words(), packed.layout());
     let shape = burn_std::Shape::from(product.output_dims(&input.shape(), layout));
-    let (inputs, outputs) = product.lengths(layout.matrix());
-    if inputs == 0 || shape.num_elements() == 0 {
+    if product.lengths(layout.matrix()).0 == 0 || shape.num_elements() == 0 {
         return CubeBackend::float_zeros(shape, &input.device, input.dtype.into());
     }
-    let (view, rows) = (oriented(layout, product), shape.num_elements() / outputs);
+    let Layout::Rotated(layout) = layout else { return with_stored(input, packed, product) };
+    let (dtype, rotation) = (input.dtype, (words, layout));
+    // Sums of a block may leave the range of f16.
+    if product.sums_rows {
+        let input = CubeBackend::float_cast(input, burn::backend::FloatDType::F32);
+        return rotated(&with_stored(input, packed, product), rotation, true, dtype);
+    }
+    let output = with_stored(rotated(&input, rotation, false, DType::F32), packed, product);
+    CubeBackend::float_cast(output, dtype.into())
+}
+
+/// The product, which is not empty, with the values that the layout's view gives.
+fn with_stored(input: CubeTensor, packed: &Buffer<CubeTensor>, product: Product) -> CubeTensor {
+    let (words, layout) = (packed.words(), packed.layout());
+    let shape = burn_std::Shape::from(product.output_dims(&input.shape(), layout));
+    let rows = shape.num_elements() / product.lengths(layout.matrix()).1;
+    let view = oriented(layout, product);
     let mut fast = fast_kernels(&words.client, &view, product, rows, input.dtype);
     let kernel = match product.compute {
         _ if let Some(kernel) =

@@ -172,3 +172,16 @@ fn results_do_not_depend_on_the_number_of_threads() {
     };
     assert!(run(1) == run(3));
 }
+
+#[test]
+fn long_attention_holds_no_scores_even_if_it_is_spelled_out() {
+    let layer = seeded(nn::attention::MultiHeadAttentionConfig::new(16, 2).init(&private_device()));
+    let run = |layer: &nn::attention::MultiHeadAttention, tokens: usize| {
+        let device = layer.devices().remove(0);
+        let input = nn::attention::MhaInput::self_attn(on(&device, [1, tokens, 16], 1));
+        layer.forward(input.mask_pad(on(&device, [1, tokens], 2).greater_elem(0.2))).context
+    };
+    assert_close(run(&layer, 1100), run(&decoded(&layer), 1100), EXACT, "the layer");
+    let (peak, _) = allocated(|| drop(values(run(&layer, 4000))));
+    assert!(peak < 4000 * 4000, "{peak} bytes");
+}

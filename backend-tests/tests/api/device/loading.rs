@@ -227,8 +227,9 @@ fn a_weight_that_bitsandbytes_wrote_stays_packed() {
 fn a_model_moves_with_the_codes_that_the_other_side_can_hold() {
     let model = packed(Stock::new(&device()), Format::Q4_K, Compute::Exact);
     let mut moved = model.clone();
-    moved.move_quantized(&burn_quant::nth_device(1)).unwrap();
-    assert_eq!(moved.devices(), [burn_quant::nth_device(1)]);
+    let other = private_device();
+    moved.move_quantized(&other).unwrap();
+    assert_eq!(moved.devices(), std::slice::from_ref(&other));
     assert_eq!(formats_of(&moved), [Some(Format::Q4_K); 5]);
     assert_eq!(values(moved.run()), values(model.run()));
     moved.move_quantized(&Device::flex()).unwrap();
@@ -238,7 +239,7 @@ fn a_model_moves_with_the_codes_that_the_other_side_can_hold() {
     let mut layer =
         packed(nn::LinearConfig::new(64, 40).init(&device()), scheme.into(), Compute::Exact);
     let weights = values(layer.weight.val());
-    for device in [Device::flex(), device(), burn_quant::nth_device(1)] {
+    for device in [Device::flex(), device(), other] {
         layer.move_quantized(&device).unwrap();
         assert_eq!(layer.weight.dtype(), burn::tensor::DType::QFloat(scheme));
         assert_eq!(values(layer.weight.val().dequantize()), weights);

@@ -1,11 +1,13 @@
 //! Burn's own layers on `burn_quant::device()`.
 
 mod float_ops;
+mod images;
 mod limits;
 mod loading;
 mod modules;
 mod own_layers;
 mod policy;
+mod programs;
 mod saving;
 mod schemes;
 mod threads;
@@ -14,6 +16,7 @@ mod weights;
 
 use burn::module::{ModuleMapper, Param};
 use burn::prelude::*;
+use burn_quant::testing::private_device;
 use burn_quant::{Compute, Format, Policy, QuantizeModule, device};
 
 use crate::support::{relative_error, uneven};
@@ -86,12 +89,6 @@ fn allocated(work: impl FnOnce() + Send) -> (u64, i64) {
     (counts.bytes_max, counts.bytes_current)
 }
 
-/// A device that no other test uses, whose tables of tensors then do not grow in a measurement.
-fn private_device() -> Device {
-    static NEXT: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(100);
-    burn_quant::nth_device(NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed))
-}
-
 /// One of each kind of weight, with a head that is tied to the table.
 #[derive(Module, Debug)]
 struct Stock {
@@ -129,12 +126,9 @@ impl Stock {
 #[test]
 fn every_call_gives_the_same_device() {
     assert_eq!(device(), device());
-    assert_eq!(burn_quant::nth_device(0), device());
     assert_eq!(burn_quant::device_on(&Device::flex()).unwrap(), device());
     assert_eq!(burn_quant::device_on(&device()).unwrap(), device());
     assert!(burn_quant::device_on(&Device::flex().autodiff()).unwrap().is_autodiff());
-    assert_eq!(burn_quant::nth_device(1), burn_quant::nth_device(1));
-    assert_ne!(burn_quant::nth_device(1), device());
 }
 
 #[test]

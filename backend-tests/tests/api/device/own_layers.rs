@@ -25,9 +25,7 @@ fn packed_tensors_and_layers_give_the_same_bits() {
             (device(), weight(&Device::flex()).to_bytes())
         );
         assert_as_on_flex(|device| weight(device).dequantize());
-        assert_as_on_flex(|device| {
-            weight(&burn_quant::nth_device(1)).to_device(device).dequantize()
-        });
+        assert_as_on_flex(|device| weight(&private_device()).to_device(device).dequantize());
         for compute in [Compute::Exact, Compute::Int8, Compute::Fp8] {
             assert_as_on_flex(|device| {
                 let table = packed(QEmbeddingConfig::new(50, 96).init(device), format, compute);

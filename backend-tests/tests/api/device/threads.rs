@@ -1,4 +1,4 @@
-//! Threads that share a device, and threads that each have one.
+//! Threads that share a device.
 
 use rayon::prelude::*;
 
@@ -6,20 +6,30 @@ use super::*;
 use crate::support::values;
 
 #[test]
-fn threads_with_a_device_each_share_the_packed_weights() {
+fn threads_share_a_model() {
     let model =
         packed(nn::LinearConfig::new(1024, 1024).init(&device()), Format::Q8_0, Compute::Int8);
-    let expected = values(model.forward(on(&device(), [2, 1024], 1)));
+    let run = || values(model.forward(on(&device(), [2, 1024], 1)));
+    let expected = run();
     std::thread::scope(|scope| {
-        for device in [(); 3].map(|()| private_device()) {
-            let (mut model, expected) = (model.clone(), &expected);
-            let (peak, _) = allocated(|| model.move_quantized(&device).unwrap());
-            assert!(peak < 64 * 1024, "{peak} bytes");
-            scope.spawn(move || {
-                assert_eq!(values(model.forward(on(&device, [2, 1024], 1))), *expected)
-            });
-        }
+        (0..3).for_each(|_| drop(scope.spawn(|| assert_eq!(run(), expected))))
     });
+}
+
+#[test]
+fn a_plain_thread_and_the_global_pool_both_finish() {
+    let (device, (done, finished)) = (private_device(), std::sync::mpsc::channel());
+    let ones = Tensor::<2>::ones([200, 200], &device);
+    let job = move |_| ones.clone().matmul(ones.clone()).sum_dim(1).max().into_scalar::<f32>();
+    let (own, also_done) = (job.clone(), done.clone());
+    std::thread::spawn(move || also_done.send(Vec::from_iter((0..16).map(own))));
+    std::thread::spawn(move || done.send((0..16).into_par_iter().map(job).collect()));
+    for _ in 0..2 {
+        assert_eq!(
+            finished.recv_timeout(std::time::Duration::from_secs(300)).unwrap(),
+            [40_000.0; 16]
+        );
+    }
 }
 
 /// A worker that waited inside Flex's product would take the next job, and lock the device again.

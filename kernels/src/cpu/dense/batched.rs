@@ -1,129 +1,134 @@
-//! Many small float products, as attention makes them: one for each head of each sequence.
+//! Many float products, as attention makes them: one or two for each head of each sequence.
 //!
 //! ```text
-//! for each pair of matrices, on any thread:
-//!     copy the right one into columns of vectors, once
-//!     for each band of the left one's rows, and each column:
-//!         totals[row] += left[row][k] * column[k], over k, in registers
+//! for each block of the left rows of each matrix, on any thread:
+//!     lay the right matrix out in columns, unless this thread has just done so
+//!     scores = steps(block · right)
+//!     out = scores, or else steps(scores · values)
 //! ```
+//!
+//! Only a block of the scores is ever in memory, and the result has the bits of two separate products.
 
-use bytemuck::{Zeroable, cast_slice};
+use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::Strided;
 use super::strided::Matrix;
+use super::{BAND, Block, Columns, Program, Run, Steps, Strided};
 use crate::cpu::float::Vector;
-use crate::cpu::isa::{AnyIsa, Isa, with_isa};
-use crate::cpu::threads::fresh::{self, Blank};
-use crate::cpu::threads::threads_for;
+use crate::cpu::isa::AnyIsa;
+use crate::cpu::threads::{for_each_patch, threads_for};
 use crate::format::LANES;
 
-/// The rows of a band. Their totals, a column's vector and a value fill AVX2's sixteen registers.
-pub(super) const BAND: usize = 6;
+/// The rows of a block, which share each load of the right matrix.
+const ROWS: usize = 4 * BAND;
 
-/// The right operand of a product, as columns that are one vector wide.
+/// The operands have the same leading axes and no empty one, and `left` has contiguous rows.
+pub struct Products<'a> {
+    pub left: Strided<'a, f32>,
+    pub right: Strided<'a, f32>,
+    pub steps: Steps<'a>,
+    /// A second right operand, and the steps after its product.
+    pub then: Option<(Strided<'a, f32>, Steps<'a>)>,
+    /// With this, row `i` of a matrix has only the scores up to `i` plus it. That needs a second product.
+    pub causal: Option<isize>,
+}
+
+/// A right operand as a thread has it.
 #[derive(Default)]
-pub(super) struct Columns {
-    vectors: Vec<Vector>,
-    depth: usize,
+struct Right {
+    columns: Columns,
+    /// The address of the matrix that is laid out.
+    source: usize,
+    sums: Vec<Vector>,
 }
 
-impl Columns {
-    #[inline(always)]
-    pub fn fill(&mut self, matrix: Matrix<'_, f32>) {
-        let ([depth, cols], [down, across]) = (matrix.dims, matrix.strides);
-        self.depth = depth;
-        self.vectors.resize(depth * cols.div_ceil(LANES), Vector::zeroed());
-        for (first, column) in (0..cols).step_by(LANES).zip(self.vectors.chunks_exact_mut(depth)) {
-            let (values, width) = (&matrix.values[first * across..], LANES.min(cols - first));
-            if across == 1 && width == LANES {
-                for (k, out) in column.iter_mut().enumerate() {
-                    out.0.copy_from_slice(&values[k * down..][..LANES]);
-                }
-                continue;
-            }
-            // The lanes beyond `width` stay zero, since every matrix of a product has one shape.
-            for lane in 0..width {
-                let values = &values[lane * across..];
-                if down == 1 {
-                    column.iter_mut().zip(values).for_each(|(out, &value)| out.0[lane] = value);
-                } else {
-                    (0..).zip(&mut *column).for_each(|(k, out)| out.0[lane] = values[k * down]);
-                }
-            }
+impl Right {
+    /// The first `cols` columns of the product with the rows at `starts`, each padded to whole vectors.
+    fn multiply(
+        &mut self,
+        isa: AnyIsa,
+        matrix: Matrix<'_, f32>,
+        (values, starts): (&[f32], &[usize]),
+        [depth, cols]: [usize; 2],
+    ) -> &mut [f32] {
+        if core::mem::replace(&mut self.source, matrix.values.as_ptr().addr()) != self.source {
+            self.columns.fill(matrix);
         }
+        let runs = Run::join([Run { at: 0, len: depth }]);
+        cast_slice_mut(self.columns.multiply(
+            isa,
+            (values, starts, &runs),
+            0..cols.div_ceil(LANES),
+            &mut self.sums,
+        ))
     }
+}
 
-    /// The vectors in a row of the product.
-    pub fn width(&self) -> usize {
-        self.vectors.len() / self.depth
-    }
+fn block_of(padded: &mut [f32], first: usize, cols: usize) -> Block<'_> {
+    let rows = padded.chunks_exact_mut(cols.next_multiple_of(LANES)).map(|row| &mut row[..cols]);
+    Block { rows: rows.collect(), corner: [first, 0] }
+}
 
-    /// Writes the product of a band to `out`, row after row.
-    #[inline(always)]
-    #[allow(clippy::needless_range_loop)]
-    pub fn multiply<I: Isa>(&self, isa: I, band: [&[f32]; BAND], out: &mut [Vector]) {
-        let (depth, width) = (self.depth, self.width());
-        let [a, b, c, d, e, f] = band;
-        let band = [&a[..depth], &b[..depth], &c[..depth], &d[..depth], &e[..depth], &f[..depth]];
-        for index in 0..width {
-            let (column, mut totals) =
-                (&self.vectors[index * depth..][..depth], [isa.splat(0.0); BAND]);
-            for k in 0..depth {
-                let right = isa.load(&column[k].0);
-                for row in 0..BAND {
-                    totals[row] = isa.mul_add(isa.splat(band[row][k]), right, totals[row]);
+impl Products<'_> {
+    pub fn run(&self, isa: AnyIsa, out: &mut [f32]) {
+        let ([rows, depth], [_, keys]) = (self.left.matrix(0).dims, self.right.matrix(0).dims);
+        let cols = out.len() / self.left.matrices() / rows;
+        let program = Program::new(&self.steps, keys);
+        let then = self.then.as_ref().map(|(values, steps)| (values, Program::new(steps, cols)));
+        let threads = threads_for((out.len() / cols * keys).saturating_mul(depth + cols));
+        // Short sequences are not worth cutting up.
+        let height = if rows * keys <= 4 * 1024 { rows } else { ROWS };
+        let scratch = <[Right; 2]>::default;
+        for_each_patch(
+            out,
+            rows * cols,
+            [1, height * cols],
+            threads,
+            scratch,
+            |[right, second], mut patch| {
+                let (index, first) = (patch.rows().start, patch.cols().start / cols);
+                let (left, own) = (self.left.matrix(index), first..patch.cols().end / cols);
+                let visible = |row: usize| {
+                    self.causal
+                        .map_or(keys, |offset| (row + 1).saturating_add_signed(offset).min(keys))
+                };
+                let seen = visible(own.end - 1).max(1);
+                let starts = Vec::from_iter(own.clone().map(|row| row * left.strides[0]));
+                let mut sums = right.multiply(
+                    isa,
+                    self.right.matrix(index),
+                    (left.values, &starts),
+                    [depth, seen],
+                );
+                let mut block = block_of(sums, index * rows + first, seen);
+                if self.causal.is_some() {
+                    // The steps see a row's own scores alone.
+                    for (row, scores) in own.clone().zip(&mut block.rows) {
+                        let (own, hidden) = core::mem::take(scores).split_at_mut(visible(row));
+                        hidden.fill(0.0);
+                        *scores = own;
+                    }
                 }
-            }
-            for row in 0..BAND {
-                out[row * width + index].0 = isa.store(totals[row]);
-            }
-        }
+                program.apply(isa, &mut block);
+                if let Some((values, program)) = &then {
+                    let starts = Vec::from_iter(
+                        (0..own.len()).map(|row| row * seen.next_multiple_of(LANES)),
+                    );
+                    sums = second.multiply(
+                        isa,
+                        values.matrix(index),
+                        (cast_slice(sums), &starts),
+                        [seen, cols],
+                    );
+                    program.apply(isa, &mut block_of(sums, index * rows + first, cols));
+                }
+                for (out, sums) in patch
+                    .row_mut(index)
+                    .chunks_exact_mut(cols)
+                    .zip(sums.chunks_exact(cols.next_multiple_of(LANES)))
+                {
+                    out.copy_from_slice(&sums[..cols]);
+                }
+            },
+        );
     }
-}
-
-/// The rows from `first` on of a matrix whose rows are contiguous. The last stands in for those beyond.
-#[inline(always)]
-pub(super) fn band<'a>(matrix: &Matrix<'a, f32>, first: usize) -> [&'a [f32]; BAND] {
-    let mut band = [matrix.values; BAND];
-    for (row, values) in (first..).zip(&mut band) {
-        *values = &matrix.values[row.min(matrix.dims[0] - 1) * matrix.strides[0]..];
-    }
-    band
-}
-
-/// Writes the first `rows` rows of a band's product, or all if it has fewer.
-#[inline(always)]
-pub(super) fn store_band<I: Isa>(isa: I, sums: &[Vector], rows: usize, out: &mut Blank<'_>) {
-    for sums in sums.chunks_exact(sums.len() / BAND).take(rows) {
-        out.prefetch(isa, BAND, sums.len() * LANES);
-        out.push(cast_slice(sums));
-    }
-}
-
-/// Makes `count` matrices, each on one thread. A value sums `depth` products.
-pub(super) fn stack<S>(
-    [count, rows, cols, depth]: [usize; 4],
-    scratch: impl Fn() -> S + Sync,
-    fill: impl Fn(&mut S, usize, &mut Blank<'_>) + Sync,
-) -> Vec<f32> {
-    let threads = threads_for((count * rows * cols).saturating_mul(depth));
-    let fill =
-        |scratch: &mut S, _, out: &mut Blank<'_>| fill(scratch, out.rows().start / rows, out);
-    fresh::matrices((count * rows, &[cols]), [rows, cols], cols, threads, scratch, fill).remove(0)
-}
-
-/// The operands have the same leading axes and no empty one, and `lhs` has contiguous rows.
-pub fn batched_matmul(isa: AnyIsa, lhs: &Strided<'_, f32>, rhs: &Strided<'_, f32>) -> Vec<f32> {
-    let ([rows, depth], [_, cols]) = (lhs.matrix(0).dims, rhs.matrix(0).dims);
-    let scratch = || (Columns::default(), vec![Vector::zeroed(); BAND * cols.div_ceil(LANES)]);
-    stack([lhs.matrices(), rows, cols, depth], scratch, |(columns, sums), index, out| {
-        let (left, right) = (lhs.matrix(index), rhs.matrix(index));
-        with_isa!(isa, isa => isa.run(#[inline(always)] || {
-            columns.fill(right);
-            for first in (0..rows).step_by(BAND) {
-                columns.multiply(isa, band(&left, first), sums);
-                store_band(isa, sums, rows - first, out);
-            }
-        }));
-    })
 }

@@ -2,9 +2,8 @@
 //!
 //! The factors are minimax fits, with the highest power first.
 
-use super::rows::for_each_part;
 use crate::cpu::elementwise::exp;
-use crate::cpu::isa::{AnyIsa, Isa, with_isa};
+use crate::cpu::isa::Isa;
 use crate::format::LANES;
 
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +87,11 @@ fn erf<I: Isa>(isa: I, x: I::Float) -> I::Float {
 
 #[inline(always)]
 fn sigmoid<I: Isa>(isa: I, x: I::Float) -> I::Float {
-    let (decay, one) = (exp(isa, isa.mul(abs(isa, x), isa.splat(-1.0))), isa.splat(1.0));
+    // `exp` has no subnormal results, so far out it is asked for a larger one.
+    let (size, far, one) = (abs(isa, x), isa.splat(64.0), isa.splat(1.0));
+    let lift = isa.if_less(size, far, isa.splat(0.0), far);
+    let decay = exp(isa, isa.mul_add(size, isa.splat(-1.0), lift));
+    let decay = isa.mul(decay, isa.if_less(size, far, one, isa.splat(1.603_810_9e-28)));
     isa.div(isa.if_less(x, isa.splat(0.0), decay, one), isa.add(one, decay))
 }
 
@@ -98,39 +101,57 @@ fn tanh<I: Isa>(isa: I, x: I::Float) -> I::Float {
     odd(isa, TANH, x, isa.div(isa.add(decay, decay), isa.add(isa.splat(1.0), decay)))
 }
 
-pub fn apply_curve(isa: AnyIsa, curve: Curve, values: &mut [f32]) {
-    macro_rules! apply {
-        ($curve:ident) => {
-            for_each_part(values, 1, 16, &|_, part| {
-                with_isa!(isa, isa => by_vector(isa, part, #[inline(always)] |x| $curve(isa, x)))
-            })
-        };
-    }
-    match curve {
-        Curve::Gelu => apply!(gelu),
-        Curve::Erf => apply!(erf),
-        Curve::Sigmoid => apply!(sigmoid),
-        Curve::Tanh => apply!(tanh),
+impl Curve {
+    pub(super) fn apply<I: Isa>(self, isa: I, rows: &mut [&mut [f32]]) {
+        macro_rules! apply {
+            ($curve:ident) => {
+                isa.run(
+                    #[inline(always)]
+                    || {
+                        for row in rows {
+                            by_vector(
+                                isa,
+                                row,
+                                #[inline(always)]
+                                |x| $curve(isa, x),
+                            );
+                        }
+                    },
+                )
+            };
+        }
+        match self {
+            Self::Gelu => apply!(gelu),
+            Self::Erf => apply!(erf),
+            Self::Sigmoid => apply!(sigmoid),
+            Self::Tanh => apply!(tanh),
+        }
     }
 }
 
-fn by_vector<I: Isa>(isa: I, values: &mut [f32], curve: impl Fn(I::Float) -> I::Float) {
-    // A curve is one long chain of steps, so the processor is given two at once.
-    let ((whole, rest), mut last) = (values.as_chunks_mut(), [[0.0; 2 * LANES]]);
-    last[0][..rest.len()].copy_from_slice(rest);
-    for pairs in [whole, &mut last[..rest.len().min(1)]] {
-        isa.run(
-            #[inline(always)]
-            || {
-                for pair in pairs {
-                    let [a, b] = bytemuck::cast(*pair);
-                    *pair = bytemuck::cast([
-                        isa.store(curve(isa.load(&a))),
-                        isa.store(curve(isa.load(&b))),
-                    ]);
-                }
-            },
-        );
+#[inline(always)]
+pub(super) fn by_vector<I: Isa>(isa: I, values: &mut [f32], curve: impl Fn(I::Float) -> I::Float) {
+    // What does not fill a vector is taken with the values before it, or with zeros.
+    let (len, mut last) = (values.len(), [0.0; LANES]);
+    let is_ragged = !len.is_multiple_of(LANES);
+    if is_ragged {
+        match values.last_chunk() {
+            Some(end) => last = *end,
+            None => last[..len].copy_from_slice(values),
+        }
+        last = isa.store(curve(isa.load(&last)));
     }
-    rest.copy_from_slice(&last[0][..rest.len()]);
+    // A curve is one long chain of steps, so the processor is given two at once.
+    let (pairs, odd) = values.as_chunks_mut::<LANES>().0.as_chunks_mut::<2>();
+    for [a, b] in pairs {
+        (*a, *b) = (isa.store(curve(isa.load(a))), isa.store(curve(isa.load(b))));
+    }
+    for a in odd {
+        *a = isa.store(curve(isa.load(a)));
+    }
+    match values.last_chunk_mut() {
+        _ if !is_ragged => {}
+        Some(end) => *end = last,
+        None => values.copy_from_slice(&last[..len]),
+    }
 }

@@ -1,15 +1,19 @@
-//! The float ops between a model's products, on all cores. Most work in place.
+//! The float ops between a model's products, on all cores.
 
-mod arithmetic;
-mod attention;
 mod batched;
+mod columns;
 mod curves;
+mod map;
+mod program;
 mod rows;
+mod step;
 mod strided;
 
-pub use arithmetic::{Operator, combine, combine_with_number, mask_fill};
-pub use attention::{Attention, attention};
-pub use batched::batched_matmul;
-pub use curves::{Curve, apply_curve};
-pub use rows::{layer_norm, softmax};
+pub use batched::Products;
+pub(super) use columns::{BAND, Columns, Run};
+pub use curves::Curve;
+pub use map::{join_rows, map, widen};
+pub(super) use program::{Block, Program};
+pub use rows::layer_norm;
+pub use step::{Half, Operator, Step, Steps};
 pub use strided::Strided;

@@ -1,5 +1,7 @@
 //! Tensors that are read where they lie.
 
+use crate::format::{LANES, lanes};
+
 /// A view of a tensor. An axis that is broadcast has a stride of zero.
 #[derive(Clone, Debug)]
 pub struct Strided<'a, T> {
@@ -11,7 +13,7 @@ pub struct Strided<'a, T> {
 
 /// The last two axes of a [`Strided`] view.
 #[derive(Clone, Copy)]
-pub(super) struct Matrix<'a, T> {
+pub struct Matrix<'a, T> {
     pub values: &'a [T],
     pub dims: [usize; 2],
     pub strides: [usize; 2],
@@ -54,34 +56,112 @@ impl<'a, T> Strided<'a, T> {
     }
 }
 
-impl<T: Copy> Matrix<'_, T> {
-    pub fn transposed(mut self) -> Self {
-        self.dims.reverse();
-        self.strides.reverse();
-        self
+/// A view as rows of the same length as the values that it meets.
+pub(super) struct Operand<'a, T> {
+    values: &'a [T],
+    /// The length and the stride of the axes that make the rows, the innermost first.
+    rows: Vec<(usize, usize)>,
+    stride: usize,
+}
+
+impl<'a, T> Strided<'a, T> {
+    /// Its axes from the innermost on, where neighbours that one stride can walk are one.
+    fn runs(&self) -> Vec<(usize, usize)> {
+        let mut runs = Vec::<(usize, usize)>::new();
+        for (&len, &stride) in
+            self.dims.iter().zip(&self.strides).rev().filter(|(len, _)| **len > 1)
+        {
+            match runs.last_mut() {
+                Some((inner, step)) if *inner * *step == stride => *inner *= len,
+                _ => runs.push((len, stride)),
+            }
+        }
+        runs
     }
 
-    /// Replaces each of `out` by `op` of it and the value in its column of `row`.
+    /// The most values at the end of its shape that one stride walks.
+    pub(super) fn longest_row(&self) -> usize {
+        self.runs().first().map_or(1, |&(len, _)| len)
+    }
+
+    /// `cols` divides its longest row.
+    pub(super) fn in_rows(&self, cols: usize) -> Operand<'a, T> {
+        let (mut rows, mut stride) = (self.runs(), 0);
+        if let Some(first) = rows.first_mut() {
+            assert!(first.0.is_multiple_of(cols), "a row of {cols} does not fit {:?}", self.dims);
+            (stride, *first) = (first.1, (first.0 / cols, first.1 * cols));
+        }
+        rows.retain(|&(len, _)| len > 1);
+        Operand { values: self.values, rows, stride }
+    }
+}
+
+impl Strided<'_, u8> {
+    /// Whether all memory from its first value to its last is zero.
+    pub fn is_all_zeros(&self) -> bool {
+        let last: usize =
+            self.dims.iter().zip(&self.strides).map(|(len, stride)| (len - 1) * stride).sum();
+        self.values[..=last].iter().all(|&one| one == 0)
+    }
+}
+
+impl<'a, T: Copy> Operand<'a, T> {
+    pub fn stride(&self) -> usize {
+        self.stride
+    }
+
+    /// Its values from this place on.
     #[inline(always)]
-    pub fn combine_row(&self, row: usize, out: &mut [f32], op: impl Fn(f32, T) -> f32) {
-        let values = &self.values[row * self.strides[0]..];
-        match self.strides[1] {
+    pub fn at(&self, mut row: usize, col: usize) -> &'a [T] {
+        let mut start = col * self.stride;
+        if let Some((&(_, last), inner)) = self.rows.split_last() {
+            for &(len, stride) in inner {
+                (start, row) = (start + row % len * stride, row / len);
+            }
+            start += row * last;
+        }
+        &self.values[start..]
+    }
+
+    /// Replaces each of `out` by `op` of it and its own value, from this place on.
+    #[inline(always)]
+    pub fn combine(&self, [row, col]: [usize; 2], out: &mut [f32], op: impl Fn(f32, T) -> f32) {
+        let values = self.at(row, col);
+        match self.stride {
             0 => {
                 let value = values[0];
-                for out in out {
-                    *out = op(*out, value);
-                }
+                edit_each(out, |out| op(out, value));
             }
-            1 => {
-                for (out, &value) in out.iter_mut().zip(values) {
-                    *out = op(*out, value);
-                }
-            }
+            1 => zip_each(out, values, op),
             stride => {
-                for (col, out) in out.iter_mut().enumerate() {
-                    *out = op(*out, values[col * stride]);
+                for (out, values) in out.iter_mut().zip(values.chunks(stride)) {
+                    *out = op(*out, values[0]);
                 }
             }
         }
+    }
+}
+
+/// Rows are often short, and the compiler's own loops would leave all of one to their slow ends.
+#[inline(always)]
+pub(super) fn edit_each(values: &mut [f32], edit: impl Fn(f32) -> f32) {
+    let (whole, rest) = values.as_chunks_mut::<LANES>();
+    for x in whole {
+        *x = lanes!(i => edit(x[i]));
+    }
+    for x in rest {
+        *x = edit(*x);
+    }
+}
+
+#[inline(always)]
+pub(super) fn zip_each<T: Copy>(values: &mut [f32], others: &[T], op: impl Fn(f32, T) -> f32) {
+    let (others, last) = others[..values.len()].as_chunks::<LANES>();
+    let (whole, rest) = values.as_chunks_mut::<LANES>();
+    for (x, y) in whole.iter_mut().zip(others) {
+        *x = lanes!(i => op(x[i], y[i]));
+    }
+    for (x, &y) in rest.iter_mut().zip(last) {
+        *x = op(*x, y);
     }
 }

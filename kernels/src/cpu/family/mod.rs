@@ -6,6 +6,7 @@ mod block_rounder;
 mod codebook;
 mod grouped;
 mod plain;
+mod rotated;
 mod rounder;
 pub mod scheme;
 

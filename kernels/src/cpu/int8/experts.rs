@@ -59,7 +59,7 @@ fn products_with<I: Isa>(isa: I, experts: &[Expert<'_>], input: &[f32], share: u
 
     let threads = threads_for(experts[0].projection.work().saturating_mul(slots));
     let parts = (TASKS_PER_THREAD * threads).div_ceil(experts.len());
-    let width = outputs.div_ceil(parts).next_multiple_of(Multiplier::ALIGN);
+    let width = outputs.div_ceil(parts).next_multiple_of(2 * LANES);
     let pass = (PASS_BYTES / (steps * size_of::<Step>())).max(1).next_multiple_of(tallest);
     let mut out = vec![0.0; slots * outputs];
     let mut rows = Vec::from_iter(out.chunks_mut(outputs).map(|row| row.chunks_mut(width)));
@@ -85,12 +85,12 @@ fn products_with<I: Isa>(isa: I, experts: &[Expert<'_>], input: &[f32], share: u
         };
         let gate = projection.gate.as_ref().map(|weight| gathered(weight, gate));
         let own = gathered(&projection.weight, own);
-        for cols in cut(task.cols.clone(), Multiplier::ALIGN) {
+        for cols in cut(task.cols.clone(), 2 * LANES) {
             let input = ([&own, gate.as_ref().unwrap_or(&own)], 0..rows.len());
             let (mut outs, first) = (task.out.iter_mut(), cols.start - task.cols.start);
             projection.multiply(isa, cols.start / LANES, input, scratch, &mut |sums| {
                 for (sums, out) in sums.iter().zip(&mut outs) {
-                    let sums = cast_ref::<_, [f32; Multiplier::ALIGN]>(sums);
+                    let sums = cast_ref::<_, [f32; 2 * LANES]>(sums);
                     out[first..][..cols.len()].copy_from_slice(&sums[..cols.len()]);
                 }
             });

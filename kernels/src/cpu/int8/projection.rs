@@ -8,7 +8,6 @@ use super::outliers::{Columns, set_apart};
 use super::{Finish, IntegerKernel, Pair, Scratch};
 use crate::cpu::elementwise::gate;
 use crate::cpu::isa::Isa;
-use crate::format::LANES;
 
 /// A weight in any format, ready for the integer kernel.
 pub struct Multiplier<'a> {
@@ -16,29 +15,20 @@ pub struct Multiplier<'a> {
     columns: Arc<Columns>,
     /// That of the whole tensor.
     scale: f32,
-    outputs: Range<usize>,
 }
 
 impl<'a> Multiplier<'a> {
-    /// What the first of some outputs must be a multiple of.
-    pub const ALIGN: usize = 2 * LANES;
-
     pub(crate) fn new(
         kernel: Box<dyn IntegerKernel + 'a>,
         columns: Arc<Columns>,
         scale: f32,
     ) -> Self {
-        Self { outputs: 0..kernel.extent()[0], kernel, columns, scale }
-    }
-
-    /// Only some of the weight's outputs.
-    pub fn with_outputs(self, outputs: Range<usize>) -> Self {
-        Self { outputs, ..self }
+        Self { kernel, columns, scale }
     }
 
     /// The outputs and inputs.
     pub fn extent(&self) -> [usize; 2] {
-        [self.outputs.len(), self.kernel.extent()[1]]
+        self.kernel.extent()
     }
 
     /// As [`set_apart`].
@@ -59,7 +49,6 @@ impl<'a> Multiplier<'a> {
         scratch: &mut Scratch,
         finish: Finish<'_>,
     ) {
-        let tile = self.outputs.start / LANES + tile;
         if self.scale == 1.0 {
             return self.kernel.multiply(tile, input, rows, scratch, finish);
         }

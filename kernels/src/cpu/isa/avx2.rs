@@ -180,6 +180,25 @@ impl Isa for Avx2 {
             let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b01_00_11_10>(four));
             cast(_mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two))))
         }
+        fn quartet_sizes(a: Float) -> Float {
+            let (low, sign) = (_mm256_permute2f128_ps::<0x20>(a[0], a[1]), _mm256_set1_ps(-0.0));
+            let high = _mm256_permute2f128_ps::<0x31>(a[0], a[1]);
+            let sums = _mm256_add_ps(low, high);
+            let sizes = _mm256_add_ps(_mm256_andnot_ps(sign, low), _mm256_andnot_ps(sign, high));
+            let sums = _mm256_add_ps(sums, _mm256_permute_ps::<0xb1>(sums));
+            let sizes = _mm256_add_ps(sizes, _mm256_permute_ps::<0xb1>(sizes));
+            [_mm256_add_ps(sizes, _mm256_andnot_ps(sign, sums)); 2]
+        }
+        fn butterflies(a: Float) -> Float {
+            let signs = |half: usize| cast([0, 1, 2, 3, 4, 5, 6, 7].map(|i| if i & half == 0 { 1f32 } else { -1.0 }));
+            let a = both!(i => _mm256_fmadd_ps(a[i], signs(1), _mm256_permute_ps::<0xb1>(a[i])));
+            let a = both!(i => _mm256_fmadd_ps(a[i], signs(2), _mm256_permute_ps::<0x4e>(a[i])));
+            let [a, b] = both!(i => _mm256_fmadd_ps(a[i], signs(4), _mm256_permute2f128_ps::<1>(a[i], a[i])));
+            [_mm256_add_ps(a, b), _mm256_sub_ps(a, b)]
+        }
+        fn nearest_f16(a: Float) -> Float {
+            both!(i => _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a[i])))
+        }
         fn round_to_bytes(values: &[f32; 2 * LANES], factor: f32) -> [i8; 2 * LANES] {
             let [first, second]: [Float; 2] = cast(*values);
             let factor = _mm256_set1_ps(factor);

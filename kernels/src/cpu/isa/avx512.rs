@@ -82,6 +82,28 @@ impl Isa for Avx512 {
 
     intrinsics! {
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        fn quartet_sizes(a: __m512) -> __m512 {
+            let other = _mm512_shuffle_f32x4::<0xb1>(a, a);
+            let sums = _mm512_add_ps(a, other);
+            let sizes = _mm512_add_ps(_mm512_abs_ps(a), _mm512_abs_ps(other));
+            let sums = _mm512_add_ps(sums, _mm512_permute_ps::<0xb1>(sums));
+            let sizes = _mm512_add_ps(sizes, _mm512_permute_ps::<0xb1>(sizes));
+            _mm512_add_ps(sizes, _mm512_abs_ps(sums))
+        }
+        fn butterflies(a: __m512) -> __m512 {
+            // A mask has the lanes that take a difference.
+            let other = _mm512_permute_ps::<0xb1>(a);
+            let a = _mm512_mask_sub_ps(_mm512_add_ps(a, other), 0xaaaa, other, a);
+            let other = _mm512_permute_ps::<0x4e>(a);
+            let a = _mm512_mask_sub_ps(_mm512_add_ps(a, other), 0xcccc, other, a);
+            let other = _mm512_shuffle_f32x4::<0xb1>(a, a);
+            let a = _mm512_mask_sub_ps(_mm512_add_ps(a, other), 0xf0f0, other, a);
+            let other = _mm512_shuffle_f32x4::<0x4e>(a, a);
+            _mm512_mask_sub_ps(_mm512_add_ps(a, other), 0xff00, other, a)
+        }
+        fn nearest_f16(a: __m512) -> __m512 {
+            _mm512_cvtph_ps(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))
+        }
         fn splat_int(value: u32) -> __m512i { _mm512_set1_epi32(value as i32) }
         fn load_i8(bytes: &[u8; LANES]) -> __m512i { _mm512_cvtepi8_epi32(cast(*bytes)) }
         fn load_columns(rows: [&[u8; 16]; LANES]) -> [__m512i; 4] {

@@ -20,7 +20,7 @@ pub mod simd128;
 
 use std::sync::LazyLock;
 
-use crate::format::{LANES, Lanes, Line, block::search::low_byte};
+use crate::format::{LANES, Lanes, Line, block::search::low_byte, lanes};
 
 /// The rows that a matrix unit multiplies at once.
 pub const STACK: usize = 16;
@@ -207,6 +207,38 @@ pub trait Isa: Copy + Send + Sync + 'static {
             peak = peak.max(value.abs().to_bits());
         }
         f32::from_bits(peak)
+    }
+
+    /// Twice the most that the values of one sign add up to in each quartet, in some lane or other.
+    ///
+    /// A quartet is two neighbours and the two that lie four places on, which share a 16-bit sum.
+    /// Only sets with [`Dots::NARROW_SUMS`] have it.
+    #[inline(always)]
+    fn quartet_sizes(self, _a: Self::Float) -> Self::Float {
+        unreachable!("the set has no 16-bit sums")
+    }
+
+    /// The Hadamard transform of the lanes.
+    #[inline(always)]
+    fn butterflies(self, a: Self::Float) -> Self::Float {
+        let mut a = self.store(a);
+        for half in [1, 2, 4, 8] {
+            a = lanes!(i => if i & half == 0 { a[i] + a[i | half] } else { a[i ^ half] - a[i] });
+        }
+        self.load(&a)
+    }
+
+    /// The nearest f16 to each lane.
+    #[inline(always)]
+    fn nearest_f16(self, a: Self::Float) -> Self::Float {
+        let power = self.reinterpret(self.and(self.bits(a), self.splat_int(0x7f80_0000)));
+        let power = self.min(self.splat(65_536.0), self.max(self.splat(1.0 / 16_384.0), power));
+        // A sum with this has no bits below an f16's.
+        let shifter = self.mul(power, self.splat(12_288.0));
+        let near = self.mul_add(shifter, self.splat(-1.0), self.add(a, shifter));
+        // What an f16 cannot hold overflows on the way.
+        let (up, down) = (f32::from_bits(239 << 23), f32::from_bits(15 << 23));
+        self.mul(self.mul(near, self.splat(up)), self.splat(down))
     }
 
     /// Rounds each value times `factor`, which lies within ±127, with ties to even.

@@ -28,6 +28,15 @@ impl<T> Patch<'_, T> {
         self.matrix.start.wrapping_add(row * self.matrix.cols + self.cols.start)
     }
 
+    /// The patch's part of each of its rows.
+    pub fn rows_mut(&mut self) -> Vec<&mut [T]> {
+        // SAFETY: as in `row_mut`, and each row is taken once.
+        let row = |row| unsafe {
+            core::slice::from_raw_parts_mut(self.address(row).cast_mut(), self.cols.len())
+        };
+        self.rows().map(row).collect()
+    }
+
     /// The patch's part of a row of the matrix.
     #[inline]
     pub fn row_mut(&mut self, row: usize) -> &mut [T] {

@@ -64,7 +64,8 @@ pub fn measure_columns<S: Float>(
     let table = byte_table(comptime!(weight.tiling), comptime!(weight.abilities));
     let (outputs, inputs) = (weight.matrix.outputs.len, weight.matrix.inputs.len);
     // A weight of zeros counts as an even one.
-    let (mut square, mut output) = (1e-30f32, 0usize);
+    let mut square = 1e-30f32;
+    let mut output = 0usize;
     while output < outputs {
         let values = column(weight, &table, output, min(ABSOLUTE_POS, inputs - 1));
         #[unroll]

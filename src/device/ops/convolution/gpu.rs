@@ -3,11 +3,11 @@
 use core::array::from_fn;
 use core::ops::Range;
 
-use burn::backend::ops::{ConvOptions, ConvTransposeOptions, FloatTensorOps};
+use burn::backend::ops::{ConvOptions, ConvTransposeOptions, FloatTensorOps, PadMode};
 use burn::backend::{Dispatch, DispatchTensor, Slice, TensorMetadata};
 use burn_quant_kernels::format::{Compute, Product};
 
-use super::{padded, stays_decoded};
+use super::is_kept;
 use crate::device::View;
 
 /// The most values in the rows of one product, unless one line of an image has more.
@@ -15,8 +15,7 @@ const AT_ONCE: usize = 16 << 20;
 
 /// The weight's matrix, unless it runs in float. There Burn may round f32 for matrix units, which `Exact` forbids.
 fn matrix_of(weight: &View, groups: usize, input: &DispatchTensor) -> Option<[usize; 2]> {
-    let is_packed =
-        matches!(weight.compute, Compute::Exact | Compute::Fp8) || !stays_decoded(weight, 1);
+    let is_packed = matches!(weight.compute, Compute::Exact | Compute::Fp8) || !is_kept(weight, 1);
     let suits = is_packed && groups == 1 && weight.is_bare() && !input.shape().contains(&0);
     weight.matrix().filter(|matrix| suits && matrix[0] == weight.shape[0])
 }
@@ -48,6 +47,13 @@ fn place([images, lines]: [Range<usize>; 2]) -> [Slice; 3] {
 
 fn stepped(first: usize, count: usize, step: usize) -> Slice {
     Slice::with_step(first as isize, Some((first + (count - 1) * step + 1) as isize), step as isize)
+}
+
+fn padded<const N: usize>(input: DispatchTensor, padding: [(usize, usize); N]) -> DispatchTensor {
+    if padding == [(0, 0); N] {
+        return input;
+    }
+    Dispatch::float_pad(input, &[&[(0, 0); 2], &padding[..]].concat(), PadMode::Constant(0.0))
 }
 
 pub fn forward<const N: usize>(

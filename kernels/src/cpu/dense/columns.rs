@@ -1,0 +1,192 @@
+//! The float product of rows that lie anywhere with a matrix that has been laid out for it.
+//!
+//! ```text
+//! for each part of the depth, and each column or four of vectors:
+//!     for each band of rows:
+//!         totals[row] += row[k] * column[k], over k, in registers
+//! ```
+//!
+//! Each output is one chain of additions in the order of the depth, however the work is cut up.
+#![allow(clippy::needless_range_loop)]
+
+use core::ops::Range;
+
+use bytemuck::Zeroable;
+
+use super::strided::Matrix;
+use crate::cpu::float::Vector;
+use crate::cpu::isa::{AnyIsa, Isa, with_isa};
+use crate::format::LANES;
+
+/// The rows of a band. Their totals, a column's vector and a value fill AVX2's sixteen registers.
+pub const BAND: usize = 6;
+/// The part of a column that stays in the level 1 cache.
+const DEPTH: usize = 256;
+
+/// Some neighbouring values of a row, from `at` places beyond its start.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub at: usize,
+    pub len: usize,
+}
+
+impl Run {
+    /// The same values in as few runs as [`Columns::multiply`] allows.
+    pub fn join(runs: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut joined = Vec::<Self>::new();
+        for run in runs {
+            match joined.last_mut() {
+                Some(last) if last.at + last.len == run.at => last.len += run.len,
+                _ => joined.push(run),
+            }
+        }
+        let parts = |Self { at, len }| {
+            (0..len)
+                .step_by(DEPTH)
+                .map(move |first| Self { at: at + first, len: DEPTH.min(len - first) })
+        };
+        joined.into_iter().flat_map(parts).collect()
+    }
+}
+
+/// The right operand of a product, as columns that are one vector wide.
+#[derive(Default)]
+pub struct Columns {
+    pub vectors: Vec<Vector>,
+    pub depth: usize,
+}
+
+impl Columns {
+    pub fn zeros(depth: usize, cols: usize) -> Self {
+        Self { vectors: bytemuck::zeroed_vec(depth * cols.div_ceil(LANES)), depth }
+    }
+
+    pub fn fill(&mut self, matrix: Matrix<'_, f32>) {
+        let ([depth, cols], [down, across]) = (matrix.dims, matrix.strides);
+        self.depth = depth;
+        self.vectors.resize(depth * cols.div_ceil(LANES), Vector::zeroed());
+        for (first, column) in (0..cols).step_by(LANES).zip(self.vectors.chunks_exact_mut(depth)) {
+            let (values, width) = (&matrix.values[first * across..], LANES.min(cols - first));
+            if across == 1 && width == LANES {
+                for (k, out) in column.iter_mut().enumerate() {
+                    out.0.copy_from_slice(&values[k * down..][..LANES]);
+                }
+                continue;
+            }
+            // The lanes beyond `width` stay zero, since every matrix of a product has one shape.
+            for lane in 0..width {
+                let values = &values[lane * across..];
+                if down == 1 {
+                    column.iter_mut().zip(values).for_each(|(out, &value)| out.0[lane] = value);
+                } else {
+                    (0..).zip(&mut *column).for_each(|(k, out)| out.0[lane] = values[k * down]);
+                }
+            }
+        }
+    }
+
+    /// The products with some columns, row after row. A row is the `runs` from its start in `values` on.
+    pub fn multiply<'a>(
+        &self,
+        isa: AnyIsa,
+        (values, starts, runs): (&[f32], &[usize], &[Run]),
+        columns: Range<usize>,
+        sums: &'a mut Vec<Vector>,
+    ) -> &'a mut [Vector] {
+        let len = starts.len().next_multiple_of(BAND) * columns.len();
+        sums.resize(sums.len().max(len), Vector::zeroed());
+        let (mut rest, mut done) = (runs, 0);
+        while !rest.is_empty() {
+            let mut depth = 0;
+            let fits = |run: &&Run| {
+                depth += run.len;
+                depth <= DEPTH
+            };
+            let runs = rest
+                .split_off(..rest.iter().take_while(fits).count())
+                .expect("they are among them");
+            let pass = Pass { columns: self, values, starts, runs, done, range: columns.clone() };
+            with_isa!(isa, isa => pass.all(isa, &mut sums[..len]));
+            done += runs.iter().map(|run| run.len).sum::<usize>();
+        }
+        &mut sums[..starts.len() * columns.len()]
+    }
+}
+
+/// A part of the depth, after `done` values of it.
+struct Pass<'a> {
+    columns: &'a Columns,
+    values: &'a [f32],
+    starts: &'a [usize],
+    runs: &'a [Run],
+    done: usize,
+    range: Range<usize>,
+}
+
+impl Pass<'_> {
+    fn all<I: Isa>(&self, isa: I, sums: &mut [Vector]) {
+        let mut first = 0;
+        while first < self.range.len() {
+            first += match self.range.len() - first {
+                4.. if const { I::VECTORS >= 32 } => self.some::<I, 4>(isa, first, sums),
+                2.. if const { I::VECTORS >= 32 } => self.some::<I, 2>(isa, first, sums),
+                _ => self.some::<I, 1>(isa, first, sums),
+            };
+        }
+    }
+
+    /// Takes `WIDTH` columns, and says so.
+    fn some<I: Isa, const WIDTH: usize>(&self, isa: I, first: usize, sums: &mut [Vector]) -> usize {
+        let (depth, width) = (self.columns.depth, self.range.len());
+        let vectors = &self.columns.vectors[(self.range.start + first) * depth..];
+        isa.run(
+            #[inline(always)]
+            || {
+                for (starts, sums) in
+                    self.starts.chunks(BAND).zip(sums.chunks_exact_mut(BAND * width))
+                {
+                    let mut totals = [[isa.splat(0.0); WIDTH]; BAND];
+                    if self.done > 0 {
+                        for row in 0..BAND {
+                            for w in 0..WIDTH {
+                                totals[row][w] = isa.load(&sums[row * width + first + w].0);
+                            }
+                        }
+                    }
+                    let mut done = self.done;
+                    for &Run { at, len } in self.runs {
+                        let (mut rows, mut columns) =
+                            ([&self.values[..len]; BAND], [&vectors[..len]; WIDTH]);
+                        for row in 0..BAND {
+                            // The last row stands in for those beyond it.
+                            rows[row] =
+                                &self.values[starts[row.min(starts.len() - 1)] + at..][..len];
+                        }
+                        for w in 0..WIDTH {
+                            columns[w] = &vectors[w * depth + done..][..len];
+                        }
+                        for k in 0..len {
+                            let mut right = [isa.splat(0.0); WIDTH];
+                            for w in 0..WIDTH {
+                                right[w] = isa.load(&columns[w][k].0);
+                            }
+                            for row in 0..BAND {
+                                let left = isa.splat(rows[row][k]);
+                                for w in 0..WIDTH {
+                                    totals[row][w] = isa.mul_add(left, right[w], totals[row][w]);
+                                }
+                            }
+                        }
+                        done += len;
+                    }
+                    for row in 0..BAND {
+                        for w in 0..WIDTH {
+                            sums[row * width + first + w].0 = isa.store(totals[row][w]);
+                        }
+                    }
+                }
+            },
+        );
+        WIDTH
+    }
+}

@@ -1,0 +1,111 @@
+//! A convolution's weight, laid out for a CPU kernel.
+
+use burn_quant_kernels::cpu::AnyIsa;
+use burn_quant_kernels::cpu::convolution::{Convolution, FloatFilters};
+use burn_quant_kernels::cpu::rotated::{self, RotatedMatrix};
+use burn_quant_kernels::format::rotated::{CHANNEL_UNIT, Rotated};
+use burn_quant_kernels::format::{FamilyLayout, Line, RotatedLayout};
+
+/// With fewer channels, rounding them takes as long as integers save.
+const FEW_CHANNELS: usize = 16;
+
+/// How a weight is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Use {
+    pub groups: usize,
+    pub is_transposed: bool,
+    pub allows_integers: bool,
+}
+
+pub enum Filters {
+    /// The channels of each tap, where each output has one input to itself.
+    Depthwise(Vec<f32>),
+    Floats(FloatFilters),
+    Rotated(RotatedLayout, Vec<Line>),
+}
+
+pub struct Prepared {
+    pub used: Use,
+    pub filters: Filters,
+}
+
+impl core::fmt::Debug for Prepared {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        self.used.fmt(f)
+    }
+}
+
+/// Each matrix of `dims` among the values, turned.
+fn turned(values: &[f32], [rows, cols]: [usize; 2]) -> Vec<f32> {
+    let mut out = Vec::with_capacity(values.len());
+    for matrix in values.chunks_exact(rows * cols) {
+        (0..cols).for_each(|col| out.extend(matrix[col..].iter().step_by(cols)));
+    }
+    out
+}
+
+impl Use {
+    pub fn is_depthwise(&self, shape: &[usize]) -> bool {
+        shape[..2] == [self.groups, 1]
+    }
+
+    /// Whether the kernel for rotated weights takes filters of this shape.
+    pub fn suits_rotated(&self, [outputs, channels]: [usize; 2]) -> bool {
+        let has_whole_groups =
+            self.groups == 1 || (outputs / self.groups).is_multiple_of(RotatedMatrix::GROUP_UNIT);
+        self.allows_integers && channels >= FEW_CHANNELS && has_whole_groups
+    }
+}
+
+impl Filters {
+    /// From a weight of Burn's. A transposed one gives filters of one tap, with an output for each tap of each of its
+    /// own. With one group, the outputs of a tap are side by side.
+    pub fn new(values: &[f32], shape: &[usize], used: Use) -> Self {
+        let (first, second, taps) = (shape[0], shape[1], shape[2..].iter().product());
+        if used.is_depthwise(shape) {
+            return Self::Depthwise(turned(values, [first, taps]));
+        }
+        if !used.is_transposed {
+            return Self::of_outputs(values, [first, second, taps], used);
+        }
+        let (channels, width) = (first / used.groups, second * taps);
+        let values = match used.groups {
+            1 => turned(&turned(values, [second, taps]), [channels, width]),
+            _ => turned(values, [channels, width]),
+        };
+        Self::of_outputs(&values, [used.groups * width, channels, 1], used)
+    }
+
+    fn of_outputs(values: &[f32], dims @ [outputs, channels, taps]: [usize; 3], used: Use) -> Self {
+        let floats = || Self::Floats(FloatFilters::new(values, dims, used.groups));
+        let is_finite = || values.iter().all(|value| value.abs() < 1e30);
+        if !(used.suits_rotated([outputs, channels])
+            && (taps == 1 || channels.is_multiple_of(CHANNEL_UNIT))
+            && is_finite())
+        {
+            return floats();
+        }
+        let layout = RotatedLayout::new(Rotated, &[outputs, channels * taps]);
+        let mut lines =
+            vec![bytemuck::Zeroable::zeroed(); layout.memory_bytes().div_ceil(size_of::<Line>())];
+        let rows = |rows: core::ops::Range<usize>| {
+            Ok(values[rows.start * layout.cols..rows.end * layout.cols].to_vec())
+        };
+        let buffer = &mut bytemuck::cast_slice_mut(&mut lines)[..layout.memory_bytes()];
+        rotated::encode(AnyIsa::selected(), &layout, taps, &rows, buffer)
+            .expect("its rows are in memory");
+        Self::Rotated(layout, lines)
+    }
+
+    /// They are not depthwise.
+    pub fn convolve(&self, convolution: &Convolution<'_>, out: &mut [f32]) {
+        match self {
+            Self::Depthwise(_) => unreachable!("they mix no channels"),
+            Self::Floats(filters) => filters.convolve(AnyIsa::selected(), convolution, out),
+            Self::Rotated(layout, lines) => {
+                let bytes = &bytemuck::cast_slice(lines)[..layout.memory_bytes()];
+                RotatedMatrix::new(layout, bytes).convolve(AnyIsa::selected(), convolution, out);
+            }
+        }
+    }
+}

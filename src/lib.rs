@@ -45,8 +45,8 @@ pub use calibration::{Calibration, Statistics};
 pub use device::{device, device_on, from_backend, to_backend};
 pub use nn::{QEmbedding, QEmbeddingConfig, QExperts, QExpertsConfig, QLinear, QLinearConfig};
 pub use policy::{
-    AnyModule, Capabilities, DeviceClass, Kept, LayerReport, Mode, Policy, Profile, Protection,
-    QuantizeModule, Report, Rule,
+    AnyModule, Capabilities, Comparison, DeviceClass, Kept, LayerComparison, LayerReport, Mode,
+    Policy, Profile, Protection, QuantizeModule, Report, Rule, compare,
 };
 pub use tensor::QTensor;
 

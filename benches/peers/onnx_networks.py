@@ -62,8 +62,11 @@ def export(model: str, folder: Path) -> None:
     axes = None if is_speech else {"input": {0: "batch"}}
     sample = (torch.from_numpy(inputs[0]),)
     torch.onnx.export(network, sample, floats, input_names=["input"], dynamic_axes=axes, opset_version=17, dynamo=False)
+    # ONNX Runtime's manual asks for seven bits on x86 without VNNI, where sums of eight overflow.
+    flags = Path("/proc/cpuinfo").read_text()
+    weights = {"per_channel": True, "reduce_range": "avx2" in flags and "vnni" not in flags}
     if is_speech:
-        q.quantize_dynamic(floats, integers, op_types_to_quantize=["MatMul"], per_channel=True)
+        q.quantize_dynamic(floats, integers, op_types_to_quantize=["MatMul"], **weights)
         return
 
     class Reader:
@@ -73,7 +76,7 @@ def export(model: str, folder: Path) -> None:
             return next(({"input": image[None]} for image in self.batches), None)
 
     q.quant_pre_process(floats, fused, skip_symbolic_shape=True)
-    q.quantize_static(fused, integers, Reader(), per_channel=True, activation_type=q.QuantType.QUInt8)
+    q.quantize_static(fused, integers, Reader(), activation_type=q.QuantType.QUInt8, **weights)
 
 
 def bench(file: Path, threads: int) -> str:

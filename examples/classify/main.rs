@@ -65,7 +65,7 @@ fn network(
     policy: Option<Policy>,
     device: &Device,
 ) -> Result<Network> {
-    let loader = Loader::new().skip("*.num_batches_tracked", "it only counts training steps");
+    let loader = Loader::new().skip("num_batches_tracked$", "it only counts training steps");
     let classes = config.num_classes.get();
     let (depths, expansion) = match config.architecture.as_str() {
         "resnet18" => ([2; 4], 1),

@@ -83,8 +83,13 @@ impl Policy {
             formats.retain(|&format| {
                 self.check_allowed(format.into()).is_ok() && destination.fits(layer, format)
             });
-            let trial = self.trial(index, layer, &formats, sample);
-            Ok((index, layer, formats, trial.map_err(|error| error.in_layer(&layer.path))?))
+            let mut trial = self
+                .trial(index, layer, &formats, sample)
+                .map_err(|error| error.in_layer(&layer.path))?;
+            if !self.effects.is_empty() {
+                trial.effect = self.effects.get(&layer.path).copied();
+            }
+            Ok((index, layer, formats, trial))
         });
         let tried: Vec<_> = tried.collect::<Result<_>>()?;
         // A layer whose effect is unknown is taken for a typical one of its size.

@@ -241,7 +241,7 @@ impl Policy {
     fn with_notes(&self, layers: &[Layer], mut report: Report) -> Report {
         let Some(statistics) = &self.statistics else { return report };
         let goes_by_effect = self.bits.is_some() && statistics.has_gradients();
-        if self.bits.is_some() && !goes_by_effect {
+        if self.bits.is_some() && !goes_by_effect && self.effects.is_empty() {
             let why = "the statistics have no gradients, so the budget goes by each layer's own output error";
             report.warnings.push(why.to_owned());
         }

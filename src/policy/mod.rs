@@ -3,6 +3,7 @@
 mod apply;
 mod budget;
 mod choose;
+mod compare;
 mod device;
 mod encode;
 mod file;
@@ -14,7 +15,9 @@ mod progress;
 mod report;
 mod store;
 mod transforms;
+mod within;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn_quant_kernels::calibration::{Guide, LayerStatistics};
@@ -22,6 +25,7 @@ use serde::Deserialize;
 
 use crate::{Format, Statistics};
 
+pub use compare::{Comparison, LayerComparison, compare};
 pub use device::{Capabilities, DeviceClass};
 pub use mode::Mode;
 pub use module::{AnyModule, QuantizeModule};
@@ -81,6 +85,9 @@ pub struct Policy {
     /// What a calibration learned, which guides the rounding and the budget. No file has this key.
     #[serde(skip)]
     pub statistics: Option<Statistics>,
+    /// What each layer's relative error has been measured to do to the output.
+    #[serde(skip)]
+    effects: HashMap<String, f64>,
 }
 
 /// A mode for the layers whose path a pattern matches.

@@ -15,6 +15,9 @@ pub struct Report {
     /// a written file is meant for cannot open it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    /// The error of the model's output, if [`Policy::apply_within`](crate::Policy::apply_within) has measured it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<f64>,
 }
 
 /// What became of one layer's weight.
@@ -111,7 +114,7 @@ impl fmt::Display for Kept {
 
 impl Report {
     pub(crate) fn of(layers: Vec<LayerReport>) -> Self {
-        Self { layers, warnings: Vec::new() }
+        Self { layers, warnings: Vec::new(), error: None }
     }
 
     /// The bytes that the weights took.

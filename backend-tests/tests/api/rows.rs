@@ -171,3 +171,14 @@ fn ranges_and_matrices_that_do_not_fit_are_refused() {
     assert_refused(with(matrix.clone().with_scale(2.0).unwrap()), &["scale 2"]);
     assert_refused(with(matrix.clone().to_device(&burn_quant::device())), &["is on"]);
 }
+
+#[test]
+fn rotated_rows_keep_their_bytes_unless_they_come_from_several_matrices() {
+    let [a, b] =
+        [1, 2].map(|seed| QTensor::quantize(uneven([40, 75], seed), Format::Rotated8).unwrap());
+    let parts = [0..16, 16..21, 21..40].map(|rows| a.slice_rows(rows).unwrap());
+    assert_eq!(values(parts[1].dequantize()), values(a.dequantize().narrow(0, 16, 5)));
+    assert_eq!(QTensor::cat(&parts).unwrap().to_bytes(), a.to_bytes());
+    let expected = Tensor::cat(vec![a.dequantize(), b.dequantize()], 0);
+    assert!(relative_error(QTensor::cat(&[a, b]).unwrap().dequantize(), expected) < 1e-4);
+}

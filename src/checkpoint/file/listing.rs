@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
+use std::sync::Arc;
 
 use super::assembly::Assembly;
 use super::entry::Extent;
@@ -13,9 +14,9 @@ use crate::{Error, Result};
 /// An open GGUF, safetensors or burnpack checkpoint, in one file or several.
 ///
 /// It keeps its files open and reads from those, whatever happens to their paths.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
-    pub(crate) files: Vec<Handle>,
+    pub(crate) files: Vec<Arc<Handle>>,
     pub(crate) entries: Vec<Entry>,
     /// Each entry's bytes: one run, or those of a bitsandbytes weight and its companions.
     pub(crate) extents: Vec<Vec<Extent>>,
@@ -26,8 +27,8 @@ pub struct Checkpoint {
     /// What each entry is that belongs to a layer of another tool's, and cannot be read.
     pub(super) foreign: HashMap<String, String>,
     /// The index of shards and the configs, which are only kept to be told from an output.
-    pub(super) side_files: Vec<Handle>,
-    metadata: Metadata,
+    pub(super) side_files: Vec<Arc<Handle>>,
+    pub(super) metadata: Metadata,
     by_name: HashMap<String, usize>,
     pub(super) is_gguf: bool,
 }
@@ -144,7 +145,7 @@ impl Checkpoint {
             self.metadata = header.metadata;
         }
         file.remember_header(header.len)?;
-        self.files.push(file);
+        self.files.push(file.into());
         Ok(())
     }
 }

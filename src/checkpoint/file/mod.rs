@@ -5,6 +5,7 @@ mod bitsandbytes;
 mod burnpack;
 mod chunk;
 mod entry;
+pub(crate) mod filters;
 mod foreign;
 mod gguf;
 mod handle;

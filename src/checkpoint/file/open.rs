@@ -62,7 +62,7 @@ impl Checkpoint {
             Container::Burnpack => this.add(burnpack::read_header(&file)?, file)?,
             Container::Index => {
                 this.open_shards(&file)?;
-                this.side_files.push(file);
+                this.side_files.push(file.into());
             }
         }
         if this.is_gguf {

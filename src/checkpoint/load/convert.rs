@@ -6,6 +6,7 @@ use burn::tensor::Device;
 use burn_quant_kernels::calibration::Guide;
 
 use super::write::Way;
+use crate::checkpoint::file::filters::restore_shape;
 use crate::checkpoint::file::runtimes::{
     Module, llama_cpp_objections, llama_cpp_spares, takes_tensor_scale,
 };
@@ -81,12 +82,21 @@ fn layer(entry: &Entry) -> Option<Layer> {
     })
 }
 
+/// The entries as a file lists them, where only blocks need filters to be matrices.
+fn restored(entries: &[Entry], metadata: &mut Metadata) -> Vec<Entry> {
+    let mut entries = entries.to_vec();
+    let plain = entries.iter_mut().filter(|entry| entry.dtype().is_some());
+    plain.for_each(|entry| restore_shape(entry, metadata));
+    entries
+}
+
 impl Checkpoint {
     /// Writes the tensors under their own names with a policy applied: as safetensors if the path
     /// ends so, with the formats of [`Writer::safetensors`], and otherwise as GGUF. The metadata is
     /// kept. `progress` hears of each tensor.
     ///
-    /// Layers are the float and quantized tensors of rank two or more. In GGUF, a row that a format's
+    /// Layers are the float and quantized tensors of rank two or more. In GGUF, a convolution's weight becomes a
+    /// matrix, and the loader gives it its shape back. A row that a format's
     /// block does not divide falls back to the next larger format that fits, which the report names.
     /// What llama.cpp or transformers needs in float stays so, and [`Report::warnings`] says if
     /// llama.cpp cannot open the result. Another tool's layer that the policy keeps is written in
@@ -101,20 +111,35 @@ impl Checkpoint {
         policy: &Policy,
         progress: impl FnMut(Progress<'_>),
     ) -> Result<Report> {
+        self.listed_for(path.as_ref())?.convert(path.as_ref(), policy, progress)
+    }
+
+    fn listed_for(&self, path: &Path) -> Result<Self> {
+        self.entries.iter().try_for_each(|entry| self.filter_shape(entry).map(drop))?;
+        Ok(if is_safetensors(path) { self.clone() } else { self.with_filters_as_matrices() })
+    }
+
+    fn convert(
+        &self,
+        path: &Path,
+        policy: &Policy,
+        progress: impl FnMut(Progress<'_>),
+    ) -> Result<Report> {
         let Conversion { mut report, indices, mut entries, ways } =
-            self.conversion(path.as_ref(), policy)?;
-        let writer = if is_safetensors(path.as_ref()) {
+            self.conversion(path, policy)?;
+        let writer = if is_safetensors(path) {
             for (entry, source) in entries.iter_mut().zip(&self.entries) {
                 if !entry.scales().is_empty() && entry.stored == source.stored {
                     entry.stored = Format::F32.into();
                 }
                 entry.set_scales(&[]);
             }
-            Writer::safetensors_with(path, &self.text_metadata(), entries.clone())?
+            self.safetensors_writer(path, &entries)?
         } else {
-            let metadata = self.gguf_metadata(policy.mode, &report);
+            let mut metadata = self.gguf_metadata(policy.mode, &report);
+            let listed = restored(&entries, &mut metadata);
             report.warnings.extend(llama_cpp_objections(&metadata, &entries));
-            Writer::gguf(path, &metadata, entries.clone())?
+            Writer::gguf(path, &metadata, listed)?
         };
         let errors = self.write_as(writer, &entries, &ways, progress)?;
         indices
@@ -130,7 +155,7 @@ impl Checkpoint {
     ///
     /// As [`Policy::dry_run`], or if the path leads to the checkpoint itself.
     pub fn dry_run(&self, path: impl AsRef<Path>, policy: &Policy) -> Result<Report> {
-        Ok(self.conversion(path.as_ref(), policy)?.report)
+        Ok(self.listed_for(path.as_ref())?.conversion(path.as_ref(), policy)?.report)
     }
 
     fn conversion<'a>(&self, path: &Path, policy: &'a Policy) -> Result<Conversion<'a>> {
@@ -147,6 +172,13 @@ impl Checkpoint {
             let (mut layer, spared) =
                 (layer(entry)?, !is_safetensors && llama_cpp_spares(self.metadata(), entry));
             layer.fixed = spared.then_some(Kept::Runtime);
+            if let Ok(Some(_)) = self.filter_shape(entry) {
+                (layer.role, layer.spared) = (Role::ColLinear, None);
+                layer.fixed = layer.fixed.or(is_safetensors.then_some(Kept::Runtime));
+                if is_safetensors && entry.dtype().is_none() {
+                    (layer.format, layer.bytes) = (Some(Format::F32), 4 * entry.values());
+                }
+            }
             let is_held = |format: Format| {
                 !is_safetensors && format.gguf_id().is_some() && destination.fits(&layer, format)
             };
@@ -264,6 +296,7 @@ impl Checkpoint {
         self.check_kinds()?;
         let in_floats = |entry: &Entry| {
             entry.stored.bytes(&entry.shape).map_err(|error| error.in_tensor(&entry.name))?;
+            self.filter_shape(entry)?;
             let mut entry = entry.without_scales();
             if entry.stored.is_float() {
                 entry.stored = Format::F32.into();
@@ -271,15 +304,15 @@ impl Checkpoint {
             Ok(entry)
         };
         let entries: Vec<_> = self.entries.iter().map(in_floats).collect::<Result<_>>()?;
-        let writer = Writer::safetensors_with(path, &self.text_metadata(), entries.clone())?;
+        let writer = self.safetensors_writer(path.as_ref(), &entries)?;
         self.write_as(writer, &entries, &vec![Way::PLAIN; entries.len()], progress).map(drop)
     }
 
-    /// What goes into a safetensors file.
-    fn text_metadata(&self) -> Metadata {
+    fn safetensors_writer(&self, path: &Path, entries: &[Entry]) -> Result<Writer> {
         let mut metadata = self.metadata().clone();
+        let listed = restored(entries, &mut metadata);
         metadata.retain(|key, _| !self.is_gguf() && key != CONFIG_KEY);
-        metadata
+        Writer::safetensors_with(path, &metadata, listed)
     }
 
     fn gguf_metadata(&self, asked: Mode, report: &Report) -> Metadata {

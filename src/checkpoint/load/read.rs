@@ -53,7 +53,8 @@ impl Checkpoint {
     /// As [`Checkpoint::read_bytes`], or if packed blocks are not finite.
     pub fn read_floats(&self, name: &str) -> Result<TensorData> {
         let (index, target) = (self.index(name)?, Target::Dense(DType::F32));
-        let route = Route::new(&self.entries[index]);
+        let mut route = Route::new(&self.entries[index]);
+        route.filters = self.filter_shape(&self.entries[index])?;
         let made = self.read_by(index, &route, target, (None, quantize), &Device::flex());
         let Made::Dense(data) = made.map_err(|error| error.in_tensor(name))? else {
             unreachable!("the target is dense")

@@ -229,7 +229,11 @@ impl<'a> Sink<'a> {
                 if dtype.is_bool() {
                     bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
                 }
-                Made::Dense(TensorData::from_bytes(bytes, shape, dtype))
+                Made::Dense(TensorData::from_bytes(
+                    bytes,
+                    self.route.filters.clone().unwrap_or(shape),
+                    dtype,
+                ))
             }
         })
     }

@@ -57,7 +57,7 @@ impl Loader {
                     }
                     matched.push((
                         slot,
-                        self.fit(candidate, entry, slot)
+                        self.fit(candidate, (entry, checkpoint.filter_shape(entry)?), slot)
                             .map_err(|error| error.in_tensor(&entry.name))?,
                     ));
                 }
@@ -121,14 +121,23 @@ impl Loader {
     }
 
     /// Turns a linear weight as its slot has it, and checks the type and the shape.
-    fn fit(&self, candidate: Candidate, entry: &Entry, slot: &Slot) -> Result<Candidate> {
+    fn fit(
+        &self,
+        mut candidate: Candidate,
+        (entry, filters): (&Entry, Option<Vec<usize>>),
+        slot: &Slot,
+    ) -> Result<Candidate> {
         entry.stored.bytes(&entry.shape)?;
         let turned = match slot.kind {
             SlotKind::Linear => !self.burn_layout,
             SlotKind::Weight(Role::RowLinear) => self.burn_layout,
             _ => false,
         };
-        let (shape, mut wanted) = (candidate.route.shape(), slot.shape.clone());
+        // A model may also take filters as the matrix that they are stored as.
+        candidate.route.filters =
+            filters.filter(|_| slot.shape.len() > 2 && candidate.route.shape() == entry.shape);
+        let shape = candidate.route.filters.clone().unwrap_or_else(|| candidate.route.shape());
+        let mut wanted = slot.shape.clone();
         if turned {
             wanted.reverse();
         }

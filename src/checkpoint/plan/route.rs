@@ -34,6 +34,8 @@ pub struct Route {
     selected: Vec<usize>,
     /// The transforms that change values.
     arithmetic: Vec<Transform>,
+    /// The shape of the filters that the result is a matrix of.
+    pub filters: Option<Vec<usize>>,
 }
 
 impl Route {
@@ -44,7 +46,7 @@ impl Route {
         if entry.is_turned() {
             axes.swap(rank - 2, rank - 1);
         }
-        Self { source, axes, selected: vec![0; rank], arithmetic: Vec::new() }
+        Self { source, axes, selected: vec![0; rank], arithmetic: Vec::new(), filters: None }
     }
 
     pub fn shape(&self) -> Vec<usize> {

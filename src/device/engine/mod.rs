@@ -21,4 +21,4 @@ pub use lazy::Lazy;
 pub(crate) use member::member;
 pub use member::{Arg, Given, Outcome, Recorder, Slot};
 pub use op::{Chain, Epilogue, Inputs, Kind, Op, Threads};
-pub use value::{Value, half_of};
+pub use value::{Value, channels_last, half_of, in_rows};

@@ -8,7 +8,7 @@ use burn_quant_kernels::cpu::dense::{self, Step, Steps};
 
 use super::lazy::Source;
 use super::node::Node;
-use super::{Lazy, Value, backlog};
+use super::{Lazy, Value, backlog, channels_last};
 
 /// The most steps and operands in a chain. Its operands are all in memory at once.
 const MOST_STEPS: usize = 32;
@@ -138,7 +138,8 @@ impl Op {
         let mut inputs = Inputs(self.inputs.into_iter().map(input).collect());
         let operands =
             self.chain.operands.into_iter().map(|one| one.into_value().readable()).collect();
-        (self.run)(&mut inputs, &Epilogue { steps: self.chain.steps, operands })
+        let steps = Epilogue { steps: self.chain.steps, operands };
+        steps.in_settled_order((self.run)(&mut inputs, &steps))
     }
 
     /// Its result, which has this type if it is a float. A GPU's is made at once.
@@ -186,6 +187,30 @@ impl Inputs {
 }
 
 impl Epilogue {
+    /// Which of two tensors takes on their sum depends on what has been read. The order of the sum must
+    /// not, since a product's rounding depends on it. Where the two differ, channels-last wins, and else rows do.
+    fn in_settled_order(&self, value: Value) -> Value {
+        let last = self.steps.iter().rev().take_while(|step| !step.needs_whole_rows());
+        let operands = last.filter_map(|step| {
+            if let Step::Combine(_, at) = step { Some(&self.operands[*at]) } else { None }
+        });
+        let sides = Vec::from_iter(operands.filter(|operand| operand.shape() == value.shape()));
+        let lies_in = |side: &Value, order: &[usize]| {
+            side.lies_in(order) || side.order().is_none() && order.is_sorted()
+        };
+        if sides.is_empty()
+            || value.order().is_some_and(|order| sides.iter().all(|side| lies_in(side, &order)))
+        {
+            return value;
+        }
+        let order = channels_last(value.shape().num_dims());
+        if sides.into_iter().chain([&value]).any(|side| side.lies_in(&order)) {
+            value.in_order(&order)
+        } else {
+            value.in_rows()
+        }
+    }
+
     /// The steps for a result of this shape, whose axes lie in this order.
     pub fn bind(&self, shape: &[usize], order: &[usize]) -> Steps<'_> {
         let bound = self.steps.iter().map(|step| {

@@ -33,6 +33,16 @@ pub fn half_of(dtype: DType) -> Option<Half> {
     }
 }
 
+/// Each axis in its own place.
+pub fn in_rows(rank: usize) -> Vec<usize> {
+    (0..rank).collect()
+}
+
+/// The order of images whose channels lie last.
+pub fn channels_last(rank: usize) -> Vec<usize> {
+    [0].into_iter().chain(2..rank).chain((rank > 1).then_some(1)).collect()
+}
+
 fn layout(shape: &Shape, order: &[usize], start: usize) -> Layout {
     let (mut strides, mut stride) = (vec![0; order.len()], 1);
     for &axis in order.iter().rev() {
@@ -114,7 +124,7 @@ impl Value {
         self.lies_in(&order).then_some(order)
     }
 
-    fn lies_in(&self, order: &[usize]) -> bool {
+    pub(super) fn lies_in(&self, order: &[usize]) -> bool {
         let (layout, mut stride) = (self.layout(), 1);
         order.iter().rev().all(|&axis| {
             let len = layout.shape()[axis] as isize;

@@ -5,8 +5,8 @@ use burn::backend::{Shape, TensorMetadata};
 use burn_quant_kernels::cpu::AnyIsa;
 use burn_quant_kernels::cpu::dense::{Curve, Operator, Products, Step, Strided};
 
-use super::chain::{broadcast, in_rows, rounded};
-use crate::device::engine::{Chain, Epilogue, Kind, Lazy, Op, Threads, Value, member};
+use super::chain::{broadcast, rounded};
+use crate::device::engine::{Chain, Epilogue, Kind, Lazy, Op, Threads, Value, in_rows, member};
 use crate::device::float::Float;
 
 /// With fewer rows, laying out the right operand costs more than the product.

@@ -34,16 +34,6 @@ pub fn apply(tensor: Lazy, steps: impl IntoIterator<Item = Step<Lazy, Lazy>>) ->
     then(tensor, rounded(steps, dtype), shape, dtype)
 }
 
-/// Each axis in its own place.
-pub fn in_rows(rank: usize) -> Vec<usize> {
-    (0..rank).collect()
-}
-
-/// The order of images whose channels lie last.
-pub fn channels_last(rank: usize) -> Vec<usize> {
-    [0].into_iter().chain(2..rank).chain([1]).collect()
-}
-
 /// The shape that two of one rank broadcast to, if they do.
 pub fn broadcast(a: &[usize], b: &[usize]) -> Option<Shape> {
     let both = |(&a, &b): (&usize, &usize)| {

@@ -5,8 +5,8 @@ use burn::backend::{DType, Shape, TensorMetadata};
 use burn_quant_kernels::cpu::AnyIsa;
 use burn_quant_kernels::cpu::dense::{self, Step};
 
-use super::chain::{apply, in_rows, rounded};
-use crate::device::engine::{Kind, Lazy, Op, Threads, Value, member};
+use super::chain::{apply, rounded};
+use crate::device::engine::{Kind, Lazy, Op, Threads, Value, in_rows, member};
 use crate::device::float::Float;
 
 fn is_vector(tensor: &Lazy, len: usize) -> bool {

@@ -6,8 +6,8 @@ use burn::backend::{Dispatch, FloatDType, Shape, TensorMetadata};
 use burn_quant_kernels::cpu::AnyIsa;
 use burn_quant_kernels::cpu::convolution::{Axis, Mixing, Reach, Tap, mix};
 
-use super::chain::{channels_last, rounded};
-use crate::device::engine::{Epilogue, Kind, Lazy, Op, Threads, Value, member};
+use super::chain::rounded;
+use crate::device::engine::{Epilogue, Kind, Lazy, Op, Threads, Value, channels_last, member};
 use crate::device::float::Float;
 use crate::ops::{as_f32, flex, from_flex, host_tensor};
 

@@ -8,12 +8,12 @@ use burn_quant_kernels::cpu::AnyIsa;
 use burn_quant_kernels::cpu::dense::{Operator, Step};
 
 use super::attention::batched;
-use super::chain::{broadcast, in_rows, rounded};
+use super::chain::{broadcast, rounded};
 use super::elementwise::{float_add, scaled_factors, times};
 use super::matmul;
 use super::views::{float_expand, float_swap_dims, reshape, swap_dims};
 use crate::device::View;
-use crate::device::engine::{Kind, Lazy, Op, Threads, Value, member};
+use crate::device::engine::{Kind, Lazy, Op, Threads, Value, in_rows, member};
 use crate::device::float::{Factored, Float};
 
 /// Flex gives rayon no product of fewer multiplications.

@@ -172,7 +172,7 @@ pub fn float_cat(tensors: Vec<Float>, axis: usize) -> Lazy {
             (parts[0].shape(), parts.iter().max_by_key(|one| one.shape()[axis]));
         let order = largest
             .and_then(Value::order)
-            .unwrap_or_else(|| super::chain::in_rows(shape.num_dims()));
+            .unwrap_or_else(|| crate::device::engine::in_rows(shape.num_dims()));
         let parts = Vec::from_iter(parts.into_iter().map(|part| part.in_order(&order)));
         shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
         let rows =

@@ -36,7 +36,7 @@ fn assert_layer<M: Module, const D: usize>(
     for (format, compute, bound) in ways {
         let mut own = seeded(layer.clone());
         if let Some(format) = format {
-            Policy::new(burn_quant::Mode::None).with_rule("*", format).apply(&mut own).unwrap();
+            Policy::new(burn_quant::Mode::None).with_rule("", format).apply(&mut own).unwrap();
             own.set_compute(compute);
         }
         let run = |layer: &M, device: &Device| {

@@ -257,3 +257,54 @@ fn layers_convert_to_and_from_stock_ones_with_their_codes() {
     }
     assert_eq!(QEmbedding::from(model.table).format(), Some(Format::Q4_K));
 }
+
+#[test]
+fn a_converted_file_has_its_convolutions_packed() {
+    use burn::nn::conv::{Conv1dConfig, Conv2dConfig, ConvTranspose2dConfig};
+    use burn_quant::checkpoint::{Entry, Writer};
+
+    let fresh = |device: &Device| {
+        let conv = |channels| Conv2dConfig::new(channels, [3, 3]).with_bias(false).init(device);
+        let back = ConvTranspose2dConfig::new([5, 8], [2, 2]).with_bias(false).init(device);
+        (
+            conv([32, 5]),
+            conv([3, 4]),
+            Conv1dConfig::new(32, 4, 3).with_bias(false).init(device),
+            back,
+        )
+    };
+    let shapes = [vec![5, 32, 3, 3], vec![4, 3, 3, 3], vec![4, 32, 3], vec![5, 8, 2, 2]];
+    let (scratch, name) = (Scratch::new(), |index: usize| format!("{index}.weight"));
+    let entries = (0..)
+        .zip(&shapes)
+        .map(|(index, shape)| Entry::new(name(index), shape.clone(), Format::F32));
+    let mut writer =
+        Writer::safetensors(scratch.path("float.safetensors"), entries.collect()).unwrap();
+    for shape in &shapes {
+        writer.write(uneven([shape.iter().product()], 1).into_data().as_bytes()).unwrap();
+    }
+    writer.finish().unwrap();
+    let open = |file: &str| Checkpoint::open(scratch.path(file)).unwrap();
+    let report = open("float.safetensors")
+        .quantize_to(scratch.path("packed.gguf"), &Policy::new(Format::Q8_0), |_| {})
+        .unwrap();
+    assert!(report.bits_per_weight() < 10.0, "{report}");
+    open("packed.gguf").dequantize_to(scratch.path("back.safetensors"), |_| {}).unwrap();
+
+    let load = |file: &str, device: &Device| {
+        let (file, mut model) = (open(file), fresh(device));
+        Loader::new().plan(&file, &model).unwrap().load(&file, &mut model).unwrap();
+        model
+    };
+    let model = load("packed.gguf", &device());
+    assert_eq!(formats_of(&model)[..3], [Some(Format::Q8_0), None, Some(Format::Q8_0)]);
+    for (file, bound) in
+        [("float.safetensors", 1e-4), ("back.safetensors", 0.0), ("packed.gguf", 0.0)]
+    {
+        let other = load(file, &Device::flex());
+        assert_close(model.0.weight.val(), other.0.weight.val(), bound, file);
+        assert_close(model.2.weight.val(), other.2.weight.val(), bound, file);
+        assert_close(model.3.weight.val(), other.3.weight.val(), bound, file);
+        assert_eq!(open(file).read_floats(&name(0)).unwrap().shape()[..], shapes[0][..]);
+    }
+}

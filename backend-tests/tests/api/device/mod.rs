@@ -1,5 +1,6 @@
 //! Burn's own layers on `burn_quant::device()`.
 
+mod comparing;
 mod float_ops;
 mod images;
 mod limits;

@@ -180,7 +180,7 @@ fn convolutions() {
     check(|device| config.init(device), [1, 40, 3, 3], Conv2d::forward);
 }
 
-/// The smaller layers above run in float. Only the packed product rounds activations.
+/// Only the integer kernels round activations.
 #[test]
 fn wide_convolutions_run_on_the_packed_product() {
     #[track_caller]
@@ -203,13 +203,12 @@ fn wide_convolutions_run_on_the_packed_product() {
     let config =
         Conv3dConfig::new([9, 96], [2, 3, 2]).with_padding(PaddingConfig3d::Explicit(1, 0, 1));
     check(config.init(device), [1, 9, 3, 5, 4], Conv3d::forward);
-    // The groups split a pair of tiles.
-    for groups in [1, 3] {
-        let config = Conv2dConfig::new([18 * groups, 104 * groups], [3, 2])
+    for [inputs, outputs, groups] in [[18, 104, 1], [72, 288, 3]] {
+        let config = Conv2dConfig::new([inputs, outputs], [3, 2])
             .with_groups(groups)
             .with_stride([1, 2])
             .with_dilation([2, 1]);
-        check(config.init(device), [2, 18 * groups, 7, 6], Conv2d::forward);
+        check(config.init(device), [2, inputs, 7, 6], Conv2d::forward);
     }
     check(Conv2dConfig::new([384, 360], [1, 1]).init(device), [1, 384, 3, 3], Conv2d::forward);
 

@@ -93,7 +93,8 @@ fn assert_as_on_flex(own: Vec<Tensor<4>>, flex: Vec<Tensor<4>>, bound: f32, seed
         assert_eq!((own.dims(), own.dtype()), (flex.dims(), flex.dtype()), "program {seed}");
         let (own, flex) = (values(own), values(flex));
         let size = flex.iter().fold(1f32, |size, value| size.max(value.abs()));
-        let far = own.iter().zip(&flex).find(|(a, b)| (*a - *b).abs().total_cmp(&(bound * size)).is_gt());
+        let far =
+            own.iter().zip(&flex).find(|(a, b)| (*a - *b).abs().total_cmp(&(bound * size)).is_gt());
         assert!(far.is_none(), "program {seed}, tensor {index}: {far:?}");
     }
 }

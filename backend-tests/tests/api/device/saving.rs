@@ -165,3 +165,28 @@ fn compute_modes_that_are_set_in_turn_do_not_pile_up() {
     );
     assert!(error < 1e-11, "the last mode holds: {error}");
 }
+
+fn rotated_layers() -> (nn::conv::Conv1d, QLinear) {
+    let conv = nn::conv::Conv1dConfig::new(24, 3, 2).with_bias(false).init(&device());
+    (conv, QLinearConfig::new(75, 2).with_bias(false).init(&device()))
+}
+
+/// The file holds the seeded layers above.
+#[test]
+fn rotated_layers_come_back_from_a_store_and_from_a_kept_file() {
+    let (float, model) =
+        (seeded(rotated_layers()), packed(rotated_layers(), Format::Rotated8, Compute::Int8));
+    model
+        .save_quantized(&mut BurnpackStore::from_file(fixture("rotated8.bpk")).overwrite(true))
+        .unwrap(); // MAKE
+    let run = |(conv, layer): &(nn::conv::Conv1d, QLinear)| {
+        layer.forward(conv.forward(on(&device(), [4, 24, 26], 1)).flatten::<2>(1, 2))
+    };
+    let [mut again, mut kept] = [(); 2].map(|()| rotated_layers());
+    again.load_quantized(&mut saved(&model)).unwrap();
+    assert_eq!(values(run(&again)), values(run(&model)));
+    kept.load_quantized(&mut BurnpackStore::from_file(fixture("rotated8.bpk"))).unwrap();
+    assert_eq!(formats_of(&kept), [Some(Format::Rotated8); 2]);
+    assert_close(kept.0.weight.val(), float.0.weight.val(), 1e-4, "the filters");
+    assert_close(kept.1.float_weight(), float.1.float_weight(), 1e-4, "the matrix");
+}

@@ -144,3 +144,15 @@ fn ours_are_refused_where_burns_are() {
     let mut layers = with_burns(layers(&device(), 64, Compute::Int8));
     assert_refused(layers.attach_adapters(&AdapterConfig::new("", 4)), &["\"0\"", "Burn's LoRA"]);
 }
+
+#[test]
+fn adapters_train_over_rotated_weights_and_merge_into_them() {
+    let base = vec![nn::LinearConfig::new(72, 72).init(&device()); 2];
+    let start = with_ours(packed(base, Format::Rotated8, Compute::Int8));
+    let mut tuned = trained(start.clone(), 20).valid();
+    let [before, after] = [&start, &tuned].map(|layers| loss(layers).into_scalar::<f32>());
+    assert!(after < 0.7 * before, "{before} and {after}");
+    tuned.merge_adapters(Merge::Requantize).unwrap();
+    assert_eq!(formats_of(&tuned), [Some(Format::Rotated8); 2]);
+    assert!((loss(&tuned).into_scalar::<f32>() / after - 1.0).abs() < 0.05);
+}

@@ -126,13 +126,13 @@ fn products_lookups_and_convolutions_never_build_the_float_matrix() {
         let (input, indices) =
             (on(&device, [1, 4, 1024], 1), Tensor::from_data([[5, 900]], &device));
         let (peak, _) = allocated(|| {
-            layer.forward(input.clone());
-            table.forward(indices.clone());
-            input.clone().matmul(table.weight.val().transpose().unsqueeze());
-            input.clone().matmul(table.weight.val().unsqueeze());
-            table.weight.val().narrow(0, 0, 8);
-            burn::tensor::module::embedding(layer.weight.val(), indices.clone());
-            conv.forward(input.clone().reshape([1, 512, 8]));
+            values(layer.forward(input.clone()));
+            values(table.forward(indices.clone()));
+            values(input.clone().matmul(table.weight.val().transpose().unsqueeze()));
+            values(input.clone().matmul(table.weight.val().unsqueeze()));
+            values(table.weight.val().narrow(0, 0, 8));
+            values(burn::tensor::module::embedding(layer.weight.val(), indices.clone()));
+            values(conv.forward(input.clone().reshape([1, 512, 8])));
         });
         assert!((16 * 1024..512 * 1024).contains(&peak), "{name}: {peak} bytes");
     }

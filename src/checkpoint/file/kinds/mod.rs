@@ -101,7 +101,7 @@ impl Checkpoint {
             return Ok(());
         }
         let (settings, files) = Settings::find(folder, self.metadata())?;
-        self.side_files.extend(files);
+        self.side_files.extend(files.into_iter().map(Into::into));
         let method = settings.method();
         for kind in KINDS.iter().filter(|kind| kind.methods.contains(&&*method)) {
             self.join_kind(kind, &settings, &method)?;

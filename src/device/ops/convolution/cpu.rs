@@ -14,14 +14,18 @@ use burn_quant_kernels::format::{Compute, Product};
 use super::filters::{Filters, Prepared, Use};
 use super::is_kept;
 use crate::device::View;
-use crate::device::engine::{Epilogue, Inputs, Kind, Lazy, Op, Threads, Value, aside, read};
+use crate::device::engine::{
+    Epilogue, Inputs, Kind, Lazy, Op, Threads, Value, aside, channels_last, in_rows, read,
+};
 use crate::device::float::Float;
-use crate::device::ops::chain::{channels_last, in_rows, rounded};
+use crate::device::ops::chain::rounded;
 use crate::device::ops::pooling::{FEW_CHANNELS, each_alone, mixed, windows};
 use crate::device::ops::views::reshape;
 
 /// The values of the windows that are copied at a time, for a format whose blocks cross taps.
 const GATHERED: usize = 256 * 1024;
+/// The multiplications for each value copied or written, from which integers make up for the copy.
+const WORK_PER_VALUE: usize = 48;
 /// With fewer positions, laying float filters out takes longer than their kernel saves.
 const FEW_POSITIONS: usize = 32;
 
@@ -155,11 +159,19 @@ impl Geometry {
         }
         let is_rotated = is_matrix
             && !self.is_transposed
-            && used.suits_rotated([self.weight[0], self.weight[1]])
+            && used.can_rotate([self.weight[0], self.weight[1], self.taps()])
             && view.rotated(true).is_some_and(|matrix| matrix.rotation.taps == self.taps());
-        let is_kept = is_kept(view, self.groups);
-        let is_packed =
-            is_rotated || is_matrix && self.groups == 1 && !is_kept && view.compute != Compute::Fp8;
+        let (is_kept, [outputs, depth]) =
+            (is_kept(view, self.groups), [self.weight[0], self.weight[1] * self.taps()]);
+        let pays_to_gather = used.allows_integers
+            && !self.is_transposed
+            && !used.can_rotate([outputs, self.weight[1], self.taps()])
+            && outputs * depth >= WORK_PER_VALUE * (outputs + depth);
+        let is_packed = is_rotated
+            || is_matrix
+                && self.groups == 1
+                && (!is_kept || pays_to_gather)
+                && view.compute != Compute::Fp8;
         let known = match is_packed {
             true => Some(Kernel::Packed(view.clone())),
             false => view

@@ -50,10 +50,13 @@ impl Use {
     }
 
     /// Whether the kernel for rotated weights takes filters of this shape.
-    pub fn suits_rotated(&self, [outputs, channels]: [usize; 2]) -> bool {
+    pub fn can_rotate(&self, [outputs, channels, taps]: [usize; 3]) -> bool {
         let has_whole_groups =
             self.groups == 1 || (outputs / self.groups).is_multiple_of(RotatedMatrix::GROUP_UNIT);
-        self.allows_integers && channels >= FEW_CHANNELS && has_whole_groups
+        self.allows_integers
+            && channels >= FEW_CHANNELS
+            && has_whole_groups
+            && (taps == 1 || channels.is_multiple_of(CHANNEL_UNIT))
     }
 }
 
@@ -79,10 +82,7 @@ impl Filters {
     fn of_outputs(values: &[f32], dims @ [outputs, channels, taps]: [usize; 3], used: Use) -> Self {
         let floats = || Self::Floats(FloatFilters::new(values, dims, used.groups));
         let is_finite = || values.iter().all(|value| value.abs() < 1e30);
-        if !(used.suits_rotated([outputs, channels])
-            && (taps == 1 || channels.is_multiple_of(CHANNEL_UNIT))
-            && is_finite())
-        {
+        if !(used.can_rotate(dims) && is_finite()) {
             return floats();
         }
         let layout = RotatedLayout::new(Rotated, &[outputs, channels * taps]);

@@ -3,15 +3,17 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use burn::nn::conv::{Conv1dConfig, Conv2dConfig, ConvTranspose2dConfig};
+use burn::module::{ModuleMapper, Param};
+use burn::nn::conv::{Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose2dConfig};
 use burn::nn::transformer::{
     TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
 };
 use burn::nn::{
-    BatchNormConfig, LinearConfig, LinearLayout, LstmConfig, PaddingConfig1d, PaddingConfig2d,
+    BatchNorm, BatchNormConfig, LinearConfig, LinearLayout, LstmConfig, PaddingConfig1d,
+    PaddingConfig2d,
 };
 use burn::prelude::*;
-use burn::tensor::{Distribution, activation, module::attention};
+use burn::tensor::{DType, Distribution, activation, module::attention};
 use burn_quant::transformer::project_gated;
 use burn_quant::{Compute, Format, QLinearConfig, QuantizeModule};
 use burn_quant_cli::exit;
@@ -42,6 +44,7 @@ enum Part {
     Layers,
     Threads,
     Training,
+    Halves,
 }
 
 type Work = Box<dyn Fn()>;
@@ -98,6 +101,15 @@ fn encoder(device: &Device) -> TransformerEncoder {
     TransformerEncoderConfig::new(384, 1536, 12, 2).init(device)
 }
 
+fn conv_layers(channels: usize, device: &Device) -> [(Conv2d, BatchNorm); 3] {
+    let config = Conv2dConfig::new([channels; 2], [3, 3]).with_padding(PaddingConfig2d::Same);
+    [(); 3].map(|()| (config.init(device), BatchNormConfig::new(channels).init(device)))
+}
+
+fn through(layers: &[(Conv2d, BatchNorm)], images: Tensor<4>) -> Tensor<4> {
+    layers.iter().fold(images, |x, (layer, norm)| activation::relu(norm.forward(layer.forward(x))))
+}
+
 fn ops() {
     let small = |name, op: fn(Tensor<2>) -> Tensor<2>| {
         compare(name, |device, _| on(random([2, 4], device), op))
@@ -131,6 +143,12 @@ fn float() {
             let config = LinearConfig::new(1024, 1024).with_layout(layout);
             let [up, down] = [(); 2].map(|()| config.init(device));
             on(random([rows, 1024], device), move |x| down.forward(activation::relu(up.forward(x))))
+        });
+    }
+    for channels in [8, 64] {
+        compare(&format!("three convolutions of {channels}, at 56"), |device, _| {
+            let layers = conv_layers(channels, device);
+            on(random([1, channels, 56, 56], device), move |x| through(&layers, x))
         });
     }
     for dims in [[32, 12, 35, 32], [8, 12, 128, 32], [1, 8, 1024, 64]] {
@@ -281,16 +299,44 @@ fn training() {
     });
     compare("three convolutions of 32, 16 x 32 x 32", |device, _| {
         let device = device.clone().autodiff();
-        let config = Conv2dConfig::new([32, 32], [3, 3]).with_padding(PaddingConfig2d::Same);
-        let layers =
-            [(); 3].map(|()| (config.init(&device), BatchNormConfig::new(32).init(&device)));
+        let layers = conv_layers(32, &device);
         on(random([16, 32, 32, 32], &device), move |x| {
-            let output = layers
-                .iter()
-                .fold(x, |x, (layer, norm)| activation::relu(norm.forward(layer.forward(x))));
+            let output = through(&layers, x);
             layers[0].0.weight.grad(&output.mean().backward()).expect("it is trained")
         })
     });
+}
+
+struct Cast(DType);
+
+impl ModuleMapper for Cast {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|values| values.cast(self.0))
+    }
+}
+
+/// Models in 16-bit floats beside their twins in f32, all on the device.
+fn halves() {
+    let device = &burn_quant::device();
+    for (dtype, format) in [DType::F16, DType::BF16]
+        .into_iter()
+        .flat_map(|one| [(one, Some(Format::Rotated8)), (one, None)])
+    {
+        let row = |name: &str, make: &dyn Fn(DType) -> Work| {
+            print_row(&format!("{name}, {dtype:?}, {format:?}"), &make(DType::F32), &make(dtype));
+        };
+        row("encoder, 8 x 128", &|dtype| {
+            let model = packed_if(encoder(device).map(&mut Cast(dtype)), format);
+            on(random([8, 128, 384], device).cast(dtype), move |x| {
+                model.forward(TransformerEncoderInput::new(x))
+            })
+        });
+        row("three convolutions of 64, at 56", &|dtype| {
+            let layers =
+                packed_if(conv_layers(64, device).map(|layer| layer.map(&mut Cast(dtype))), format);
+            on(random([1, 64, 56, 56], device).cast(dtype), move |x| through(&layers, x))
+        });
+    }
 }
 
 fn main() -> std::process::ExitCode {
@@ -300,10 +346,10 @@ fn main() -> std::process::ExitCode {
             .iter()
             .filter(|part| args.parts.is_empty() || args.parts.contains(part))
         {
-            let sides = if part == Part::Threads {
-                "one caller µs | two callers µs"
-            } else {
-                "Flex µs | device µs"
+            let sides = match part {
+                Part::Threads => "one caller µs | two callers µs",
+                Part::Halves => "f32 µs | 16 bits µs",
+                _ => "Flex µs | device µs",
             };
             println!("\n| {part:?} | {sides} | speed-up |\n|---|--:|--:|--:|");
             match part {
@@ -314,6 +360,7 @@ fn main() -> std::process::ExitCode {
                 Part::Layers => layers(),
                 Part::Threads => threads(),
                 Part::Training => training(),
+                Part::Halves => halves(),
             }
         }
         Ok(())

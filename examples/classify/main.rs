@@ -16,7 +16,7 @@ use burn::tensor::activation::softmax;
 use burn_quant::checkpoint::Loader;
 use burn_quant::{Format, Policy};
 use burn_quant_cli::files::{ModelFiles, read_json};
-use burn_quant_cli::precision::Precision;
+use burn_quant_cli::precision::{Precision, with_eight_bit_tables};
 use burn_quant_cli::{exit, timing};
 use clap::Parser;
 
@@ -108,7 +108,8 @@ impl Command {
         burn_quant_cli::use_threads(self.threads)?;
         let (files, device) = (ModelFiles::find(&self.model)?, burn_quant::device());
         let config: Config = read_json(&files.required("config.json")?)?;
-        let usual = (!files.is_used_as_stored()?).then(|| Policy::new(Format::Rotated8));
+        let usual =
+            (!files.is_used_as_stored()?).then(|| with_eight_bit_tables(Format::Rotated8.into()));
         let network = network(&files, &config, policy.or(usual), &device)?;
         if let Some(path) = &self.bench {
             return timing::print_figures(path, &device, network);

@@ -51,6 +51,24 @@ fn layout(shape: &Shape, order: &[usize], start: usize) -> Layout {
     Layout::new(shape.clone(), strides, start)
 }
 
+/// The same values in another shape, if no axis of that spans two that lie apart.
+fn restrided(old: &Layout, shape: &Shape) -> Option<Layout> {
+    let mut axes = old.shape().iter().zip(old.strides()).rev().filter(|(len, _)| **len > 1);
+    // What is left of a run of values, and how far apart they lie.
+    let (mut strides, mut left, mut stride) = (vec![0; shape.num_dims()], 1usize, 1);
+    for (&len, own) in shape.iter().zip(&mut strides).rev() {
+        while !left.is_multiple_of(len) {
+            let (&more, &next) = axes.next()?;
+            if left == 1 {
+                stride = next;
+            }
+            left *= (next == stride * left as isize).then_some(more)?;
+        }
+        (*own, left, stride) = (stride, left / len, stride * len as isize);
+    }
+    Some(Layout::new(shape.clone(), strides, old.start_offset()))
+}
+
 impl From<DispatchTensor> for Value {
     fn from(tensor: DispatchTensor) -> Self {
         Self { tensor: Some(tensor), is_recycled: false }
@@ -208,9 +226,11 @@ impl Value {
 
     /// It is a float on the CPU, and not empty.
     pub fn reshaped(self, shape: &Shape) -> Self {
-        let value = if self.layout().is_contiguous() { self } else { self.in_rows() };
-        let order = Vec::from_iter(0..shape.num_dims());
-        let layout = layout(shape, &order, value.layout().start_offset());
+        let own = self.order().and_then(|_| restrided(self.layout(), shape));
+        let value = if own.is_some() { self } else { self.in_rows() };
+        let layout = own.unwrap_or_else(|| {
+            layout(shape, &in_rows(shape.num_dims()), value.layout().start_offset())
+        });
         value.viewed(|tensor| {
             from_flex(flex(&tensor).expect("it is on the CPU").clone().with_layout(layout))
         })

@@ -6,11 +6,14 @@ use burn_quant_kernels::cpu::AnyIsa;
 use burn_quant_kernels::cpu::dense::{Curve, Operator, Products, Step, Strided};
 
 use super::chain::{broadcast, rounded};
+use super::matmul::SMALL_OPERAND;
 use crate::device::engine::{Chain, Epilogue, Kind, Lazy, Op, Threads, Value, in_rows, member};
 use crate::device::float::Float;
 
 /// With fewer rows, laying out the right operand costs more than the product.
 const FEW_ROWS: usize = 4;
+/// The same for one large matrix, which every thread lays out.
+const ROWS_FOR_A_WEIGHT: usize = 96;
 /// A right operand with two long sides is a weight, which Flex cuts into better pieces.
 const LONG_SIDE: usize = 512;
 
@@ -27,6 +30,8 @@ fn shape_of(lhs: &Lazy, rhs: &Lazy) -> Option<Shape> {
         && lhs.dtype() == rhs.dtype()
         && depth == own_depth;
     let is_fast = !batch.is_empty() && rows >= FEW_ROWS && depth.min(cols) <= LONG_SIDE;
+    let is_weight = other.iter().all(|&len| len == 1) && depth * cols > SMALL_OPERAND;
+    let is_fast = is_fast && !(is_weight && lhs.len() < ROWS_FOR_A_WEIGHT * depth);
     let batch = broadcast(batch, other).filter(|_| suits && is_fast)?;
     Some([&batch[..], &[rows, cols]].concat().into())
 }

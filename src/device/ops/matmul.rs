@@ -9,7 +9,7 @@ use crate::device::engine::{Value, half_of};
 use crate::ops::{flex, from_flex, host_tensor};
 
 /// The most values in the right operand of a small product, which then stays in the level 2 cache.
-const SMALL_OPERAND: usize = 64 * 1024;
+pub(super) const SMALL_OPERAND: usize = 64 * 1024;
 /// The rows for which Flex's copy of the right operand costs more than the product.
 const STREAMED_ROWS: core::ops::RangeInclusive<usize> = 2..=16;
 

@@ -185,3 +185,22 @@ fn long_attention_holds_no_scores_even_if_it_is_spelled_out() {
     let (peak, _) = allocated(|| drop(values(run(&layer, 4000))));
     assert!(peak < 4000 * 4000, "{peak} bytes");
 }
+
+#[test]
+fn any_reshape_of_any_permutation_matches() {
+    let orders = [[0, 1, 2, 3], [0, 2, 3, 1], [3, 2, 1, 0], [1, 0, 2, 3], [2, 3, 0, 1]];
+    let shapes = [
+        [1, 6, 4, 10],
+        [6, 40, 1, 1],
+        [4, 10, 6, 1],
+        [2, 3, 4, 10],
+        [240, 1, 1, 1],
+        [4, 2, 5, 6],
+        [10, 4, 3, 2],
+    ];
+    for (order, shape) in orders.into_iter().flat_map(|order| shapes.map(|shape| (order, shape))) {
+        assert_as_on_flex(SAME, |device| {
+            on(device, [1, 6, 4, 10], 1).permute(order).reshape(shape) * 2.0
+        });
+    }
+}

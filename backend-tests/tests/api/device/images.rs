@@ -11,7 +11,8 @@ use super::*;
 
 /// The inputs, outputs and groups.
 fn widths(rng: &mut Rng) -> [usize; 3] {
-    let (inputs, outputs) = (*rng.choice(&[1, 3, 8, 16, 20, 24, 72]).unwrap(), rng.usize(1..40));
+    let (inputs, outputs) =
+        (*rng.choice(&[1, 3, 8, 20, 24, 64, 72, 136]).unwrap(), rng.usize(1..40));
     match rng.usize(..5) {
         0 => [outputs, outputs, outputs],
         1 => [3 * inputs, 3 * outputs, 3],

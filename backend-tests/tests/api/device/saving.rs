@@ -176,9 +176,6 @@ fn rotated_layers() -> (nn::conv::Conv1d, QLinear) {
 fn rotated_layers_come_back_from_a_store_and_from_a_kept_file() {
     let (float, model) =
         (seeded(rotated_layers()), packed(rotated_layers(), Format::Rotated8, Compute::Int8));
-    model
-        .save_quantized(&mut BurnpackStore::from_file(fixture("rotated8.bpk")).overwrite(true))
-        .unwrap(); // MAKE
     let run = |(conv, layer): &(nn::conv::Conv1d, QLinear)| {
         layer.forward(conv.forward(on(&device(), [4, 24, 26], 1)).flatten::<2>(1, 2))
     };

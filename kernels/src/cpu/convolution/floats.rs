@@ -10,7 +10,10 @@ use crate::cpu::threads::{for_each_item, for_each_patch, threads_for};
 use crate::format::LANES;
 
 /// The windows and the outputs of a patch.
-const PATCH: [usize; 2] = [16 * BAND, 4 * LANES];
+const PATCH: [usize; 2] = [8 * BAND, 4 * LANES];
+
+/// The weights of filters that are multiplied all at once.
+const SMALL: usize = 4 * 1024;
 
 /// Filters, laid out for the product.
 pub struct FloatFilters {
@@ -77,21 +80,28 @@ impl FloatFilters {
         let runs = Vec::from_iter(self.parts.iter().map(runs_of));
         // No patch crosses from one part to the next.
         let fits = |width: &usize| self.parts.len() == 1 || self.outputs.is_multiple_of(*width);
-        let width = [PATCH[1], 2 * LANES].into_iter().find(fits).unwrap_or(LANES);
+        let width = match [PATCH[1], 2 * LANES].into_iter().find(fits) {
+            // Whole pixels are one run of memory, and small filters stay in the cache.
+            _ if self.parts.len() == 1 && outputs * self.parts[0].depth <= SMALL => outputs,
+            width => width.unwrap_or(LANES),
+        };
         let threads = threads_for(out.len().saturating_mul(self.parts[0].depth));
-        for_each_patch(out, outputs, [PATCH[0], width], threads, Vec::new, |sums, mut patch| {
-            let (part, first) =
-                (patch.cols().start / self.outputs, patch.cols().start % self.outputs / LANES);
-            let (starts, vectors) =
-                (windows.starts(patch.rows(), channels), patch.cols().len().div_ceil(LANES));
-            let rows = (&input[part * self.channels..], &starts[..], &runs[part][..]);
-            let sums = self.parts[part].multiply(isa, rows, first..first + vectors, sums);
-            let mut block = Block::of(&mut patch);
-            for (out, sums) in block.rows.iter_mut().zip(sums.chunks_exact(vectors)) {
-                out.copy_from_slice(&cast_slice(sums)[..out.len()]);
-            }
-            program.apply(isa, &mut block);
-        });
+        for_each_patch(
+            out,
+            outputs,
+            [PATCH[0].min((PATCH[0] * PATCH[1] / width).max(1).next_multiple_of(BAND)), width],
+            threads,
+            Vec::new,
+            |sums, mut patch| {
+                let (part, first) =
+                    (patch.cols().start / self.outputs, patch.cols().start % self.outputs / LANES);
+                let (starts, vectors) =
+                    (windows.starts(patch.rows(), channels), patch.cols().len().div_ceil(LANES));
+                let rows = (&input[part * self.channels..], &starts[..], &runs[part][..]);
+                let sums = self.parts[part].multiply(isa, rows, first..first + vectors, sums);
+                program.apply_to_copy(isa, cast_slice(sums), &mut Block::of(&mut patch));
+            },
+        );
     }
 }
 

@@ -16,6 +16,8 @@ use crate::format::LANES;
 
 /// The values in a patch.
 const PATCH: usize = 4 * 1024;
+/// The pixels that depthwise filters take at once.
+const ABREAST: usize = 4;
 
 /// One place along an axis that an output is made from. Over the axes the offsets add, and the weights multiply.
 #[derive(Clone, Copy, Debug)]
@@ -62,10 +64,12 @@ pub fn mix(
     let (last, outer) = reaches.split_last().expect("an image has an axis");
     let taps: usize = reaches.iter().map(|reach| reach[reach.len() / 2].len().max(1)).product();
     let (program, threads) = (Program::new(steps, channels), threads_for(4 * taps * out.len()));
+    // Whole lines, or else parts that leave most pixels with neighbours.
+    let rows = PATCH.div_ceil(channels).next_multiple_of(last.len().min(8 * ABREAST));
     for_each_patch(
         out,
         channels,
-        [PATCH.div_ceil(channels), channels],
+        [rows, channels],
         threads,
         || (),
         |(), mut patch| {
@@ -77,7 +81,7 @@ pub fn mix(
                 let pixels =
                     rest.split_off_mut(..inner.len().min(rest.len())).expect("they are among them");
                 first += pixels.len();
-                let line = Line { input, outer: &outer, inner };
+                let line = Line { input, channels, outer: &outer, inner };
                 with_isa!(isa, isa => line.fill(isa, mixing, pixels));
             }
             program.apply(isa, &mut block);
@@ -99,6 +103,7 @@ fn outer_taps(reaches: &[Reach], mut line: usize) -> Vec<Tap> {
 /// Outputs that differ only along the last axis.
 struct Line<'a> {
     input: &'a [f32],
+    channels: usize,
     outer: &'a [Tap],
     inner: &'a [Vec<Tap>],
 }
@@ -199,9 +204,65 @@ impl Mixer for Largest {
 impl Line<'_> {
     fn fill<I: Isa>(&self, isa: I, mixing: Mixing<'_>, pixels: &mut [&mut [f32]]) {
         match mixing {
-            Mixing::Filters(filters) => self.fill_by(isa, filters, pixels),
+            Mixing::Filters(filters) => self.fill_with_filters(isa, filters, pixels),
             Mixing::Weighted => self.fill_by(isa, Weighted, pixels),
             Mixing::Largest => self.fill_by(isa, Largest, pixels),
+        }
+    }
+
+    /// Neighbours that have the same taps of the filters share each load of them.
+    fn fill_with_filters<I: Isa>(&self, isa: I, filters: &[f32], pixels: &mut [&mut [f32]]) {
+        let are_alike = |a: &Vec<Tap>, b: &Vec<Tap>| {
+            a.iter().map(|tap| tap.filter).eq(b.iter().map(|tap| tap.filter))
+        };
+        let (mut rest, is_wide) = (pixels, self.channels >= LANES);
+        for inner in self.inner[..rest.len()].chunk_by(are_alike) {
+            let (line, pixels) = (
+                Line { inner, ..*self },
+                rest.split_off_mut(..inner.len()).expect("they are among them"),
+            );
+            match is_wide && inner.len() >= ABREAST {
+                true => isa.run(
+                    #[inline(always)]
+                    || line.fill_abreast(isa, filters, pixels),
+                ),
+                false => line.fill_by(isa, filters, pixels),
+            }
+        }
+    }
+
+    /// The last pixels, and the last vector of each, may overlap those before them.
+    #[inline(always)]
+    fn fill_abreast<I: Isa>(&self, isa: I, filters: &[f32], pixels: &mut [&mut [f32]]) {
+        let (channels, mut taps) = (self.channels, Vec::new());
+        for first in (0..pixels.len()).step_by(ABREAST) {
+            let first = first.min(pixels.len() - ABREAST);
+            let inner: &[_; ABREAST] = self.inner[first..].first_chunk().expect("they are so many");
+            taps.clear();
+            for outer in self.outer {
+                for (index, tap) in inner[0].iter().enumerate() {
+                    let mut sources = [&self.input[..channels]; ABREAST];
+                    for pixel in 0..ABREAST {
+                        sources[pixel] =
+                            &self.input[outer.source + inner[pixel][index].source..][..channels];
+                    }
+                    taps.push((&filters[outer.filter + tap.filter..][..channels], sources));
+                }
+            }
+            for at in (0..channels).step_by(LANES) {
+                let (at, mut totals) = (at.min(channels - LANES), [isa.splat(0.0); ABREAST]);
+                for (weights, sources) in &taps {
+                    let [weights] = vectors(isa, &weights[at..at + LANES], None);
+                    for pixel in 0..ABREAST {
+                        let [x] = vectors(isa, &sources[pixel][at..at + LANES], None);
+                        totals[pixel] = isa.mul_add(x, weights, totals[pixel]);
+                    }
+                }
+                for pixel in 0..ABREAST {
+                    pixels[first + pixel][at..at + LANES]
+                        .copy_from_slice(&isa.store(totals[pixel]));
+                }
+            }
         }
     }
 

@@ -51,7 +51,7 @@ impl Right {
         [depth, cols]: [usize; 2],
     ) -> &mut [f32] {
         if core::mem::replace(&mut self.source, matrix.values.as_ptr().addr()) != self.source {
-            self.columns.fill(matrix);
+            self.columns.fill(isa, matrix);
         }
         let runs = Run::join([Run { at: 0, len: depth }]);
         cast_slice_mut(self.columns.multiply(

@@ -61,7 +61,7 @@ impl Columns {
         Self { vectors: bytemuck::zeroed_vec(depth * cols.div_ceil(LANES)), depth }
     }
 
-    pub fn fill(&mut self, matrix: Matrix<'_, f32>) {
+    pub fn fill(&mut self, isa: AnyIsa, matrix: Matrix<'_, f32>) {
         let ([depth, cols], [down, across]) = (matrix.dims, matrix.strides);
         self.depth = depth;
         self.vectors.resize(depth * cols.div_ceil(LANES), Vector::zeroed());
@@ -73,7 +73,10 @@ impl Columns {
                 }
                 continue;
             }
-            // The lanes beyond `width` stay zero, since every matrix of a product has one shape.
+            if down == 1 && depth.is_multiple_of(4) {
+                with_isa!(isa, isa => turn(isa, (values, across, width), column));
+                continue;
+            }
             for lane in 0..width {
                 let values = &values[lane * across..];
                 if down == 1 {
@@ -111,6 +114,30 @@ impl Columns {
         }
         &mut sums[..starts.len() * columns.len()]
     }
+}
+
+/// Gives each lane one of so many rows, four values at a time. The last row stands in for those beyond it.
+fn turn<I: Isa>(isa: I, (values, stride, count): (&[f32], usize, usize), column: &mut [Vector]) {
+    let (fours, mut rows) = (column.as_chunks_mut::<4>().0, [&[][..]; LANES]);
+    for lane in 0..LANES {
+        let row = &values[lane.min(count - 1) * stride..][..4 * fours.len()];
+        rows[lane] = bytemuck::cast_slice::<_, [u8; 16]>(row);
+    }
+    isa.run(
+        #[inline(always)]
+        || {
+            for (index, out) in fours.iter_mut().enumerate() {
+                let mut own = [&rows[0][index]; LANES];
+                for lane in 1..LANES {
+                    own[lane] = &rows[lane][index];
+                }
+                let turned = isa.load_columns(own);
+                for k in 0..4 {
+                    out[k].0 = isa.store(isa.reinterpret(turned[k]));
+                }
+            }
+        },
+    );
 }
 
 /// A part of the depth, after `done` values of it.

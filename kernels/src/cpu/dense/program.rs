@@ -6,7 +6,7 @@
 
 use super::curves::by_vector;
 use super::rows::softmax;
-use super::strided::{Operand, edit_each, zip_each};
+use super::strided::{Operand, edit_each, keep_turns_apart, zip_each};
 use super::{Half, Operator, Step, Steps};
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
 use crate::cpu::threads::Patch;
@@ -53,13 +53,16 @@ fn clamp(x: f32, low: f32, high: f32) -> f32 {
 }
 
 #[inline(always)]
-fn nearest_bf16(x: f32) -> f32 {
-    let bits = x.to_bits();
-    if x.is_nan() {
-        x
-    } else {
-        f32::from_bits(bits.wrapping_add(0x7fff + (bits >> 16 & 1)) & 0xffff_0000)
-    }
+fn nearest_bf16<I: Isa>(isa: I, x: I::Float) -> I::Float {
+    let (bits, int) = (
+        isa.bits(x),
+        #[inline(always)]
+        |value| isa.splat_int(value),
+    );
+    let half = isa.add_int(int(0x7fff), isa.and(isa.shift_right(bits, 16), int(1)));
+    let rounded = isa.reinterpret(isa.and(isa.add_int(bits, half), int(0xffff_0000)));
+    // A NaN's bits might carry into its sign.
+    isa.if_less(x, isa.splat(f32::INFINITY), rounded, x)
 }
 
 impl<'a> Program<'a> {
@@ -81,23 +84,40 @@ impl<'a> Program<'a> {
 
     pub fn apply(&self, isa: AnyIsa, block: &mut Block<'_>) {
         if !self.steps.is_empty() {
-            with_isa!(isa, isa => self.apply_with(isa, block));
+            with_isa!(isa, isa => self.apply_with(isa, None, block));
         }
     }
 
-    fn apply_with<I: Isa>(&self, isa: I, block: &mut Block<'_>) {
+    /// The same for values that are still in rows of their own, each padded to whole vectors.
+    pub fn apply_to_copy(&self, isa: AnyIsa, padded: &[f32], block: &mut Block<'_>) {
+        with_isa!(isa, isa => self.apply_with(isa, Some(padded), block));
+    }
+
+    fn apply_with<I: Isa>(&self, isa: I, mut source: Option<&[f32]>, block: &mut Block<'_>) {
         let (mut steps, mut kept) = (self.steps.iter().peekable(), Vec::new());
+        let is_norm = |step: &Step<Operand<'_, f32>, _>| matches!(step, Step::Affine(scale, shift) if [scale.stride(), shift.stride()] == [1, 1]);
+        if let Some(padded) = source.take_if(|_| !self.steps.first().is_some_and(is_norm)) {
+            let sources = padded.chunks_exact(block.rows[0].len().next_multiple_of(LANES));
+            isa.run(
+                #[inline(always)]
+                || {
+                    for (row, values) in block.rows.iter_mut().zip(sources) {
+                        zip_each(row, values, |_, value| value);
+                    }
+                },
+            );
+        }
         while let Some(step) = steps.next() {
             match step {
                 // A normalization and its activation are the usual steps, and take one pass.
-                Step::Affine(scale, shift) if [scale.stride(), shift.stride()] == [1, 1] => {
+                Step::Affine(scale, shift) if is_norm(step) => {
                     let bounds = match steps.next_if(|next| matches!(next, Step::Clamp(..))) {
                         Some(&Step::Clamp(low, high)) => [low, high],
                         _ => [f32::NEG_INFINITY, f32::INFINITY],
                     };
                     isa.run(
                         #[inline(always)]
-                        || affine([scale, shift], bounds, block),
+                        || affine(isa, [scale, shift], bounds, source.take(), block),
                     );
                 }
                 Step::Curve(curve) => curve.apply(isa, &mut block.rows),
@@ -112,14 +132,50 @@ impl<'a> Program<'a> {
 }
 
 #[inline(always)]
-fn affine([scale, shift]: [&Operand<'_, f32>; 2], [low, high]: [f32; 2], block: &mut Block<'_>) {
-    let [first, col] = block.corner;
-    for (row, values) in (first..).zip(&mut block.rows) {
-        let (scales, last_scales) = scale.at(row, col)[..values.len()].as_chunks::<LANES>();
-        let (shifts, last_shifts) = shift.at(row, col)[..values.len()].as_chunks::<LANES>();
-        let (whole, rest) = values.as_chunks_mut::<LANES>();
-        for ((x, scale), shift) in whole.iter_mut().zip(scales).zip(shifts) {
-            *x = lanes!(i => clamp(x[i] * scale[i] + shift[i], low, high));
+fn affine<I: Isa>(
+    isa: I,
+    [scale, shift]: [&Operand<'_, f32>; 2],
+    [low, high]: [f32; 2],
+    source: Option<&[f32]>,
+    block: &mut Block<'_>,
+) {
+    let ([first, col], len) = (block.corner, block.rows[0].len());
+    let vectors = |row| {
+        (
+            scale.at(row, col)[..len].as_chunks::<LANES>(),
+            shift.at(row, col)[..len].as_chunks::<LANES>(),
+        )
+    };
+    let (mut own, varies) = (vectors(first), !(scale.has_one_row() && shift.has_one_row()));
+    for (index, values) in block.rows.iter_mut().enumerate() {
+        if varies {
+            own = vectors(first + index);
+        }
+        let ((scales, last_scales), (shifts, last_shifts)) = own;
+        let (whole, rest) = values[..len].as_chunks_mut::<LANES>();
+        let edited = |x: &[f32; LANES], scale: &[f32; LANES], shift: &[f32; LANES]| {
+            let sums = isa.store(isa.add(isa.mul(isa.load(x), isa.load(scale)), isa.load(shift)));
+            keep_turns_apart();
+            lanes!(i => clamp(sums[i], low, high))
+        };
+        match source
+            .map(|source| source[index * len.next_multiple_of(LANES)..][..len].as_chunks::<LANES>())
+        {
+            Some((sources, last)) => {
+                for (((out, x), scale), shift) in
+                    whole.iter_mut().zip(sources).zip(scales).zip(shifts)
+                {
+                    *out = edited(x, scale, shift);
+                }
+                if !last.is_empty() {
+                    rest.copy_from_slice(last);
+                }
+            }
+            None => {
+                for ((x, scale), shift) in whole.iter_mut().zip(scales).zip(shifts) {
+                    *x = edited(x, scale, shift);
+                }
+            }
         }
         for ((x, scale), shift) in rest.iter_mut().zip(last_scales).zip(last_shifts) {
             *x = clamp(*x * scale + shift, low, high);
@@ -174,7 +230,9 @@ fn apply_step<I: Isa>(
         Step::Round(Half::F16) => {
             each_row!(_, values => by_vector(isa, values, #[inline(always)] |x| isa.nearest_f16(x)));
         }
-        Step::Round(Half::BF16) => each_row!(_, values => edit_each(values, nearest_bf16)),
+        Step::Round(Half::BF16) => {
+            each_row!(_, values => by_vector(isa, values, #[inline(always)] |x| nearest_bf16(isa, x)));
+        }
         Step::Softmax { or_zeros } => each_row!(_, values => softmax(isa, values, or_zeros)),
         Step::Curve(_) | Step::Keep => unreachable!("the program applies those"),
     }

@@ -110,6 +110,11 @@ impl<'a, T: Copy> Operand<'a, T> {
         self.stride
     }
 
+    /// Whether all its rows are the same.
+    pub fn has_one_row(&self) -> bool {
+        self.rows.iter().all(|&(_, stride)| stride == 0)
+    }
+
     /// Its values from this place on.
     #[inline(always)]
     pub fn at(&self, mut row: usize, col: usize) -> &'a [T] {
@@ -142,12 +147,19 @@ impl<'a, T: Copy> Operand<'a, T> {
     }
 }
 
+/// Each turn of such a loop is a vector already. LLVM would else gather one lane from each of eight turns.
+#[inline(always)]
+pub(super) fn keep_turns_apart() {
+    core::hint::black_box(());
+}
+
 /// Rows are often short, and the compiler's own loops would leave all of one to their slow ends.
 #[inline(always)]
 pub(super) fn edit_each(values: &mut [f32], edit: impl Fn(f32) -> f32) {
     let (whole, rest) = values.as_chunks_mut::<LANES>();
     for x in whole {
         *x = lanes!(i => edit(x[i]));
+        keep_turns_apart();
     }
     for x in rest {
         *x = edit(*x);
@@ -160,6 +172,7 @@ pub(super) fn zip_each<T: Copy>(values: &mut [f32], others: &[T], op: impl Fn(f3
     let (whole, rest) = values.as_chunks_mut::<LANES>();
     for (x, y) in whole.iter_mut().zip(others) {
         *x = lanes!(i => op(x[i], y[i]));
+        keep_turns_apart();
     }
     for (x, &y) in rest.iter_mut().zip(last) {
         *x = op(*x, y);

@@ -166,6 +166,7 @@ impl Geometry {
         let pays_to_gather = used.allows_integers
             && !self.is_transposed
             && !used.can_rotate([outputs, self.weight[1], self.taps()])
+            && self.taps() > 1
             && outputs * depth >= WORK_PER_VALUE * (outputs + depth);
         let is_packed = is_rotated
             || is_matrix
@@ -214,7 +215,8 @@ impl Geometry {
 
     /// The windows that are multiplied. A transposed convolution multiplies each pixel alone.
     fn windows(&self) -> Windows {
-        match self.is_transposed {
+        let is_pointwise = |axis: &Axis| [axis.kernel, axis.stride, axis.count] == [1, 1, axis.len];
+        match self.is_transposed || self.axes.iter().all(is_pointwise) {
             true => Windows::new(
                 self.output[0] * self.axes.iter().map(|axis| axis.count).product::<usize>(),
                 &[],

@@ -6,8 +6,11 @@ use burn_quant_kernels::cpu::rotated::{self, RotatedMatrix};
 use burn_quant_kernels::format::rotated::{CHANNEL_UNIT, Rotated};
 use burn_quant_kernels::format::{FamilyLayout, Line, RotatedLayout};
 
-/// With fewer channels, rounding them takes as long as integers save.
-const FEW_CHANNELS: usize = 16;
+/// Whether integers save more time than rounding a pixel takes. The costs are those of AVX2.
+fn pays_to_round([outputs, channels, taps]: [usize; 3]) -> bool {
+    let (in_floats, in_integers) = (16 * channels, 7 * channels + 96);
+    taps * outputs * in_floats.saturating_sub(in_integers) > 640 * (channels + 16)
+}
 
 /// How a weight is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,12 +52,12 @@ impl Use {
         shape[..2] == [self.groups, 1]
     }
 
-    /// Whether the kernel for rotated weights takes filters of this shape.
+    /// Whether the kernel for rotated weights takes filters of this shape, and is the faster.
     pub fn can_rotate(&self, [outputs, channels, taps]: [usize; 3]) -> bool {
         let has_whole_groups =
             self.groups == 1 || (outputs / self.groups).is_multiple_of(RotatedMatrix::GROUP_UNIT);
         self.allows_integers
-            && channels >= FEW_CHANNELS
+            && pays_to_round([outputs / self.groups, channels, taps])
             && has_whole_groups
             && (taps == 1 || channels.is_multiple_of(CHANNEL_UNIT))
     }

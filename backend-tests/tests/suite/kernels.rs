@@ -287,6 +287,8 @@ pub fn trials(device: &CubeDevice) -> Vec<Trial> {
     };
     let all = cases.into_iter().flat_map(|case| formats().map(move |format| (case, format)));
     let applies = |&((name, _), format): &_| match name {
+        // Its levels run on the kernels of integer groups, and no kernel takes it whole.
+        _ if format == Format::Rotated8 => false,
         "matrix_units" => is_tiled(format),
         "outliers" => is_tiled(format) && !is_fp8(format),
         _ => true,

@@ -122,12 +122,12 @@ pub fn quantizer(gpu: &Device) {
 pub fn convolutions(gpu: &Device) {
     #[track_caller]
     fn check<M: Module, const D: usize>(
-        gpu: &Device,
+        (gpu, format): (&Device, Format),
         mut layer: M,
         dims: [usize; D],
         forward: impl Fn(&M, Tensor<D>) -> Tensor<D>,
     ) {
-        layer.quantize(Format::Q8_0).unwrap();
+        layer.quantize(format).unwrap();
         layer.set_compute(Compute::Exact);
         let mut moved = layer.clone();
         let on_gpu = device_on(gpu).unwrap();
@@ -145,6 +145,9 @@ pub fn convolutions(gpu: &Device) {
         assert!(error(&moved) < 5e-5, "{dims:?}: {}", error(&moved));
     }
     let cpu = &device();
+    let layer = Conv2dConfig::new([88, 20], [3, 2]).init(cpu);
+    check((gpu, Format::Rotated8), layer, [2, 88, 5, 4], Conv2d::forward);
+    let gpu = (gpu, Format::Q8_0);
     let config = Conv1dConfig::new(12, 20, 3).with_stride(2);
     let layer = config.with_padding(PaddingConfig1d::Explicit(2, 1)).init(cpu);
     check(gpu, layer, [2, 12, 51], Conv1d::forward);

@@ -98,7 +98,12 @@ fn as_on_the_cpu(gpu: &Device, format: Format) {
     // A device may fuse a product with the sum that follows it, and so round once in place of twice.
     let fusable =
         ["double", "zero", "bias"].iter().any(|option| format.to_string().contains(option));
-    let bound = if fusable { 1e-14 } else { 0.0 };
+    let bound = match format {
+        // A weight is a sum of 64 levels, which the two add in different orders.
+        Format::Rotated8 => 1e-12,
+        _ if fusable => 1e-14,
+        _ => 0.0,
+    };
     for on_gpu in [moved.clone(), packed(&source.to_device(gpu), format).to_device(gpu)] {
         assert_eq!(on_gpu.to_bytes(), weight.to_bytes());
         assert!(relative_error(on_gpu.dequantize(), weight.dequantize()) <= bound);

@@ -132,12 +132,9 @@ impl Geometry {
     }
 
     fn of_dense(self, input: &Lazy, weight: Lazy) -> Option<Op> {
-        let (used, positions) = (
-            self.used(false),
-            self.output[0] * self.axes.iter().map(|axis| axis.count).product::<usize>(),
-        );
+        let used = self.used(false);
         let pays = self.output[1] >= FEW_CHANNELS
-            && (positions >= FEW_POSITIONS || used.is_depthwise(&self.weight));
+            && (self.positions() >= FEW_POSITIONS || used.is_depthwise(&self.weight));
         let run = move |inputs: &mut Inputs, steps: &Epilogue| {
             let filters = Filters::new(inputs.value(1).in_rows().values(), &self.weight, used);
             self.run(
@@ -157,15 +154,16 @@ impl Geometry {
         if is_matrix && view.transposed == self.is_transposed {
             self.watch(input, view);
         }
+        let can_rotate = used.can_rotate([self.weight[0], self.weight[1], self.taps()]);
         let is_rotated = is_matrix
             && !self.is_transposed
-            && used.can_rotate([self.weight[0], self.weight[1], self.taps()])
+            && can_rotate
             && view.rotated(true).is_some_and(|matrix| matrix.rotation.taps == self.taps());
         let (is_kept, [outputs, depth]) =
             (is_kept(view, self.groups), [self.weight[0], self.weight[1] * self.taps()]);
         let pays_to_gather = used.allows_integers
             && !self.is_transposed
-            && !used.can_rotate([outputs, self.weight[1], self.taps()])
+            && !can_rotate
             && self.taps() > 1
             && outputs * depth >= WORK_PER_VALUE * (outputs + depth);
         let is_packed = is_rotated
@@ -173,40 +171,36 @@ impl Geometry {
                 && self.groups == 1
                 && (!is_kept || pays_to_gather)
                 && view.compute != Compute::Fp8;
+        let kept = move |view: &View| view.prepared.get().filter(|kept| kept.used == used).cloned();
         let known = match is_packed {
             true => Some(Kernel::Packed(view.clone())),
-            false => view
-                .prepared
-                .get()
-                .filter(|prepared| prepared.used == used)
-                .cloned()
-                .map(Kernel::Prepared),
+            false => kept(view).map(Kernel::Prepared),
         };
         let (own, is_known) = (view.clone(), known.is_some());
         let op = view.op(Kind::Tiles, [input.clone()], move |inputs, steps| {
             if let Some(kernel) = &known {
                 return self.run(inputs.value(0), kernel, steps);
             }
-            let prepared = own
-                .prepared
-                .get()
-                .filter(|prepared| prepared.used == used)
-                .cloned()
-                .unwrap_or_else(|| {
-                    let values = Value::from(own.decode()).in_rows();
-                    let filters = Filters::new(
-                        values.values(),
-                        &self.weight,
-                        Use { allows_integers: used.allows_integers && is_kept, ..used },
-                    );
-                    Arc::new(Prepared { used, filters })
-                });
+            let prepared = kept(&own).unwrap_or_else(|| {
+                let values = Value::from(own.decode()).in_rows();
+                let filters = Filters::new(
+                    values.values(),
+                    &self.weight,
+                    Use { allows_integers: used.allows_integers && is_kept, ..used },
+                );
+                Arc::new(Prepared { used, filters })
+            });
             if is_kept {
                 own.prepared.get_or_init(|| prepared.clone());
             }
             self.run(inputs.value(0), &Kernel::Prepared(prepared), steps)
         });
         if is_known { op } else { Op { threads: Threads::Rayon, ..op } }
+    }
+
+    /// The windows of all images.
+    fn positions(&self) -> usize {
+        self.output[0] * self.axes.iter().map(|axis| axis.count).product::<usize>()
     }
 
     fn taps(&self) -> usize {
@@ -217,10 +211,7 @@ impl Geometry {
     fn windows(&self) -> Windows {
         let is_pointwise = |axis: &Axis| [axis.kernel, axis.stride, axis.count] == [1, 1, axis.len];
         match self.is_transposed || self.axes.iter().all(is_pointwise) {
-            true => Windows::new(
-                self.output[0] * self.axes.iter().map(|axis| axis.count).product::<usize>(),
-                &[],
-            ),
+            true => Windows::new(self.positions(), &[]),
             false => Windows::new(self.output[0], &self.axes),
         }
     }

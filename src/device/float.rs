@@ -11,7 +11,6 @@ use crate::backend::forward::Convert;
 
 /// Ops that have no use for the last two kinds call [`Float::dense`].
 #[derive(Clone, Debug)]
-#[allow(clippy::large_enum_variant)] // Nearly all are dense, and a box would cost each op.
 pub enum Float {
     Dense(Lazy),
     Packed(Arc<View>),

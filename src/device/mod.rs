@@ -15,8 +15,11 @@ mod watch;
 
 use std::sync::{PoisonError, RwLock};
 
-use burn::backend::{DispatchDevice, GroupDevice};
+use burn::backend::ops::FloatTensorOps;
+use burn::backend::{DispatchDevice, FloatDType, GroupDevice};
 use burn::tensor::Device;
+use burn_group::GroupBackend;
+use burn_router::RouterClient;
 
 use self::backend::Hybrid;
 use crate::{Error, Result};
@@ -25,6 +28,9 @@ pub use handover::{from_backend, to_backend};
 pub(crate) use handover::{from_host, from_member, from_view, on_host, to_member, to_view};
 pub(crate) use view::View;
 pub(crate) use watch::{Sight, Watcher};
+
+/// Far more tensors than loading a model makes. Skipping so many takes a few milliseconds.
+const ID_SPACING: usize = 1_000_003;
 
 struct Known {
     group: GroupDevice,
@@ -91,8 +97,16 @@ fn add_group(known: &mut Vec<Known>, member: Device) -> Device {
     }];
     let group = GroupDevice::with_member_settings::<Hybrid>(&members)
         .expect("a device runs its own default types");
+    skip_ids(group, known.len() * ID_SPACING);
     known.push(Known { group, member });
     Device::new(group)
+}
+
+/// Burn numbers each group's tensors from one, and some ops, such as a lookup, do not check that their
+/// operands share a device. One would then take another tensor that has the same number.
+fn skip_ids(group: GroupDevice, count: usize) {
+    let client = GroupBackend::float_empty([0].into(), &group, FloatDType::F32).client.clone();
+    (0..count).for_each(|_| _ = client.create_empty_handle());
 }
 
 fn find<T>(device: &Device, read: impl FnOnce(&Known) -> T) -> Option<T> {

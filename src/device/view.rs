@@ -239,8 +239,8 @@ impl View {
         let suits =
             self.transposed != turned && self.compute.allows_integers() && self.update.is_none();
         match self.packed.on_host().filter(|_| suits)? {
-            cpu::Matrix { layout: Layout::Rotated(layout), bytes, .. } => {
-                Some(RotatedMatrix::new(layout, bytes))
+            cpu::Matrix { layout: Layout::Rotated(layout), bytes, memo, .. } => {
+                Some(RotatedMatrix::new(layout, bytes, memo))
             }
             _ => None,
         }

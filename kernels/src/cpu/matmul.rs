@@ -37,7 +37,12 @@ impl<'a> Matrix<'a> {
             return out;
         }
         if let Layout::Rotated(layout) = layout {
-            return rotated_product(isa, &RotatedMatrix::new(layout, bytes), product, (input, out));
+            return rotated_product(
+                isa,
+                &RotatedMatrix::new(layout, bytes, self.memo),
+                product,
+                (input, out),
+            );
         }
         let (order, mut arranged) = (layout.order(bytes), Vec::new());
         if let Some(order) = order.filter(|_| !product.sums_rows) {

@@ -81,3 +81,23 @@ fn a_row_that_is_not_finite_spoils_only_itself() {
         );
     }
 }
+
+#[test]
+fn sums_do_not_overflow_when_every_level_and_activation_is_as_large_as_it_can_be() {
+    // One value in each block of the rotation spreads evenly over it.
+    let (k, n) = (256, 32);
+    let spikes = |rows: usize, size: f32| {
+        Vec::from_iter((0..rows * k).map(|at| if at % 64 == at / k % 64 { size } else { 0.0 }))
+    };
+    let weight = Matrix::encoded(Format::Rotated8, n, k, &spikes(n, 1.0));
+    for (isa, size) in
+        AnyIsa::available().into_iter().flat_map(|isa| [1e-25, -1.0, 1e25].map(|size| (isa, size)))
+    {
+        let input = spikes(12, size);
+        let error = relative_error(
+            &weight.multiply(isa, INT8, &input),
+            &product(&decoded(&weight), &input, k),
+        );
+        assert!(error < 1e-3, "{}, {size}: {error:e}", isa.name());
+    }
+}

@@ -11,11 +11,13 @@ const SHAPE_KEY: &str = "burn_quant.filters.1.";
 /// The shortest of GGUF's blocks.
 const BLOCK: usize = 32;
 
+fn shape_key(entry: &Entry) -> String {
+    format!("{SHAPE_KEY}{}", entry.name)
+}
+
 /// Gives an entry the shape of its filters again.
 pub fn restore_shape(entry: &mut Entry, metadata: &mut Metadata) {
-    if let Some(Value::Array(Array::U64(shape))) =
-        metadata.remove(&format!("{SHAPE_KEY}{}", entry.name))
-    {
+    if let Some(Value::Array(Array::U64(shape))) = metadata.remove(&shape_key(entry)) {
         entry.shape = shape.iter().map(|&len| len as usize).collect();
     }
 }
@@ -23,7 +25,7 @@ pub fn restore_shape(entry: &mut Entry, metadata: &mut Metadata) {
 impl Checkpoint {
     /// The shape of the filters that a matrix stands for.
     pub(crate) fn filter_shape(&self, entry: &Entry) -> Result<Option<Vec<usize>>> {
-        let Some(value) = self.metadata().get(&format!("{SHAPE_KEY}{}", entry.name)) else {
+        let Some(value) = self.metadata().get(&shape_key(entry)) else {
             return Ok(None);
         };
         let fits = |shape: &[u64]| {
@@ -71,7 +73,7 @@ impl Checkpoint {
             let cols = entry.values() / entry.shape[0];
             if cols.is_multiple_of(BLOCK) {
                 let shape = Array::U64(entry.shape.iter().map(|&len| len as u64).collect());
-                flat.metadata.insert(format!("{SHAPE_KEY}{}", entry.name), Value::Array(shape));
+                flat.metadata.insert(shape_key(entry), Value::Array(shape));
                 flat.entries[index].shape = vec![entry.shape[0], cols];
             }
         }

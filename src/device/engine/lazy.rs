@@ -10,9 +10,9 @@ use super::Value;
 use super::node::Node;
 
 #[derive(Clone)]
-#[allow(clippy::large_enum_variant)] // A box would cost each op.
 pub(super) enum Source {
-    Ready(Value),
+    /// Burn clones and moves a tensor many times for each op, and a value is large.
+    Ready(Arc<Value>),
     Pending(Arc<Node>),
 }
 
@@ -81,7 +81,7 @@ impl Lazy {
     /// It is not [waiting](Lazy::waiting). The last holder gets the memory to itself.
     pub(super) fn into_value(self) -> Value {
         match self.source {
-            Source::Ready(value) => value,
+            Source::Ready(value) => Arc::unwrap_or_clone(value),
             Source::Pending(node) => node.into_value(),
         }
     }
@@ -99,7 +99,7 @@ impl Lazy {
 impl From<Value> for Lazy {
     fn from(value: Value) -> Self {
         let dtype = Some(value.dtype()).filter(DType::is_float);
-        Self { source: Source::Ready(value), shape: None, dtype }
+        Self { source: Source::Ready(Arc::new(value)), shape: None, dtype }
     }
 }
 
@@ -133,7 +133,7 @@ impl TensorMetadata for Lazy {
 
     fn can_mut(&self) -> bool {
         match &self.source {
-            Source::Ready(value) => value.tensor().can_mut(),
+            Source::Ready(value) => Arc::strong_count(value) == 1 && value.tensor().can_mut(),
             Source::Pending(node) => Arc::strong_count(node) == 1,
         }
     }

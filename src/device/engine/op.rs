@@ -56,7 +56,7 @@ pub struct Op {
 }
 
 /// An op's inputs as it runs. Each is taken once.
-pub struct Inputs(Vec<Option<(Value, Option<DType>)>>);
+pub struct Inputs(Vec<Option<Lazy>>);
 
 /// A chain as it runs.
 #[derive(Default)]
@@ -131,11 +131,7 @@ impl Op {
 
     /// All that it needs is ready.
     pub(super) fn run(self) -> Value {
-        let input = |one: Lazy| {
-            let dtype = one.dtype;
-            Some((one.into_value(), dtype))
-        };
-        let mut inputs = Inputs(self.inputs.into_iter().map(input).collect());
+        let mut inputs = Inputs(self.inputs.into_iter().map(Some).collect());
         let operands =
             self.chain.operands.into_iter().map(|one| one.into_value().readable()).collect();
         let steps = Epilogue { steps: self.chain.steps, operands };
@@ -165,7 +161,9 @@ impl Op {
 
 impl Inputs {
     fn take(&mut self, index: usize) -> (Value, Option<DType>) {
-        self.0[index].take().expect("an input is taken once")
+        let input = self.0[index].take().expect("an input is taken once");
+        let dtype = input.dtype;
+        (input.into_value(), dtype)
     }
 
     /// As it is, in its own type or in f32.

@@ -15,12 +15,7 @@ use crate::ops::{as_f32, flex, from_flex, host_tensor};
 pub(super) const FEW_CHANNELS: usize = 8;
 
 /// Mixes images. Each reach counts its sources in places along its own axis, and there is none for the batch.
-pub(super) fn mixed(
-    images: Value,
-    mut reaches: Vec<Reach>,
-    mixing: Mixing<'_>,
-    steps: &Epilogue,
-) -> Value {
+fn mixed(images: Value, mut reaches: Vec<Reach>, mixing: Mixing, steps: &Epilogue) -> Value {
     let (mut shape, order) = (images.shape(), channels_last(images.shape().num_dims()));
     let (images, channels, mut stride) = (images.in_order(&order), shape[1], shape[1]);
     for (reach, len) in reaches.iter_mut().zip(&mut shape[2..]).rev() {
@@ -36,14 +31,12 @@ pub(super) fn mixed(
 
 /// The reach along an axis that is left as it is.
 pub(super) fn each_alone(len: usize, stride: usize) -> Reach {
-    (0..len).map(|index| vec![Tap { source: index * stride, filter: 0, weight: 1.0 }]).collect()
+    (0..len).map(|index| vec![Tap { source: index * stride, weight: 1.0 }]).collect()
 }
 
-/// The taps of each window that lie on the image, whose filters are `spacing` apart.
-pub(super) fn windows(axis: &Axis, spacing: usize) -> Reach {
-    let tap = |window, tap| {
-        Some(Tap { source: axis.source(window, tap)?, filter: tap * spacing, weight: 1.0 })
-    };
+/// The taps of each window that lie on the image.
+fn windows(axis: &Axis) -> Reach {
+    let tap = |window, tap| Some(Tap { source: axis.source(window, tap)?, weight: 1.0 });
     (0..axis.count)
         .map(|window| (0..axis.kernel).filter_map(|own| tap(window, own)).collect())
         .collect()
@@ -88,12 +81,12 @@ fn axes<const N: usize>(
 }
 
 fn largest<const N: usize>(images: Lazy, axes: [Axis; N]) -> Lazy {
-    pooled(images, Threads::Own, true, move || axes.iter().map(|axis| windows(axis, 0)).collect())
+    pooled(images, Threads::Own, true, move || axes.iter().map(windows).collect())
 }
 
 fn mean<const N: usize>(images: Lazy, axes: [Axis; N], counts_padding: bool) -> Lazy {
     let reach = move |axis: &Axis| {
-        let mut reach = windows(axis, 0);
+        let mut reach = windows(axis);
         for (window, taps) in reach.iter_mut().enumerate() {
             let padded = axis
                 .kernel
@@ -112,7 +105,7 @@ fn adaptive<const N: usize>(images: Lazy, counts: [usize; N]) -> Lazy {
         let bin = |index: usize| {
             let places = index * len / count..((index + 1) * len).div_ceil(count);
             let weight = (places.len() as f32).recip();
-            places.map(|source| Tap { source, filter: 0, weight }).collect()
+            places.map(|source| Tap { source, weight }).collect()
         };
         (0..count).map(bin).collect()
     };
@@ -213,11 +206,8 @@ fn resampling(axis: usize, [len, count]: [usize; 2], options: &InterpolateOption
     let weights =
         Dispatch::interpolate(from_flex(host_tensor(ones, shape, FloatDType::F32)), size, options);
     let weights = as_f32(flex(&weights).expect("it is on the CPU"));
-    let tap = |source: usize, output: usize| Tap {
-        source,
-        filter: 0,
-        weight: weights[source * count + output],
-    };
+    let tap =
+        |source: usize, output: usize| Tap { source, weight: weights[source * count + output] };
     (0..count)
         .map(|output| {
             (0..len).map(|source| tap(source, output)).filter(|tap| tap.weight != 0.0).collect()

@@ -64,3 +64,17 @@ fn a_quantized_tensor_that_loses_an_axis_has_its_values_and_data_that_decode_to_
     assert_eq!(values(flat.dequantize()), expected);
     assert_eq!(values(Tensor::<1>::from_data(data, (&device(), dtype)).dequantize()), expected);
 }
+
+#[test]
+fn a_table_does_not_take_the_indices_of_its_twin_on_another_device() {
+    let twin = |token: i32| {
+        let device = private_device();
+        let table = burn::nn::EmbeddingConfig::new(8, 4).init(&device);
+        let indices = Tensor::<2, burn::tensor::Int>::from_data([[token]], &device);
+        values(table.forward(indices.clone()));
+        (table, indices)
+    };
+    let [(table, _kept), (_, foreign)] = [twin(1), twin(2)];
+    let message = message(|| values(table.forward(foreign.clone())));
+    assert!(message.contains("no entry found for key"), "{message}");
+}

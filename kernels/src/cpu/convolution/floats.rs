@@ -1,10 +1,8 @@
 //! Convolutions in float. A window is a few runs of a padded image, which the product reads in place.
 
-use bytemuck::cast_slice;
-
 use super::{Convolution, Windows};
 use crate::cpu::buffers::Buffer;
-use crate::cpu::dense::{BAND, Block, Columns, Program, Run};
+use crate::cpu::dense::{BAND, Block, Columns, Program, Run, Target};
 use crate::cpu::isa::AnyIsa;
 use crate::cpu::threads::{for_each_item, for_each_patch, threads_for};
 use crate::format::LANES;
@@ -72,7 +70,8 @@ impl FloatFilters {
     ) {
         let (channels, outputs) = (input.len() / windows.pixels(), out.len() / windows.count());
         let padded = (!windows.needs_no_padding()).then(|| padded(input, windows));
-        let (input, program) = (padded.as_deref().unwrap_or(input), Program::new(steps, outputs));
+        let (input, (prefix, program)) =
+            (padded.as_deref().unwrap_or(input), Program::with_prefix(steps, outputs));
         let runs_of = |part: &Columns| {
             let len = part.depth / windows.taps.len();
             Run::join(windows.taps.iter().map(|tap| Run { at: tap * channels, len }))
@@ -98,8 +97,17 @@ impl FloatFilters {
                 let (starts, vectors) =
                     (windows.starts(patch.rows(), channels), patch.cols().len().div_ceil(LANES));
                 let rows = (&input[part * self.channels..], &starts[..], &runs[part][..]);
-                let sums = self.parts[part].multiply(isa, rows, first..first + vectors, sums);
-                program.apply_to_copy(isa, cast_slice(sums), &mut Block::of(&mut patch));
+                let (own, mut block) =
+                    (&prefix.vectors[patch.cols().start / LANES..], Block::of(&mut patch));
+                let target = Target { rows: &mut block.rows, vectors: own, bounds: prefix.bounds };
+                self.parts[part].multiply_into(
+                    isa,
+                    rows,
+                    first..first + vectors,
+                    sums,
+                    Some(target),
+                );
+                program.apply(isa, &mut block);
             },
         );
     }
@@ -116,11 +124,17 @@ fn padded(input: &[f32], windows: &Windows) -> Buffer {
         threads_for(2 * len),
         || (),
         |(), mut patch| {
-            let sources =
-                windows.sources(patch.cols().start / channels..patch.cols().end / channels);
-            for (out, source) in patch.row_mut(0).chunks_exact_mut(channels).zip(sources) {
-                match source {
-                    Some(pixel) => out.copy_from_slice(&input[pixel * channels..][..channels]),
+            let pixels = patch.cols().start / channels..patch.cols().end / channels;
+            let (mut sources, mut rest) = (windows.sources(pixels).peekable(), patch.row_mut(0));
+            // A picture has three channels, which are too few for a copy of their own.
+            while let Some(first) = sources.next() {
+                let mut count = 1;
+                while sources.next_if_eq(&first.map(|first| first + count)).is_some() {
+                    count += 1;
+                }
+                let out = rest.split_off_mut(..count * channels).expect("they are in the patch");
+                match first {
+                    Some(first) => out.copy_from_slice(&input[first * channels..][..out.len()]),
                     None => out.fill(0.0),
                 }
             }

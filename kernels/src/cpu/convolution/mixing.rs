@@ -1,6 +1,6 @@
 //! Ops that make each channel of a pixel from the same channel of a few others.
 //!
-//! That covers depthwise convolutions, pooling and interpolation.
+//! That covers pooling, interpolation and the sums of a transposed convolution.
 //!
 //! ```text
 //! for each output pixel, and each one to four vectors of its channels:
@@ -16,27 +16,19 @@ use crate::format::LANES;
 
 /// The values in a patch.
 const PATCH: usize = 4 * 1024;
-/// The pixels that depthwise filters take at once.
-const ABREAST: usize = 4;
 
 /// One place along an axis that an output is made from. Over the axes the offsets add, and the weights multiply.
 #[derive(Clone, Copy, Debug)]
 pub struct Tap {
     /// The offset of its pixel in an image.
     pub source: usize,
-    /// The offset of its values in [`Mixing::Filters`].
-    pub filter: usize,
     pub weight: f32,
 }
 
 impl Tap {
     #[inline(always)]
     fn then(&self, inner: &Self) -> Self {
-        Self {
-            source: self.source + inner.source,
-            filter: self.filter + inner.filter,
-            weight: self.weight * inner.weight,
-        }
+        Self { source: self.source + inner.source, weight: self.weight * inner.weight }
     }
 }
 
@@ -44,9 +36,7 @@ impl Tap {
 pub type Reach = Vec<Vec<Tap>>;
 
 #[derive(Clone, Copy)]
-pub enum Mixing<'a> {
-    /// The sum, with a weight for each tap and channel.
-    Filters(&'a [f32]),
+pub enum Mixing {
     /// The sum, with each tap's own weight.
     Weighted,
     /// The largest value, or a NaN if there is one.
@@ -57,15 +47,14 @@ pub enum Mixing<'a> {
 pub fn mix(
     isa: AnyIsa,
     (input, channels): (&[f32], usize),
-    (reaches, mixing): (&[Reach], Mixing<'_>),
+    (reaches, mixing): (&[Reach], Mixing),
     steps: &Steps<'_>,
     out: &mut [f32],
 ) {
     let (last, outer) = reaches.split_last().expect("an image has an axis");
     let taps: usize = reaches.iter().map(|reach| reach[reach.len() / 2].len().max(1)).product();
     let (program, threads) = (Program::new(steps, channels), threads_for(4 * taps * out.len()));
-    // Whole lines, or else parts that leave most pixels with neighbours.
-    let rows = PATCH.div_ceil(channels).next_multiple_of(last.len().min(8 * ABREAST));
+    let rows = PATCH.div_ceil(channels).next_multiple_of(last.len().min(32));
     for_each_patch(
         out,
         channels,
@@ -81,7 +70,7 @@ pub fn mix(
                 let pixels =
                     rest.split_off_mut(..inner.len().min(rest.len())).expect("they are among them");
                 first += pixels.len();
-                let line = Line { input, channels, outer: &outer, inner };
+                let line = Line { input, outer: &outer, inner };
                 with_isa!(isa, isa => line.fill(isa, mixing, pixels));
             }
             program.apply(isa, &mut block);
@@ -91,7 +80,7 @@ pub fn mix(
 
 /// The taps along all axes but the last, for the line with this index.
 fn outer_taps(reaches: &[Reach], mut line: usize) -> Vec<Tap> {
-    let mut taps = vec![Tap { source: 0, filter: 0, weight: 1.0 }];
+    let mut taps = vec![Tap { source: 0, weight: 1.0 }];
     for reach in reaches.iter().rev() {
         let own = reach[line % reach.len()].iter();
         taps = own.flat_map(|outer| taps.iter().map(move |inner| outer.then(inner))).collect();
@@ -103,7 +92,6 @@ fn outer_taps(reaches: &[Reach], mut line: usize) -> Vec<Tap> {
 /// Outputs that differ only along the last axis.
 struct Line<'a> {
     input: &'a [f32],
-    channels: usize,
     outer: &'a [Tap],
     inner: &'a [Vec<Tap>],
 }
@@ -132,27 +120,9 @@ trait Mixer: Copy {
         self,
         isa: I,
         tap: Tap,
-        few: Option<usize>,
         x: [I::Float; N],
         totals: &mut [I::Float; N],
     );
-}
-
-impl Mixer for &[f32] {
-    #[inline(always)]
-    fn add<I: Isa, const N: usize>(
-        self,
-        isa: I,
-        tap: Tap,
-        few: Option<usize>,
-        x: [I::Float; N],
-        totals: &mut [I::Float; N],
-    ) {
-        let weights = vectors::<I, N>(isa, &self[tap.filter..], few);
-        for n in 0..N {
-            totals[n] = isa.mul_add(x[n], weights[n], totals[n]);
-        }
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -164,7 +134,6 @@ impl Mixer for Weighted {
         self,
         isa: I,
         tap: Tap,
-        _: Option<usize>,
         x: [I::Float; N],
         totals: &mut [I::Float; N],
     ) {
@@ -185,7 +154,6 @@ impl Mixer for Largest {
         self,
         isa: I,
         _: Tap,
-        _: Option<usize>,
         x: [I::Float; N],
         totals: &mut [I::Float; N],
     ) {
@@ -202,67 +170,10 @@ impl Mixer for Largest {
 }
 
 impl Line<'_> {
-    fn fill<I: Isa>(&self, isa: I, mixing: Mixing<'_>, pixels: &mut [&mut [f32]]) {
+    fn fill<I: Isa>(&self, isa: I, mixing: Mixing, pixels: &mut [&mut [f32]]) {
         match mixing {
-            Mixing::Filters(filters) => self.fill_with_filters(isa, filters, pixels),
             Mixing::Weighted => self.fill_by(isa, Weighted, pixels),
             Mixing::Largest => self.fill_by(isa, Largest, pixels),
-        }
-    }
-
-    /// Neighbours that have the same taps of the filters share each load of them.
-    fn fill_with_filters<I: Isa>(&self, isa: I, filters: &[f32], pixels: &mut [&mut [f32]]) {
-        let are_alike = |a: &Vec<Tap>, b: &Vec<Tap>| {
-            a.iter().map(|tap| tap.filter).eq(b.iter().map(|tap| tap.filter))
-        };
-        let (mut rest, is_wide) = (pixels, self.channels >= LANES);
-        for inner in self.inner[..rest.len()].chunk_by(are_alike) {
-            let (line, pixels) = (
-                Line { inner, ..*self },
-                rest.split_off_mut(..inner.len()).expect("they are among them"),
-            );
-            match is_wide && inner.len() >= ABREAST {
-                true => isa.run(
-                    #[inline(always)]
-                    || line.fill_abreast(isa, filters, pixels),
-                ),
-                false => line.fill_by(isa, filters, pixels),
-            }
-        }
-    }
-
-    /// The last pixels, and the last vector of each, may overlap those before them.
-    #[inline(always)]
-    fn fill_abreast<I: Isa>(&self, isa: I, filters: &[f32], pixels: &mut [&mut [f32]]) {
-        let (channels, mut taps) = (self.channels, Vec::new());
-        for first in (0..pixels.len()).step_by(ABREAST) {
-            let first = first.min(pixels.len() - ABREAST);
-            let inner: &[_; ABREAST] = self.inner[first..].first_chunk().expect("they are so many");
-            taps.clear();
-            for outer in self.outer {
-                for (index, tap) in inner[0].iter().enumerate() {
-                    let mut sources = [&self.input[..channels]; ABREAST];
-                    for pixel in 0..ABREAST {
-                        sources[pixel] =
-                            &self.input[outer.source + inner[pixel][index].source..][..channels];
-                    }
-                    taps.push((&filters[outer.filter + tap.filter..][..channels], sources));
-                }
-            }
-            for at in (0..channels).step_by(LANES) {
-                let (at, mut totals) = (at.min(channels - LANES), [isa.splat(0.0); ABREAST]);
-                for (weights, sources) in &taps {
-                    let [weights] = vectors(isa, &weights[at..at + LANES], None);
-                    for pixel in 0..ABREAST {
-                        let [x] = vectors(isa, &sources[pixel][at..at + LANES], None);
-                        totals[pixel] = isa.mul_add(x, weights, totals[pixel]);
-                    }
-                }
-                for pixel in 0..ABREAST {
-                    pixels[first + pixel][at..at + LANES]
-                        .copy_from_slice(&isa.store(totals[pixel]));
-                }
-            }
         }
     }
 
@@ -321,11 +232,10 @@ impl Line<'_> {
     ) -> [I::Float; N] {
         let mut totals = [isa.splat(M::START); N];
         for outer in self.outer {
-            let outer =
-                Tap { source: outer.source + first, filter: outer.filter + first, ..*outer };
+            let outer = Tap { source: outer.source + first, ..*outer };
             for inner in inner {
                 let tap = outer.then(inner);
-                mixer.add(isa, tap, few, vectors(isa, &self.input[tap.source..], few), &mut totals);
+                mixer.add(isa, tap, vectors(isa, &self.input[tap.source..], few), &mut totals);
             }
         }
         totals

@@ -2,10 +2,12 @@
 //!
 //! A *pixel* is the channels of one place. A *tap* is one place of a window.
 
+mod depthwise;
 mod floats;
 mod mixing;
 mod windows;
 
+pub use depthwise::{DepthwiseFilters, Taps};
 pub use floats::FloatFilters;
 pub use mixing::{Mixing, Reach, Tap, mix};
 pub use windows::{Axis, Windows};

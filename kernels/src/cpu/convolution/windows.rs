@@ -24,6 +24,13 @@ impl Axis {
             .checked_sub(self.before)
             .filter(|&at| at < self.len)
     }
+
+    /// The window that has this tap on a value, if any does.
+    pub fn window(&self, value: usize, tap: usize) -> Option<usize> {
+        let start = (value + self.before).checked_sub(tap * self.dilation)?;
+        Some(start / self.stride)
+            .filter(|&window| window * self.stride == start && window < self.count)
+    }
 }
 
 /// Windows over a batch of images. A *padded* image has every pixel that they reach.
@@ -102,10 +109,17 @@ impl Windows {
 
     /// Where some windows start, if a pixel of the padded images takes `size`.
     pub fn starts(&self, windows: Range<usize>, size: usize) -> Vec<usize> {
-        Vec::from_iter(
-            walk(&self.starts, windows)
-                .map(|(image, own)| (image * self.sources.len() + own) * size),
-        )
+        let (count, plane) = (self.starts.len(), self.sources.len());
+        if count == 1 {
+            return windows.map(|image| image * plane * size).collect();
+        }
+        let mut starts = Vec::with_capacity(windows.len());
+        while starts.len() < windows.len() {
+            let next = windows.start + starts.len();
+            let (first, own) = (next / count * plane, &self.starts[next % count..]);
+            starts.extend(own.iter().take(windows.end - next).map(|own| (first + own) * size));
+        }
+        starts
     }
 
     /// Copies some windows. Each group of each has a row, with a channel's taps side by side as in Burn's filters.

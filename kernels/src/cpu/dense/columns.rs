@@ -14,8 +14,10 @@ use core::ops::Range;
 use bytemuck::Zeroable;
 
 use super::strided::Matrix;
+use super::{Prefix, write_lanes};
 use crate::cpu::float::Vector;
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
+use crate::cpu::unpack::unroll;
 use crate::format::LANES;
 
 /// The rows of a band. Their totals, a column's vector and a value fill AVX2's sixteen registers.
@@ -47,6 +49,16 @@ impl Run {
         };
         joined.into_iter().flat_map(parts).collect()
     }
+}
+
+/// Values, where each row starts in them, and the runs that make a row.
+type Rows<'a> = (&'a [f32], &'a [usize], &'a [Run]);
+
+/// Rows that get their products through a [`Prefix`], of which it has their vectors.
+pub struct Target<'a, 'b> {
+    pub rows: &'a mut [&'b mut [f32]],
+    pub vectors: &'a [[Vector; 2]],
+    pub bounds: [f32; 2],
 }
 
 /// The right operand of a product, as columns that are one vector wide.
@@ -92,10 +104,23 @@ impl Columns {
     pub fn multiply<'a>(
         &self,
         isa: AnyIsa,
-        (values, starts, runs): (&[f32], &[usize], &[Run]),
+        rows: Rows<'_>,
         columns: Range<usize>,
         sums: &'a mut Vec<Vector>,
     ) -> &'a mut [Vector] {
+        self.multiply_into(isa, rows, columns.clone(), sums, None);
+        &mut sums[..rows.1.len() * columns.len()]
+    }
+
+    /// The same, where the products go to any `target`.
+    pub fn multiply_into(
+        &self,
+        isa: AnyIsa,
+        (values, starts, runs): Rows<'_>,
+        columns: Range<usize>,
+        sums: &mut Vec<Vector>,
+        mut target: Option<Target<'_, '_>>,
+    ) {
         let len = starts.len().next_multiple_of(BAND) * columns.len();
         sums.resize(sums.len().max(len), Vector::zeroed());
         let (mut rest, mut done) = (runs, 0);
@@ -108,11 +133,12 @@ impl Columns {
             let runs = rest
                 .split_off(..rest.iter().take_while(fits).count())
                 .expect("they are among them");
-            let pass = Pass { columns: self, values, starts, runs, done, range: columns.clone() };
+            let target = target.take_if(|_| rest.is_empty());
+            let mut pass =
+                Pass { columns: self, values, starts, runs, done, range: columns.clone(), target };
             with_isa!(isa, isa => pass.all(isa, &mut sums[..len]));
             done += runs.iter().map(|run| run.len).sum::<usize>();
         }
-        &mut sums[..starts.len() * columns.len()]
     }
 }
 
@@ -141,17 +167,18 @@ fn turn<I: Isa>(isa: I, (values, stride, count): (&[f32], usize, usize), column:
 }
 
 /// A part of the depth, after `done` values of it.
-struct Pass<'a> {
+struct Pass<'a, 'b> {
     columns: &'a Columns,
     values: &'a [f32],
     starts: &'a [usize],
     runs: &'a [Run],
     done: usize,
     range: Range<usize>,
+    target: Option<Target<'a, 'b>>,
 }
 
-impl Pass<'_> {
-    fn all<I: Isa>(&self, isa: I, sums: &mut [Vector]) {
+impl Pass<'_, '_> {
+    fn all<I: Isa>(&mut self, isa: I, sums: &mut [Vector]) {
         let mut first = 0;
         while first < self.range.len() {
             first += match self.range.len() - first {
@@ -163,31 +190,38 @@ impl Pass<'_> {
     }
 
     /// Takes `WIDTH` columns, and says so.
-    fn some<I: Isa, const WIDTH: usize>(&self, isa: I, first: usize, sums: &mut [Vector]) -> usize {
+    fn some<I: Isa, const WIDTH: usize>(
+        &mut self,
+        isa: I,
+        first: usize,
+        sums: &mut [Vector],
+    ) -> usize {
         let (depth, width) = (self.columns.depth, self.range.len());
         let vectors = &self.columns.vectors[(self.range.start + first) * depth..];
+        let (values, runs, before) = (self.values, self.runs, self.done);
+        let bands = self.starts.chunks(BAND).zip(sums.chunks_exact_mut(BAND * width));
+        let mut target = self.target.as_mut().map(|target| {
+            (target.rows.chunks_mut(BAND), &target.vectors[first..][..WIDTH], target.bounds)
+        });
         isa.run(
             #[inline(always)]
-            || {
-                for (starts, sums) in
-                    self.starts.chunks(BAND).zip(sums.chunks_exact_mut(BAND * width))
-                {
+            move || {
+                for (starts, sums) in bands {
                     let mut totals = [[isa.splat(0.0); WIDTH]; BAND];
-                    if self.done > 0 {
+                    if before > 0 {
                         for row in 0..BAND {
                             for w in 0..WIDTH {
                                 totals[row][w] = isa.load(&sums[row * width + first + w].0);
                             }
                         }
                     }
-                    let mut done = self.done;
-                    for &Run { at, len } in self.runs {
+                    let mut done = before;
+                    for &Run { at, len } in runs {
                         let (mut rows, mut columns) =
-                            ([&self.values[..len]; BAND], [&vectors[..len]; WIDTH]);
+                            ([&values[..len]; BAND], [&vectors[..len]; WIDTH]);
                         for row in 0..BAND {
                             // The last row stands in for those beyond it.
-                            rows[row] =
-                                &self.values[starts[row.min(starts.len() - 1)] + at..][..len];
+                            rows[row] = &values[starts[row.min(starts.len() - 1)] + at..][..len];
                         }
                         for w in 0..WIDTH {
                             columns[w] = &vectors[w * depth + done..][..len];
@@ -205,6 +239,19 @@ impl Pass<'_> {
                             }
                         }
                         done += len;
+                    }
+                    if let Some((outs, prefixes, bounds)) = &mut target {
+                        let outs = outs.next().expect("each row has an output");
+                        let (prefixes, bounds) = (&prefixes[..WIDTH], *bounds);
+                        unroll!(row in [0, 1, 2, 3, 4, 5] {
+                            if let Some(out) = outs.get_mut(row) {
+                                for w in 0..WIDTH {
+                                    let values = Prefix::apply(isa, &prefixes[w], bounds, totals[row][w]);
+                                    write_lanes(&mut out[(first + w) * LANES..], values);
+                                }
+                            }
+                        });
+                        continue;
                     }
                     for row in 0..BAND {
                         for w in 0..WIDTH {

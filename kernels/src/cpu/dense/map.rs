@@ -18,6 +18,11 @@ pub fn map(
     dims: &[usize],
     values: &mut [f32],
 ) {
+    if let Some(source) = source.filter(|_| steps.is_empty())
+        && let [(channels @ ..LANES, _), (pixels @ LANES.., 1), ..] = source.runs()[..]
+    {
+        return interleave(source, [pixels, channels], values);
+    }
     let has_rows = steps.iter().any(Step::needs_whole_rows);
     let mut cols = if has_rows { dims[dims.len() - 1] } else { values.len() };
     let (mut is_across, mut cost) = (false, 2);
@@ -57,6 +62,29 @@ pub fn map(
                 }));
             }
             program.apply(isa, &mut block);
+        },
+    );
+}
+
+/// Puts a picture's few channels last. Its pixels are too short to be taken as rows.
+fn interleave(source: &Strided<'_, f32>, [pixels, channels]: [usize; 2], out: &mut [f32]) {
+    let (source, threads) = (source.in_rows(channels), threads_for(2 * out.len()));
+    let size = [1, BLOCK.next_multiple_of(channels)];
+    for_each_patch(
+        out,
+        pixels * channels,
+        size,
+        threads,
+        || (),
+        |(), mut patch| {
+            let (image, first) = (patch.rows().start, patch.cols().start / channels);
+            for channel in 0..channels {
+                let (values, out) =
+                    (source.at(image * pixels + first, channel), patch.row_mut(image));
+                out.chunks_exact_mut(channels)
+                    .zip(values)
+                    .for_each(|(out, &value)| out[channel] = value);
+            }
         },
     );
 }

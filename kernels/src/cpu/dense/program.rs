@@ -7,7 +7,7 @@
 use super::curves::by_vector;
 use super::rows::softmax;
 use super::strided::{Operand, edit_each, keep_turns_apart, zip_each};
-use super::{Half, Operator, Step, Steps};
+use super::{Half, Operator, Prefix, Step, Steps};
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
 use crate::cpu::threads::Patch;
 use crate::format::{LANES, lanes};
@@ -82,31 +82,21 @@ impl<'a> Program<'a> {
         Self { steps: steps.iter().map(step).collect() }
     }
 
+    /// The same for a kernel that applies the first steps itself.
+    pub fn with_prefix(steps: &Steps<'a>, cols: usize) -> (Prefix, Self) {
+        let mut rest = Self::new(steps, cols);
+        (Prefix::take(&mut rest.steps, cols), rest)
+    }
+
     pub fn apply(&self, isa: AnyIsa, block: &mut Block<'_>) {
         if !self.steps.is_empty() {
-            with_isa!(isa, isa => self.apply_with(isa, None, block));
+            with_isa!(isa, isa => self.apply_with(isa, block));
         }
     }
 
-    /// The same for values that are still in rows of their own, each padded to whole vectors.
-    pub fn apply_to_copy(&self, isa: AnyIsa, padded: &[f32], block: &mut Block<'_>) {
-        with_isa!(isa, isa => self.apply_with(isa, Some(padded), block));
-    }
-
-    fn apply_with<I: Isa>(&self, isa: I, mut source: Option<&[f32]>, block: &mut Block<'_>) {
+    fn apply_with<I: Isa>(&self, isa: I, block: &mut Block<'_>) {
         let (mut steps, mut kept) = (self.steps.iter().peekable(), Vec::new());
         let is_norm = |step: &Step<Operand<'_, f32>, _>| matches!(step, Step::Affine(scale, shift) if [scale.stride(), shift.stride()] == [1, 1]);
-        if let Some(padded) = source.take_if(|_| !self.steps.first().is_some_and(is_norm)) {
-            let sources = padded.chunks_exact(block.rows[0].len().next_multiple_of(LANES));
-            isa.run(
-                #[inline(always)]
-                || {
-                    for (row, values) in block.rows.iter_mut().zip(sources) {
-                        zip_each(row, values, |_, value| value);
-                    }
-                },
-            );
-        }
         while let Some(step) = steps.next() {
             match step {
                 // A normalization and its activation are the usual steps, and take one pass.
@@ -117,7 +107,7 @@ impl<'a> Program<'a> {
                     };
                     isa.run(
                         #[inline(always)]
-                        || affine(isa, [scale, shift], bounds, source.take(), block),
+                        || affine(isa, [scale, shift], bounds, block),
                     );
                 }
                 Step::Curve(curve) => curve.apply(isa, &mut block.rows),
@@ -136,7 +126,6 @@ fn affine<I: Isa>(
     isa: I,
     [scale, shift]: [&Operand<'_, f32>; 2],
     [low, high]: [f32; 2],
-    source: Option<&[f32]>,
     block: &mut Block<'_>,
 ) {
     let ([first, col], len) = (block.corner, block.rows[0].len());
@@ -153,29 +142,10 @@ fn affine<I: Isa>(
         }
         let ((scales, last_scales), (shifts, last_shifts)) = own;
         let (whole, rest) = values[..len].as_chunks_mut::<LANES>();
-        let edited = |x: &[f32; LANES], scale: &[f32; LANES], shift: &[f32; LANES]| {
+        for ((x, scale), shift) in whole.iter_mut().zip(scales).zip(shifts) {
             let sums = isa.store(isa.add(isa.mul(isa.load(x), isa.load(scale)), isa.load(shift)));
             keep_turns_apart();
-            lanes!(i => clamp(sums[i], low, high))
-        };
-        match source
-            .map(|source| source[index * len.next_multiple_of(LANES)..][..len].as_chunks::<LANES>())
-        {
-            Some((sources, last)) => {
-                for (((out, x), scale), shift) in
-                    whole.iter_mut().zip(sources).zip(scales).zip(shifts)
-                {
-                    *out = edited(x, scale, shift);
-                }
-                if !last.is_empty() {
-                    rest.copy_from_slice(last);
-                }
-            }
-            None => {
-                for ((x, scale), shift) in whole.iter_mut().zip(scales).zip(shifts) {
-                    *x = edited(x, scale, shift);
-                }
-            }
+            *x = lanes!(i => clamp(sums[i], low, high));
         }
         for ((x, scale), shift) in rest.iter_mut().zip(last_scales).zip(last_shifts) {
             *x = clamp(*x * scale + shift, low, high);

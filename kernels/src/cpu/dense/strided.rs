@@ -66,7 +66,7 @@ pub(super) struct Operand<'a, T> {
 
 impl<'a, T> Strided<'a, T> {
     /// Its axes from the innermost on, where neighbours that one stride can walk are one.
-    fn runs(&self) -> Vec<(usize, usize)> {
+    pub(super) fn runs(&self) -> Vec<(usize, usize)> {
         let mut runs = Vec::<(usize, usize)>::new();
         for (&len, &stride) in
             self.dims.iter().zip(&self.strides).rev().filter(|(len, _)| **len > 1)

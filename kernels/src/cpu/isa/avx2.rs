@@ -180,14 +180,13 @@ impl Isa for Avx2 {
             let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b01_00_11_10>(four));
             cast(_mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<1>(two))))
         }
-        fn quartet_sizes(a: Float) -> Float {
-            let (low, sign) = (_mm256_permute2f128_ps::<0x20>(a[0], a[1]), _mm256_set1_ps(-0.0));
-            let high = _mm256_permute2f128_ps::<0x31>(a[0], a[1]);
-            let sums = _mm256_add_ps(low, high);
-            let sizes = _mm256_add_ps(_mm256_andnot_ps(sign, low), _mm256_andnot_ps(sign, high));
-            let sums = _mm256_add_ps(sums, _mm256_permute_ps::<0xb1>(sums));
-            let sizes = _mm256_add_ps(sizes, _mm256_permute_ps::<0xb1>(sizes));
-            [_mm256_add_ps(sizes, _mm256_andnot_ps(sign, sums)); 2]
+        fn swapped(a: Float, bit: usize) -> Float {
+            both!(i => match bit {
+                1 => _mm256_permute_ps::<0xb1>(a[i]),
+                2 => _mm256_permute_ps::<0x4e>(a[i]),
+                4 => _mm256_permute2f128_ps::<1>(a[i], a[i]),
+                _ => a[1 - i],
+            })
         }
         fn butterflies(a: Float) -> Float {
             let signs = |half: usize| cast([0, 1, 2, 3, 4, 5, 6, 7].map(|i| if i & half == 0 { 1f32 } else { -1.0 }));
@@ -216,6 +215,9 @@ impl Isa for Avx2 {
         }
         fn min(a: Float, b: Float) -> Float { both!(i => _mm256_min_ps(a[i], b[i])) }
         fn max(a: Float, b: Float) -> Float { both!(i => _mm256_max_ps(a[i], b[i])) }
+        fn clamp(a: Float, low: Float, high: Float) -> Float {
+            both!(i => _mm256_min_ps(high[i], _mm256_max_ps(low[i], a[i])))
+        }
         fn add(a: Float, b: Float) -> Float { both!(i => _mm256_add_ps(a[i], b[i])) }
         fn div(a: Float, b: Float) -> Float { both!(i => _mm256_div_ps(a[i], b[i])) }
         fn if_less(a: Float, b: Float, then: Float, otherwise: Float) -> Float {

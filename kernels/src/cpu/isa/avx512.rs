@@ -82,13 +82,16 @@ impl Isa for Avx512 {
 
     intrinsics! {
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
-        fn quartet_sizes(a: __m512) -> __m512 {
-            let other = _mm512_shuffle_f32x4::<0xb1>(a, a);
-            let sums = _mm512_add_ps(a, other);
-            let sizes = _mm512_add_ps(_mm512_abs_ps(a), _mm512_abs_ps(other));
-            let sums = _mm512_add_ps(sums, _mm512_permute_ps::<0xb1>(sums));
-            let sizes = _mm512_add_ps(sizes, _mm512_permute_ps::<0xb1>(sizes));
-            _mm512_add_ps(sizes, _mm512_abs_ps(sums))
+        fn clamp(a: __m512, low: __m512, high: __m512) -> __m512 {
+            _mm512_min_ps(high, _mm512_max_ps(low, a))
+        }
+        fn swapped(a: __m512, bit: usize) -> __m512 {
+            match bit {
+                1 => _mm512_permute_ps::<0xb1>(a),
+                2 => _mm512_permute_ps::<0x4e>(a),
+                4 => _mm512_shuffle_f32x4::<0xb1>(a, a),
+                _ => _mm512_shuffle_f32x4::<0x4e>(a, a),
+            }
         }
         fn butterflies(a: __m512) -> __m512 {
             // A mask has the lanes that take a difference.

@@ -172,6 +172,12 @@ pub trait Isa: Copy + Send + Sync + 'static {
         then: Self::Float,
         otherwise: Self::Float,
     ) -> Self::Float;
+    /// Between two bounds that are in order. A value that is within them or NaN keeps its bits.
+    #[inline(always)]
+    fn clamp(self, a: Self::Float, low: Self::Float, high: Self::Float) -> Self::Float {
+        let a = self.if_less(a, low, low, a);
+        self.if_less(high, a, high, a)
+    }
     /// `a * b + c`, fused where the processor can.
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
 
@@ -209,13 +215,11 @@ pub trait Isa: Copy + Send + Sync + 'static {
         f32::from_bits(peak)
     }
 
-    /// Twice the most that the values of one sign add up to in each quartet, in some lane or other.
-    ///
-    /// A quartet is two neighbours and the two that lie four places on, which share a 16-bit sum.
-    /// Only sets with [`Dots::NARROW_SUMS`] have it.
+    /// Each lane gets the one whose index differs from its own in this constant `bit`.
     #[inline(always)]
-    fn quartet_sizes(self, _a: Self::Float) -> Self::Float {
-        unreachable!("the set has no 16-bit sums")
+    fn swapped(self, a: Self::Float, bit: usize) -> Self::Float {
+        let a = self.store(a);
+        self.load(&lanes!(i => a[i ^ bit]))
     }
 
     /// The Hadamard transform of the lanes.

@@ -70,7 +70,7 @@ pub fn encode(
         }
     }
     layout.write_rotation(taps, &factors, buffer);
-    let rotation = Rotation { taps, factors };
+    let rotation = Rotation::of(layout, buffer);
     let done = map_jobs(levels.tiles_mut(buffer), |index, mut tile| {
         let rows = values(index * LANES..layout.rows.min((index + 1) * LANES))?;
         let mut rows = if taps == 1 { rows } else { rotation.by_tap(&rows) };

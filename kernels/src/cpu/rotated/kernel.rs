@@ -2,21 +2,23 @@
 #![allow(clippy::needless_range_loop)]
 
 use super::RotatedMatrix;
-use super::rounding::{PAIR, Pair, Records};
+use super::rounding::{Records, Step};
 use crate::cpu::convolution::Convolution;
-use crate::cpu::dense::{Block, Program};
-use crate::cpu::isa::{AnyIsa, Dots, Isa};
+use crate::cpu::cut;
+use crate::cpu::dense::{Block, Prefix, Program, write_lanes};
+use crate::cpu::isa::{AnyIsa, Dots, Int, Isa};
 use crate::cpu::threads::{for_each_patch, threads_for};
-use crate::format::{LANES, Lanes, Line, Tile};
+use crate::cpu::unpack::{QUADS, unroll};
+use crate::format::{LANES, Lanes, Line, STEP, Tile};
 
 /// The most windows and outputs of a patch, whose results then stay in the cache for the steps.
 const PATCH: [usize; 2] = [96, 128];
 
-/// A segment of a tap.
+/// What is summed in integers: a segment of a tap, or with 16-bit sums a step of one.
 struct Run {
-    /// Its header, from the window's start.
+    /// Its first step, from the window's start.
     at: usize,
-    /// Its first two lines in a tile, and its length in such pairs.
+    /// Its first line in a tile, and its lines.
     first: usize,
     len: usize,
 }
@@ -32,17 +34,21 @@ pub fn convolve<D: Dots>(
         (convolution, &matrix.rotation.factors);
     let (outputs, channels) = (matrix.levels.rows, factors.len());
     assert_eq!(windows.taps.len(), matrix.rotation.taps);
-    let (records, program) =
-        (Records::new(dots, factors, convolution), Program::new(steps, outputs));
+    let (records, (prefix, program)) =
+        (Records::new(dots, matrix, convolution), Program::with_prefix(steps, outputs));
     let pixel = groups * records.len;
     let mut runs = Vec::with_capacity(windows.taps.len() * records.segments.len());
     for (tap, offset) in windows.taps.iter().enumerate() {
-        runs.extend(records.segments.iter().map(|segment| Run {
-            at: offset * pixel + segment.at,
-            first: (tap * channels + segment.channels.start) / PAIR,
-            len: segment.channels.len().div_ceil(PAIR),
-        }));
+        for segment in &records.segments {
+            let parts = cut(segment.channels.clone(), if D::NARROW_SUMS { STEP } else { channels });
+            runs.extend((offset * pixel + segment.at..).zip(parts).map(|(at, part)| Run {
+                at,
+                first: (tap * channels + part.start) / 4,
+                len: part.len().div_ceil(4),
+            }));
+        }
     }
+    let extent = windows.taps[windows.taps.len() - 1] * pixel + records.len;
     let threads = threads_for(out.len().saturating_mul(matrix.levels.cols) / 2);
     // Whole bands on every set, and enough patches for the threads to end together.
     let height = windows.count().div_ceil(windows.count().div_ceil(PATCH[0])).next_multiple_of(24);
@@ -62,9 +68,18 @@ pub fn convolve<D: Dots>(
         || (),
         |(), mut patch| {
             let (cols, starts) = (patch.cols(), windows.starts(patch.rows(), pixel));
-            let pairs = &records.pairs()[cols.start / (outputs / groups) * records.len..];
-            let (job, mut block) =
-                (Job { pairs, runs: &runs, starts: &starts }, Block::of(&mut patch));
+            let steps = &records.steps()[cols.start / (outputs / groups) * records.len..];
+            let (job, mut block) = (
+                Job {
+                    steps,
+                    extent,
+                    runs: &runs,
+                    starts: &starts,
+                    prefix: &prefix,
+                    col: cols.start,
+                },
+                Block::of(&mut patch),
+            );
             let tile =
                 |first: usize| matrix.levels.tile(matrix.bytes, first.min(outputs - 1) / LANES);
             for first in cols.clone().step_by(if D::Isa::VECTORS >= 32 { 2 * LANES } else { LANES })
@@ -74,8 +89,6 @@ pub fn convolve<D: Dots>(
                     job.bands::<D, 8, 2>(dots, [tile(first), tile(first + LANES)], at, out);
                 } else if const { D::Isa::VECTORS < 8 } {
                     job.bands::<D, 2, 1>(dots, [tile(first)], at, out);
-                } else if const { D::NARROW_SUMS } {
-                    job.bands::<D, 4, 1>(dots, [tile(first)], at, out);
                 } else {
                     job.bands::<D, 6, 1>(dots, [tile(first)], at, out);
                 }
@@ -87,9 +100,14 @@ pub fn convolve<D: Dots>(
 
 /// The windows of a patch.
 struct Job<'a> {
-    pairs: &'a [Pair],
+    steps: &'a [Step],
+    /// The steps from a window's start to its end.
+    extent: usize,
     runs: &'a [Run],
     starts: &'a [usize],
+    prefix: &'a Prefix,
+    /// The first output.
+    col: usize,
 }
 
 impl Job<'_> {
@@ -121,102 +139,105 @@ impl Job<'_> {
         out: &mut [&mut [f32]],
     ) {
         let isa = dots.isa();
-        let lines: [&[[Line; 2]]; WIDTH] = tiles.map(|tile| tile.lines.as_chunks().0);
+        let (lines, bounds) = (tiles.map(|tile| tile.lines), self.prefix.bounds);
+        let prefixes = &self.prefix.vectors[(self.col + at) / LANES..];
         let scales: [Lanes; WIDTH] = tiles.map(|tile| bytemuck::pod_read_unaligned(tile.headers));
-        let starts = &self.starts[first..][..out.len()];
+        let (starts, runs) = (&self.starts[first..][..out.len()], self.runs);
         dots.run_dots(
             #[inline(always)]
-            || {
+            move || {
                 for (starts, out) in starts.chunks(ROWS).zip(out.chunks_mut(ROWS)) {
-                    let mut all = [0; ROWS];
+                    let mut rows = [&self.steps[..0]; ROWS];
                     for row in 0..ROWS {
-                        all[row] = starts[row.min(starts.len() - 1)];
+                        rows[row] = &self.steps[starts[row.min(starts.len() - 1)]..][..self.extent];
                     }
                     let mut totals = [[isa.splat(0.0); WIDTH]; ROWS];
-                    for run in self.runs {
-                        self.add_run(dots, run, &lines, &all, &mut totals);
+                    // Left alone, LLVM would keep some of these in registers, and spill the sums.
+                    let totals = if D::NARROW_SUMS {
+                        core::hint::black_box(&mut totals)
+                    } else {
+                        &mut totals
+                    };
+                    for run in runs {
+                        add_run(dots, run, &lines, &rows, totals);
                     }
-                    for row in 0..ROWS {
-                        let Some(out) = out.get_mut(row) else { break };
-                        for t in 0..WIDTH {
-                            let values = isa.store(isa.mul(totals[row][t], isa.load(&scales[t])));
-                            let out = out.get_mut(at + t * LANES..).unwrap_or_default();
-                            match out.first_chunk_mut() {
-                                Some(out) => *out = values,
-                                None => write_some(out, values),
-                            }
+                    for (out, totals) in out.iter_mut().zip(&*totals) {
+                        for t in 0..WIDTH.min(prefixes.len()) {
+                            let total = isa.mul(totals[t], isa.load(&scales[t]));
+                            write_lanes(
+                                &mut out[at + t * LANES..],
+                                Prefix::apply(isa, &prefixes[t], bounds, total),
+                            );
                         }
                     }
                 }
             },
         );
     }
+}
 
-    #[inline(always)]
-    fn add_run<D: Dots, const ROWS: usize, const WIDTH: usize>(
-        &self,
-        dots: D,
-        &Run { at, first, len }: &Run,
-        lines: &[&[[Line; 2]]; WIDTH],
-        starts: &[usize; ROWS],
-        totals: &mut [[<D::Isa as Isa>::Float; WIDTH]; ROWS],
-    ) {
-        let (isa, mut own) = (dots.isa(), *lines);
-        let (mut rows, mut sums) =
-            ([&self.pairs[..0]; ROWS], [[dots.start_sum(isa.splat_int(0)); WIDTH]; ROWS]);
-        let mut scales = [0.0; ROWS];
+#[inline(always)]
+fn add_run<D: Dots, const ROWS: usize, const WIDTH: usize>(
+    dots: D,
+    &Run { at, first, len }: &Run,
+    lines: &[&[Line]; WIDTH],
+    rows: &[&[Step]; ROWS],
+    totals: &mut [[<D::Isa as Isa>::Float; WIDTH]; ROWS],
+) {
+    let (isa, mut own) = (dots.isa(), *lines);
+    let mut sums = [[dots.start_sum(isa.splat_int(0)); WIDTH]; ROWS];
+    for row in 0..ROWS {
+        let term = isa.splat_int(rows[row][at].term);
+        sums[row] =
+            [if D::NARROW_SUMS { dots.start_pairs(term) } else { dots.start_sum(term) }; WIDTH];
+    }
+    for step in 0..if D::NARROW_SUMS { 1 } else { len.div_ceil(QUADS) } {
+        let (mut inputs, count) = ([&rows[0][at + step]; ROWS], QUADS.min(len - step * QUADS));
+        for row in 0..ROWS {
+            inputs[row] = &rows[row][at + step];
+        }
         for t in 0..WIDTH {
-            own[t] = &lines[t][first..][..len];
+            own[t] = &lines[t][first + step * QUADS..][..count];
         }
-        for row in 0..ROWS {
-            let record = &self.pairs[starts[row] + at..];
-            let ([scale, term], bytes) = (record[0], &record[1..][..len]);
-            (rows[row], scales[row]) = (bytes, f32::from_bits(scale));
-            sums[row] = [dots.start_sum(isa.splat_int(term)); WIDTH];
-        }
-        for k in 0..len {
-            if const { D::NARROW_SUMS } {
-                let mut levels = [[isa.splat_int(0); 2]; WIDTH];
-                for t in 0..WIDTH {
-                    levels[t] = [isa.load_int(&own[t][k][0]), isa.load_int(&own[t][k][1])];
-                }
-                for row in 0..ROWS {
-                    let [a, b] = [isa.splat_int(rows[row][k][0]), isa.splat_int(rows[row][k][1])];
-                    for t in 0..WIDTH {
-                        sums[row][t] = dots.carry(dots.dot(
-                            dots.dot(sums[row][t], levels[t][0], a),
-                            levels[t][1],
-                            b,
-                        ));
-                    }
-                }
-                continue;
-            }
-            for quad in 0..2 {
-                let mut levels = [isa.splat_int(0); WIDTH];
-                for t in 0..WIDTH {
-                    // A stored level has 128 added.
-                    let flip = isa.splat_int(u32::from(128 ^ D::WIDE_BIAS) * 0x0101_0101);
-                    levels[t] = isa.xor(isa.load_int(&own[t][k][quad]), flip);
-                }
-                for row in 0..ROWS {
-                    let four = isa.splat_int(rows[row][k][quad]);
-                    for t in 0..WIDTH {
-                        sums[row][t] = dots.dot_wide(sums[row][t], levels[t], four);
-                    }
-                }
+        if count == QUADS {
+            unroll!(D::Isa, quad in [0, 1, 2, 3, 4, 5, 6, 7] { add_quad(dots, quad, &own, &inputs, &mut sums) });
+        } else {
+            for quad in 0..count {
+                add_quad(dots, quad, &own, &inputs, &mut sums);
             }
         }
-        for row in 0..ROWS {
-            for t in 0..WIDTH {
-                let sum = isa.to_float(dots.finish_sum(sums[row][t]));
-                totals[row][t] = isa.mul_add(sum, isa.splat(scales[row]), totals[row][t]);
-            }
+    }
+    for row in 0..ROWS {
+        for t in 0..WIDTH {
+            let sum = isa.to_float(dots.finish_sum(dots.carry(sums[row][t])));
+            totals[row][t] = isa.mul_add(sum, isa.splat(rows[row][at].scale), totals[row][t]);
         }
     }
 }
 
-#[inline(never)]
-fn write_some(out: &mut [f32], values: Lanes) {
-    out.copy_from_slice(&values[..out.len()]);
+#[inline(always)]
+fn add_quad<D: Dots, const ROWS: usize, const WIDTH: usize>(
+    dots: D,
+    quad: usize,
+    lines: &[&[Line]; WIDTH],
+    inputs: &[&Step; ROWS],
+    sums: &mut [[D::Sum; WIDTH]; ROWS],
+) {
+    let isa = dots.isa();
+    // A stored level has 128 added.
+    let flip =
+        isa.splat_int(if D::NARROW_SUMS { 0 } else { u32::from(128 ^ D::WIDE_BIAS) * 0x0101_0101 });
+    let mut levels: [Int<D>; WIDTH] = [flip; WIDTH];
+    for t in 0..WIDTH {
+        levels[t] = isa.xor(isa.load_int(&lines[t][quad]), flip);
+    }
+    for row in 0..ROWS {
+        let four = isa.splat_int(inputs[row].quads[quad]);
+        for t in 0..WIDTH {
+            sums[row][t] = match D::NARROW_SUMS {
+                true => dots.dot(sums[row][t], levels[t], four),
+                false => dots.dot_wide(sums[row][t], levels[t], four),
+            };
+        }
+    }
 }

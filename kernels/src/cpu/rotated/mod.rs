@@ -16,30 +16,34 @@ mod kernel;
 mod rotation;
 mod rounding;
 
+use std::sync::Arc;
+
 pub use encode::encode;
 pub use rotation::Rotation;
 
 use super::convolution::{Convolution, Windows};
 use super::dense::Steps;
 use super::isa::{AnyIsa, with_dots};
-use crate::format::{GroupedLayout, RotatedLayout};
+use crate::format::{GroupedLayout, Memo, RotatedLayout};
 
 /// A matrix in memory that is not empty.
 pub struct RotatedMatrix<'a> {
     pub(super) levels: GroupedLayout,
     pub(super) bytes: &'a [u8],
-    pub rotation: Rotation,
+    pub rotation: Arc<Rotation>,
 }
 
 impl<'a> RotatedMatrix<'a> {
     /// The outputs of a group must be a multiple of this, unless there is only one.
     pub const GROUP_UNIT: usize = 32;
 
-    pub fn new(layout: &RotatedLayout, bytes: &'a [u8]) -> Self {
+    pub fn new(layout: &RotatedLayout, bytes: &'a [u8], memo: Option<&Memo>) -> Self {
+        let read = || Rotation::of(layout, bytes);
         Self {
             levels: layout.levels(),
             bytes: layout.split(bytes).0,
-            rotation: Rotation::of(layout, bytes),
+            rotation: memo
+                .map_or_else(|| Arc::new(read()), |memo| memo.get(&(*layout).into(), false, read)),
         }
     }
 

@@ -1,5 +1,7 @@
 //! Takes rows between a layer's inputs and the space that its levels are in.
 
+use std::sync::OnceLock;
+
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
 use crate::cpu::threads::{for_each_patch, threads_for};
 use crate::format::rotated::BLOCK;
@@ -10,6 +12,8 @@ pub struct Rotation {
     pub taps: usize,
     /// One for each channel.
     pub(super) factors: Vec<f32>,
+    /// Of the levels, once a kernel has asked for it.
+    pub(super) longest_half: OnceLock<f32>,
 }
 
 /// Multiplies channels by their factors, and transforms each of their blocks.
@@ -52,7 +56,7 @@ pub(super) fn rotate<I: Isa>(isa: I, values: &[f32], factors: &[f32], out: &mut 
 impl Rotation {
     pub fn of(layout: &RotatedLayout, buffer: &[u8]) -> Self {
         let (taps, factors) = layout.read_rotation(buffer).expect("a buffer has been checked");
-        Self { taps, factors }
+        Self { taps, factors, longest_half: OnceLock::new() }
     }
 
     /// The same rows, with each tap's channels side by side.

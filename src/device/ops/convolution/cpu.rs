@@ -7,7 +7,9 @@ use burn::backend::{Shape, TensorMetadata};
 use burn::tensor::Tensor;
 use burn_quant_kernels::cpu::AnyIsa;
 use burn_quant_kernels::cpu::buffers::Buffer;
-use burn_quant_kernels::cpu::convolution::{Axis, Convolution, Mixing, Reach, Tap, Windows, mix};
+use burn_quant_kernels::cpu::convolution::{
+    Axis, Convolution, Mixing, Reach, Tap, Taps, Windows, mix,
+};
 use burn_quant_kernels::cpu::dense::{Operator, Step};
 use burn_quant_kernels::format::{Compute, Product};
 
@@ -19,7 +21,7 @@ use crate::device::engine::{
 };
 use crate::device::float::Float;
 use crate::device::ops::chain::rounded;
-use crate::device::ops::pooling::{FEW_CHANNELS, each_alone, mixed, windows};
+use crate::device::ops::pooling::{FEW_CHANNELS, each_alone};
 use crate::device::ops::views::reshape;
 
 /// The values of the windows that are copied at a time, for a format whose blocks cross taps.
@@ -86,15 +88,10 @@ pub fn transposed<const N: usize>(
 
 /// For each place along an axis, the windows that have a tap on it.
 fn covering(axis: &Axis, tap_of: impl Fn(usize, usize) -> Tap) -> Reach {
-    let mut reach = vec![Vec::new(); axis.len];
-    for (window, tap) in
-        (0..axis.count).flat_map(|window| (0..axis.kernel).map(move |tap| (window, tap)))
-    {
-        axis.source(window, tap)
-            .into_iter()
-            .for_each(|place| reach[place].push(tap_of(window, tap)));
-    }
-    reach
+    let taps = |place| {
+        (0..axis.kernel).filter_map(|tap| Some(tap_of(axis.window(place, tap)?, tap))).collect()
+    };
+    (0..axis.len).map(taps).collect()
 }
 
 /// What multiplies the windows.
@@ -240,29 +237,35 @@ impl Geometry {
         unit * self.weight[3 + axis..].iter().product::<usize>()
     }
 
+    fn depthwise_taps(&self) -> Vec<Taps> {
+        let (mut all, mut stride) = (Vec::new(), self.output[1]);
+        for axis in self.axes.iter().rev() {
+            let [inputs, outputs] =
+                if self.is_transposed { [axis.count, axis.len] } else { [axis.len, axis.count] };
+            let source = |output, tap| {
+                if self.is_transposed { axis.window(output, tap) } else { axis.source(output, tap) }
+            };
+            all.push(Taps::new([outputs, axis.kernel], |output, tap| {
+                Some(source(output, tap)? * stride)
+            }));
+            stride *= inputs;
+        }
+        all.push(Taps::new([self.output[0], 1], |image, _| Some(image * stride)));
+        all.reverse();
+        all
+    }
+
     fn run(&self, input: Value, kernel: &Kernel, steps: &Epilogue) -> Value {
         let (channels, order) = (self.output[1], channels_last(self.output.num_dims()));
+        let input = input.in_order(&order);
         if let Kernel::Prepared(prepared) = kernel
             && let Filters::Depthwise(filters) = &prepared.filters
         {
-            let reach =
-                |(at, axis): (usize, &Axis)| match (self.is_transposed, self.spacing(at, channels))
-                {
-                    (true, spacing) => covering(axis, |source, tap| Tap {
-                        source,
-                        filter: tap * spacing,
-                        weight: 1.0,
-                    }),
-                    (false, spacing) => windows(axis, spacing),
-                };
-            return mixed(
-                input,
-                self.axes.iter().enumerate().map(reach).collect(),
-                Mixing::Filters(filters),
-                steps,
-            );
+            let (axes, steps) = (self.depthwise_taps(), steps.bind(&self.output, &order));
+            return Value::filled(&self.output, &order, |out| {
+                filters.convolve(AnyIsa::selected(), (input.values(), &axes), &steps, out)
+            });
         }
-        let input = input.in_order(&order);
         if !self.is_transposed {
             return self.multiply(input.values(), kernel, (&self.output, &order), steps);
         }
@@ -282,7 +285,6 @@ impl Geometry {
                 0,
                 covering(axis, |window, tap| Tap {
                     source: window * stride + tap * spacing,
-                    filter: 0,
                     weight: 1.0,
                 }),
             );

@@ -1,15 +1,15 @@
 //! A convolution's weight, laid out for a CPU kernel.
 
 use burn_quant_kernels::cpu::AnyIsa;
-use burn_quant_kernels::cpu::convolution::{Convolution, FloatFilters};
+use burn_quant_kernels::cpu::convolution::{Convolution, DepthwiseFilters, FloatFilters};
 use burn_quant_kernels::cpu::rotated::{self, RotatedMatrix};
 use burn_quant_kernels::format::rotated::{CHANNEL_UNIT, Rotated};
-use burn_quant_kernels::format::{FamilyLayout, Line, RotatedLayout};
+use burn_quant_kernels::format::{FamilyLayout, Line, Memo, RotatedLayout};
 
 /// Whether integers save more time than rounding a pixel takes. The costs are those of AVX2.
 fn pays_to_round([outputs, channels, taps]: [usize; 3]) -> bool {
-    let (in_floats, in_integers) = (16 * channels, 7 * channels + 96);
-    taps * outputs * in_floats.saturating_sub(in_integers) > 640 * (channels + 16)
+    let (in_floats, in_integers) = (16 * channels, 7 * channels + 32);
+    taps * outputs * in_floats.saturating_sub(in_integers) > 400 * (channels + 20)
 }
 
 /// How a weight is used.
@@ -21,10 +21,9 @@ pub struct Use {
 }
 
 pub enum Filters {
-    /// The channels of each tap, where each output has one input to itself.
-    Depthwise(Vec<f32>),
+    Depthwise(DepthwiseFilters),
     Floats(FloatFilters),
-    Rotated(RotatedLayout, Vec<Line>),
+    Rotated(RotatedLayout, Vec<Line>, Memo),
 }
 
 pub struct Prepared {
@@ -69,7 +68,7 @@ impl Filters {
     pub fn new(values: &[f32], shape: &[usize], used: Use) -> Self {
         let (first, second, taps) = (shape[0], shape[1], shape[2..].iter().product());
         if used.is_depthwise(shape) {
-            return Self::Depthwise(turned(values, [first, taps]));
+            return Self::Depthwise(DepthwiseFilters::new(values, [first, taps]));
         }
         if !used.is_transposed {
             return Self::of_outputs(values, [first, second, taps], used);
@@ -97,7 +96,7 @@ impl Filters {
         let buffer = &mut bytemuck::cast_slice_mut(&mut lines)[..layout.memory_bytes()];
         rotated::encode(AnyIsa::selected(), &layout, taps, &rows, buffer)
             .expect("its rows are in memory");
-        Self::Rotated(layout, lines)
+        Self::Rotated(layout, lines, Memo::default())
     }
 
     /// They are not depthwise.
@@ -105,9 +104,13 @@ impl Filters {
         match self {
             Self::Depthwise(_) => unreachable!("they mix no channels"),
             Self::Floats(filters) => filters.convolve(AnyIsa::selected(), convolution, out),
-            Self::Rotated(layout, lines) => {
+            Self::Rotated(layout, lines, memo) => {
                 let bytes = &bytemuck::cast_slice(lines)[..layout.memory_bytes()];
-                RotatedMatrix::new(layout, bytes).convolve(AnyIsa::selected(), convolution, out);
+                RotatedMatrix::new(layout, bytes, Some(memo)).convolve(
+                    AnyIsa::selected(),
+                    convolution,
+                    out,
+                );
             }
         }
     }

@@ -38,7 +38,7 @@ pub use adapters::{AdapterConfig, Adapters, Merge};
 pub use backend::remote;
 pub use backend::{Packed, PackedBackend, PackedTensor, compute};
 #[doc(inline)]
-pub use burn_quant_kernels::{Absmax, Compute, Error, Format, Grouped, IoError, Result};
+pub use burn_quant_kernels::{Absmax, Compute, Error, Format, Grouped, IoError, Result, Trellis};
 #[cfg(feature = "autodiff")]
 pub use calibration::Prediction;
 pub use calibration::{Calibration, Statistics};
@@ -46,7 +46,7 @@ pub use device::{device, device_on, from_backend, to_backend};
 pub use nn::{QEmbedding, QEmbeddingConfig, QExperts, QExpertsConfig, QLinear, QLinearConfig};
 pub use policy::{
     AnyModule, Capabilities, Comparison, DeviceClass, Kept, LayerComparison, LayerReport, Mode,
-    Policy, Profile, Protection, QuantizeModule, Report, Rule, compare,
+    Policy, Profile, Protection, QuantizeModule, Report, Rule, Runtime, compare,
 };
 pub use tensor::QTensor;
 

@@ -162,7 +162,7 @@ fn weight_bytes(format: Format, [rows, cols]: [usize; 2], device: &Device) -> Re
         let values = Tensor::<2>::random([rows, cols], Distribution::Normal(0.0, 0.02), device);
         QTensor::quantize(values, format).map(|packed| packed.to_bytes())
     };
-    if matches!(format, Format::Scheme(_) | Format::Absmax(_)) {
+    if format.row_block().is_none() {
         return Ok(encoded(rows)?);
     }
     if !format.can_encode() {

@@ -167,7 +167,9 @@ impl ModelFiles {
 
     /// Whether it is GGUF or quantized already.
     pub fn is_used_as_stored(&self) -> Result<bool> {
-        Ok(self.gguf().is_some() || self.checkpoint()?.tensors().iter().any(is_quantized))
+        Ok(self.gguf().is_some()
+            || self.checkpoint()?.is_for_burn()
+            || self.checkpoint()?.tensors().iter().any(is_quantized))
     }
 }
 

@@ -11,7 +11,8 @@ pub struct Precision {
     /// The format of the weights, or `none` for float. Embeddings and heads keep eight bits.
     ///
     /// From the largest to the smallest, the usual ones are Q8_0, Q6_K, Q5_K, Q4_K, IQ4_XS, Q3_K and
-    /// Q2_K. There are also NF4, groups such as int4:group=128, and the modes auto, int8, fp8,
+    /// Q2_K. trellis6 to trellis2 lose less for their size, and rotated8 is the fastest for
+    /// convolutions and encoders. Only Burn runs those. There are also NF4, groups such as int4:group=128, and the modes auto, int8, fp8,
     /// fp8_dynamic and nvfp4. A name that is not known is answered with the whole list.
     #[arg(long)]
     format: Option<String>,

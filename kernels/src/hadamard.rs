@@ -81,12 +81,17 @@ pub(crate) fn transform<I: Isa, const N: usize>(
 #[inline]
 pub(crate) fn butterflies(block: &mut [f32]) {
     // The first two stages lie inside a vector, so only constant places let them be vectorized.
-    let mut half = if block.len() < 4 { 1 } else { 4 };
     for quad in block.as_chunks_mut::<4>().0 {
         let [a, b, c, d] =
             [quad[0] + quad[1], quad[0] - quad[1], quad[2] + quad[3], quad[2] - quad[3]];
         *quad = [a + c, b + d, a - c, b - d];
     }
+    stages(block, if block.len() < 4 { 1 } else { 4 });
+}
+
+/// The stages from the one that pairs values `half` apart. That is the whole transform of a block of rows so long.
+#[inline(always)]
+pub(crate) fn stages(block: &mut [f32], mut half: usize) {
     while half < block.len() {
         for pair in block.chunks_exact_mut(2 * half) {
             let (low, high) = pair.split_at_mut(half);

@@ -14,6 +14,6 @@ pub mod format;
 #[allow(missing_docs)]
 pub mod hadamard;
 
-pub use catalog::{Absmax, Format, Grouped};
+pub use catalog::{Absmax, Format, Grouped, Trellis};
 pub use error::{Error, IoError, Result};
 pub use format::Compute;

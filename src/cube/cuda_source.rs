@@ -411,7 +411,11 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
         }
     }
     match decoder {
-        Decoder::Plain(_) | Decoder::Codebook(_) | Decoder::Absmax(_) | Decoder::Grouped(_) => {}
+        Decoder::Plain(_)
+        | Decoder::Codebook(_)
+        | Decoder::Absmax(_)
+        | Decoder::Grouped(_)
+        | Decoder::Trellis(_) => {}
         Decoder::Block(spec) => {
             add!("decode_tiles", DecodeTiles, BUFFER, BUFFER, BUFFER, REGIONS, (), spec, f16);
             for rows in [1, FLOAT_BAND] {

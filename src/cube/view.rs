@@ -5,7 +5,7 @@
 
 use burn_quant_kernels::format::codebook::spec::CodebookSpec;
 use burn_quant_kernels::format::scheme::{ScaleDtype, SchemeSpec};
-use burn_quant_kernels::format::{Absmax, Grouped, MatrixLayout, STEP, Spec};
+use burn_quant_kernels::format::{Absmax, Grouped, MatrixLayout, STEP, Spec, Trellis};
 use cubecl::prelude::*;
 
 /// The part of a layout that a kernel is compiled for.
@@ -18,6 +18,7 @@ pub enum Decoder {
     Absmax(Absmax),
     /// So is its group.
     Grouped(Grouped),
+    Trellis(Trellis),
     Scheme(SchemeSpec),
     Plain(ScaleDtype),
 }
@@ -48,6 +49,7 @@ pub struct Regions {
     pub steps: usize,
     pub row_blocks: usize,
     /// Where blocks have any length: the values in one, and their number if they may cross rows.
+    /// For trellis codes the latter is the number of tiles.
     pub block: usize,
     pub blocks: usize,
     /// The indices of the view's first value.

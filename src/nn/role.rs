@@ -67,7 +67,7 @@ impl Role {
         }
     }
 
-    fn taps(self) -> usize {
+    pub fn taps(self) -> usize {
         if let Self::Filters(taps) = self { taps } else { 1 }
     }
 

@@ -12,8 +12,9 @@ use super::choose::Sample;
 use super::encode::relative_error;
 use super::{Choice, Destination, Layer, Policy};
 use crate::calibration::floats;
-use crate::{Error, Format, QTensor, Result};
+use crate::{Error, Format, Result, Trellis};
 
+/// Those of GGUF.
 const CANDIDATES: [Format; 11] = [
     Format::Q2_K,
     Format::Q3_K,
@@ -27,6 +28,8 @@ const CANDIDATES: [Format; 11] = [
     Format::Q6_K,
     Format::Q8_0,
 ];
+/// The rows from which a layer may be a vocabulary. Any other is better left so that its rows can be sliced.
+const GRADED_ROWS: usize = 8 * 1024;
 const SAMPLE_ROWS: usize = 64;
 /// The experts of a stack that stand for all.
 const SAMPLE_EXPERTS: usize = 8;
@@ -57,7 +60,7 @@ impl Policy {
         if !seen.is_empty() {
             let rows = rows / parts.len();
             let trial = |&(part, statistics): &(usize, _)| {
-                Guide::new(statistics)?.trial(formats, rows, &|picked| {
+                Guide::new(statistics)?.trial(formats, [rows, layer.role.taps()], &|picked| {
                     let picked = Vec::from_iter(picked.iter().map(|row| part * rows + row));
                     sample(index, &picked).map(floats)
                 })
@@ -67,7 +70,8 @@ impl Policy {
         }
         let count = rows.min(SAMPLE_ROWS);
         let rows = sample(index, &Vec::from_iter((0..count).map(|turn| turn * rows / count)))?;
-        let error = |&format| Ok(relative_error(&rows, &QTensor::quantize(rows.clone(), format)?));
+        let error =
+            |&format| Ok(relative_error(&rows, &layer.role.quantize(rows.clone(), format)?));
         Ok(Trial { errors: formats.iter().map(error).collect::<Result<_>>()?, effect: None })
     }
 
@@ -79,10 +83,25 @@ impl Policy {
         sample: Sample<'_>,
     ) -> Result<Vec<(usize, Vec<Offer>)>> {
         let tried = open.map(|(index, layer)| {
-            let mut formats = CANDIDATES.to_vec();
+            let mut formats = [&CANDIDATES[..], &Trellis::ALL.map(Format::from)].concat();
             formats.retain(|&format| {
                 self.check_allowed(format.into()).is_ok() && destination.fits(layer, format)
             });
+            // Only gradients tell the rows apart.
+            let statistics = self.statistics.as_ref().and_then(|all| all.get(&layer.path));
+            if layer.dims[0] >= GRADED_ROWS && statistics.is_some_and(|own| own.outputs.is_some()) {
+                let has_grades = |format: &Trellis| {
+                    format.grades().all(|(_, own)| formats.contains(&own.into()))
+                };
+                let graded = Trellis::ALL
+                    .map(Trellis::graded)
+                    .into_iter()
+                    .filter(has_grades)
+                    .map(Format::from);
+                formats.extend(Vec::from_iter(
+                    graded.filter(|&format| self.check_allowed(format.into()).is_ok()),
+                ));
+            }
             let mut trial = self
                 .trial(index, layer, &formats, sample)
                 .map_err(|error| error.in_layer(&layer.path))?;
@@ -126,7 +145,7 @@ impl Policy {
         }
         if destination == Destination::Safetensors {
             return Err(Error::Policy(
-                "a budget picks among GGUF's formats, which a safetensors file cannot hold"
+                "a budget picks among formats that a safetensors file for other runtimes cannot hold"
                     .to_owned(),
             ));
         }

@@ -18,6 +18,8 @@ pub enum Destination {
     Memory,
     Gguf,
     Safetensors,
+    /// A file that holds any format.
+    Burn,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,7 +67,7 @@ impl Destination {
     fn adapt(self, layer: &Layer, mode: Mode, fallbacks: &mut Vec<String>) -> Result<Mode> {
         let Some(format) = mode.format() else { return Ok(mode) };
         let stored = match self {
-            Self::Memory => true,
+            Self::Memory | Self::Burn => true,
             Self::Gguf => format.gguf_id().is_some(),
             Self::Safetensors => {
                 let is_named = |absmax: Absmax| absmax.bitsandbytes_name().is_some();
@@ -75,7 +77,12 @@ impl Destination {
             }
         };
         if !stored {
-            return Err(Error::Policy(format!("a {self:?} file cannot hold {format}")));
+            let why = if format.is_rotated() {
+                ", which only Burn can run; write it for the runtime `burn`"
+            } else {
+                ""
+            };
+            return Err(Error::Policy(format!("a {self:?} file cannot hold {format}{why}")));
         }
         if self.fits(layer, format) {
             return Ok(mode);

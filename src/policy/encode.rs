@@ -13,7 +13,7 @@ use crate::tensor::{check_device, to_host};
 use crate::{Format, QTensor, Result};
 
 /// The values that are decoded at once to measure an error.
-const MEASURED: usize = 1 << 20;
+pub const MEASURED: usize = 1 << 20;
 
 /// [`quantize`] or [`quantize_blocks`].
 pub type Packer =
@@ -51,7 +51,7 @@ pub fn quantize_blocks(
         |rows: Range<usize>| Ok(as_f32(&values.narrow(0, rows.start, rows.len())).into_owned());
     let mut errors = Errors::of_weights(0.0);
     let words = packed_words(layout.words(), |buffer| {
-        guide.encode((&layout, turned), &rows, buffer).map(|found| errors = found)
+        guide.encode((&layout, turned, role.taps()), &rows, buffer).map(|found| errors = found)
     })?;
     let dims = layout.matrix();
     let packed = QTensor::from_words(words, layout, dims, &device);

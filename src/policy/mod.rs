@@ -33,7 +33,7 @@ pub use progress::Progress;
 pub use report::{Kept, LayerReport, Report};
 
 pub(crate) use choose::{Choice, Destination, Layer};
-pub(crate) use encode::{Packer, quantize, quantize_blocks};
+pub(crate) use encode::{MEASURED, Packer, quantize, quantize_blocks};
 pub(crate) use pattern::Pattern;
 
 /// Which layers to quantize, and how. It serves modules, the [loader](crate::checkpoint::Loader)
@@ -85,6 +85,9 @@ pub struct Policy {
     /// What a calibration learned, which guides the rounding and the budget. No file has this key.
     #[serde(skip)]
     pub statistics: Option<Statistics>,
+    /// What is to read a file that the policy writes. No file has this key.
+    #[serde(skip)]
+    pub runtime: Runtime,
     /// What each layer's relative error has been measured to do to the output.
     #[serde(skip)]
     effects: HashMap<String, f64>,
@@ -99,6 +102,17 @@ pub struct Rule {
     pub pattern: String,
     /// [`Mode::None`] keeps the layers float.
     pub mode: Mode,
+}
+
+/// What is to read a file, which limits its formats.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Runtime {
+    /// llama.cpp for GGUF, and transformers or vLLM for safetensors.
+    #[default]
+    Usual,
+    /// This crate. The file is safetensors, and may hold any format.
+    Burn,
 }
 
 /// How a kind of layer is spared.
@@ -140,6 +154,8 @@ impl Policy {
     }
 
     /// Picks each layer's format, spending at most `bits` a weight where they remove most error.
+    ///
+    /// It picks among GGUF's formats and the trellis formats. For a GGUF file it picks only the former.
     pub fn with_budget(bits: f64) -> Self {
         Self { bits: Some(bits), ..Self::default() }
     }

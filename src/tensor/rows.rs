@@ -55,12 +55,13 @@ impl QTensor<2> {
     /// The rows of several matrices, one after the other, in memory of their own.
     ///
     /// Every block that stays whole keeps its values bit for bit, and GGUF's always do. A block
-    /// that crosses rows and is cut is encoded again. Three things cannot be kept:
+    /// that crosses rows and is cut is encoded again. Four things cannot be kept:
     ///
     /// - Double quantization ties all of a tensor's scales together, so whole blocks come out with
     ///   f32 scales, and the format says so.
     /// - Matrices in a scheme with a scale for the whole tensor are encoded again under one such scale.
-    /// - Matrices in `rotated8` are encoded again under one rotation, unless they are slices of one matrix.
+    /// - Matrices in `rotated8` or a trellis format are encoded again under one rotation, unless they are slices of one matrix.
+    /// - [Graded](crate::Trellis::graded) rows keep their values, and come out in `rotated8`.
     ///
     /// Only a [`Format::Scheme`](crate::Format::Scheme) is copied on a GPU itself. The others go by way of the host.
     ///
@@ -117,7 +118,13 @@ impl<const D: usize> QTensor<D> {
 fn join(parts: &[Rows<'_>]) -> Result<QTensor> {
     let (first, rows) = (parts[0].0, parts.iter().map(|(_, rows)| rows.len()).sum());
     let (dims, device) = ([rows, first.dims[1]], first.device());
-    let layout = Layout::new(first.format(), &dims)?;
+    if let [(whole, _)] = parts
+        && rows == whole.dims[0]
+        && first.format() != first.format().for_other_rows()
+    {
+        return Ok(QTensor::clone(whole));
+    }
+    let layout = Layout::new(first.format().for_other_rows(), &dims)?;
     check_device(&device, &layout)?;
     let joined = match first.format().family() {
         Family::Scheme(_) => join_schemes(parts, dims),

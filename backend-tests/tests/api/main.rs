@@ -30,3 +30,4 @@ mod support;
 mod tensor_scales;
 mod transformer;
 mod transforms;
+mod trellis;

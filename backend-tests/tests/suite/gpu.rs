@@ -68,6 +68,7 @@ pub fn trials() -> Vec<Trial> {
     }
     add("stock::quantizer".into(), Box::new(crate::stock::quantizer), false);
     add("stock::convolutions".into(), Box::new(crate::stock::convolutions), false);
+    add("long_chains".into(), Box::new(long_chains), false);
     add("fp8_rounding".into(), Box::new(fp8_rounding), false);
     add("large_gradients".into(), Box::new(large_gradients), false);
     add("large_moves".into(), Box::new(crate::moves::large_moves), false);
@@ -91,6 +92,15 @@ pub fn relative_error<const D: usize>(actual: Tensor<D>, expected: Tensor<D>) ->
     ((actual - expected.clone()).square().sum() / expected.square().sum()).into_scalar()
 }
 
+/// Every grade, on rows whose last coil is shorter than the code's memory.
+fn long_chains(gpu: &Device) {
+    for name in ["trellis3:graded", "trellis4:graded"] {
+        let weight = packed(&uneven([130, 2100], 1), name.parse().unwrap());
+        let error = relative_error(weight.clone().to_device(gpu).dequantize(), weight.dequantize());
+        assert!(error < 1e-12, "{name}: {error}");
+    }
+}
+
 fn as_on_the_cpu(gpu: &Device, format: Format) {
     let source = uneven([37, 300], 1);
     let weight = packed(&source, format);
@@ -100,7 +110,7 @@ fn as_on_the_cpu(gpu: &Device, format: Format) {
         ["double", "zero", "bias"].iter().any(|option| format.to_string().contains(option));
     let bound = match format {
         // A weight is a sum of 64 levels, which the two add in different orders.
-        Format::Rotated8 => 1e-12,
+        _ if format.is_rotated() => 1e-12,
         _ if fusable => 1e-14,
         _ => 0.0,
     };

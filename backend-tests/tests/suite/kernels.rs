@@ -89,6 +89,8 @@ pub fn formats() -> impl Iterator<Item = Format> {
         "FP4:block=22:double:zero",
         "INT3:group=20:scale=bf16:bias",
         "rotated8",
+        "trellis2",
+        "trellis4:graded",
     ];
     let others = TILED.into_iter().chain(others).map(|name| name.parse().unwrap());
     let named = Format::GGUF.iter().copied().filter(|&format| format != Format::IQ4_XS);
@@ -287,8 +289,8 @@ pub fn trials(device: &CubeDevice) -> Vec<Trial> {
     };
     let all = cases.into_iter().flat_map(|case| formats().map(move |format| (case, format)));
     let applies = |&((name, _), format): &_| match name {
-        // Its levels run on the kernels of integer groups, and no kernel takes it whole.
-        _ if format == Format::Rotated8 => false,
+        // A rotation has a kernel of its own, so none takes such a format whole.
+        _ if Format::is_rotated(format) => false,
         "matrix_units" => is_tiled(format),
         "outliers" => is_tiled(format) && !is_fp8(format),
         _ => true,

@@ -4,6 +4,7 @@ mod any_model;
 mod arithmetic;
 mod endings;
 mod folders;
+mod for_burn;
 mod hub;
 mod mixtures;
 mod models;

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 /// The most typical squares that one counts for when the others give way to it. To make up for all
 /// of a huge channel's error they would go so far as to be useless on any input without it.
-const LARGEST: f32 = 1e3;
+pub const LARGEST: f32 = 1e3;
 
 /// Moments in units of their largest, so that no sum of them overflows.
 pub struct Side {
@@ -68,6 +68,17 @@ impl Side {
         })
     }
 
+    /// That of two different values, as far as it is believed.
+    pub fn correlation(&self, a: usize, b: usize) -> f32 {
+        match a / self.span == b / self.span {
+            true => {
+                self.squares[a / self.span][(a % self.span, b % self.span)]
+                    / (self.spreads[a].sqrt() * self.spreads[b].sqrt())
+            }
+            false => 0.0,
+        }
+    }
+
     /// The factor of one square. The values in each `block` stay together, so that its scales can be
     /// chosen once all that comes before it is known. The most important go first.
     pub fn factor(&self, square: usize, block: usize) -> Result<Factor> {
@@ -92,11 +103,7 @@ impl Side {
             let (a, b) = (order[len - 1 - row], order[len - 1 - col]);
             if row == col { 1.0 } else { products[(a, b)] * shrink[a] * shrink[b] }
         });
-        let mut scratch =
-            MemBuffer::new(cholesky_in_place_scratch::<f32>(len, Par::Seq, Default::default()));
-        let (stack, exact) = (MemStack::new(&mut scratch), Default::default());
-        cholesky_in_place(backwards.as_mut(), exact, Par::Seq, stack, Default::default())
-            .map_err(|_| Error::Statistics("its matrix is no sum of products".to_owned()))?;
+        cholesky(&mut backwards)?;
         let mut lower = Mat::zeros(len, len);
         invert_lower_triangular(lower.as_mut(), backwards.as_ref(), Par::Seq);
         let spread = |index: &usize| damped[*index].min(LARGEST * self.typical).sqrt().recip();
@@ -114,6 +121,19 @@ impl Side {
             lower: backwards,
         })
     }
+}
+
+/// Replaces the lower half of a matrix by its factor.
+pub fn cholesky(matrix: &mut Mat<f32>) -> Result<()> {
+    let mut scratch = MemBuffer::new(cholesky_in_place_scratch::<f32>(
+        matrix.nrows(),
+        Par::Seq,
+        Default::default(),
+    ));
+    let (stack, exact) = (MemStack::new(&mut scratch), Default::default());
+    cholesky_in_place(matrix.as_mut(), exact, Par::Seq, stack, Default::default())
+        .map_err(|_| Error::Statistics("its matrix is no sum of products".to_owned()))?;
+    Ok(())
 }
 
 /// Over the pairs of values that are ever used. With none it is zero.

@@ -40,60 +40,68 @@ pub struct Rounded {
     pub cost: f64,
 }
 
+/// Replaces each column of a tile of these rows by what it is rounded to. It gives each row's bytes, and any cost.
+pub type RoundTile<'a> = &'a (dyn Fn(&[usize], &mut [Lanes]) -> (Vec<Vec<u8>>, f64) + Sync);
+
+/// Rounds `rows`, whose `values` lie one after another. `outputs` counts from the first of them.
+pub fn round(
+    round_tile: RoundTile<'_>,
+    rows: &[usize],
+    values: &[f32],
+    outputs: Option<&Factor>,
+) -> Rounded {
+    let cols = values.len() / rows.len();
+    let order: Vec<_> = match outputs {
+        Some(factor) => factor.order.iter().map(|row| row - rows[0]).collect(),
+        None => (0..rows.len()).collect(),
+    };
+    let mut targets =
+        Vec::from_iter(order.iter().flat_map(|row| &values[row * cols..][..cols]).copied());
+    let mut all =
+        Rounded { bytes: vec![Vec::new(); rows.len()], errors: values.to_vec(), cost: 0.0 };
+    for turns in cut(0..rows.len(), LANES) {
+        let (own, later) = targets[turns.start * cols..].split_at_mut(turns.len() * cols);
+        let mut tile = vec![[0.0; LANES]; cols];
+        for (lane, row) in own.chunks_exact(cols).enumerate() {
+            tile.iter_mut().zip(row).for_each(|(column, &value)| column[lane] = value);
+        }
+        let lanes = &order[turns.clone()];
+        let indices: Vec<_> = lanes.iter().map(|&row| rows[row]).collect();
+        let (bytes, cost) = round_tile(&indices, &mut tile);
+        all.cost += cost;
+
+        let finished = bytes.into_iter().zip(own.chunks_exact_mut(cols));
+        for (lane, (bytes, misses)) in finished.enumerate() {
+            let errors = &mut all.errors[lanes[lane] * cols..][..cols];
+            for ((error, miss), column) in errors.iter_mut().zip(misses).zip(&tile) {
+                (*error, *miss) = (*error - column[lane], *miss - column[lane]);
+            }
+            all.bytes[lanes[lane]] = bytes;
+        }
+        if let Some(Factor { lower, .. }) = outputs {
+            let mut z = MatMut::from_row_major_slice_mut(own, turns.len(), cols);
+            solve_lower_triangular_in_place(
+                lower.get(turns.clone(), turns.clone()),
+                z.as_mut(),
+                Par::Seq,
+            );
+            let later = MatMut::from_row_major_slice_mut(later, rows.len() - turns.end, cols);
+            matmul(later, Accum::Add, lower.get(turns.end.., turns), z, -1.0, Par::Seq);
+        }
+    }
+    all
+}
+
 impl Feedback {
-    /// Rounds `rows`, whose `values` lie one after another. `outputs` counts from the first of them.
-    pub fn round(
+    /// As [`RoundTile`].
+    pub fn round_tile(
         &self,
         rounder: &dyn Rounder,
         rows: &[usize],
-        values: &[f32],
-        outputs: Option<&Factor>,
-    ) -> Rounded {
-        let cols = self.costs.len();
-        let order: Vec<_> = match outputs {
-            Some(factor) => factor.order.iter().map(|row| row - rows[0]).collect(),
-            None => (0..rows.len()).collect(),
-        };
-        let mut targets =
-            Vec::from_iter(order.iter().flat_map(|row| &values[row * cols..][..cols]).copied());
-        let mut all =
-            Rounded { bytes: vec![Vec::new(); rows.len()], errors: values.to_vec(), cost: 0.0 };
-        for turns in cut(0..rows.len(), LANES) {
-            let (own, later) = targets[turns.start * cols..].split_at_mut(turns.len() * cols);
-            let mut tile = vec![[0.0; LANES]; cols];
-            for (lane, row) in own.chunks_exact(cols).enumerate() {
-                tile.iter_mut().zip(row).for_each(|(column, &value)| column[lane] = value);
-            }
-            let lanes = &order[turns.clone()];
-            let indices: Vec<_> = lanes.iter().map(|&row| rows[row]).collect();
-            let mut rounder = rounder.tile(&indices);
-            all.cost += self.round_tile(&mut *rounder, &mut tile);
-
-            let finished = rounder.finish().into_iter().zip(own.chunks_exact_mut(cols));
-            for (lane, (bytes, misses)) in finished.enumerate() {
-                let errors = &mut all.errors[lanes[lane] * cols..][..cols];
-                for ((error, miss), column) in errors.iter_mut().zip(misses).zip(&tile) {
-                    (*error, *miss) = (*error - column[lane], *miss - column[lane]);
-                }
-                all.bytes[lanes[lane]] = bytes;
-            }
-            if let Some(Factor { lower, .. }) = outputs {
-                let mut z = MatMut::from_row_major_slice_mut(own, turns.len(), cols);
-                solve_lower_triangular_in_place(
-                    lower.get(turns.clone(), turns.clone()),
-                    z.as_mut(),
-                    Par::Seq,
-                );
-                let later = MatMut::from_row_major_slice_mut(later, rows.len() - turns.end, cols);
-                matmul(later, Accum::Add, lower.get(turns.end.., turns), z, -1.0, Par::Seq);
-            }
-        }
-        all
-    }
-
-    /// Replaces each column by what it is rounded to, and gives the cost.
-    fn round_tile(&self, rounder: &mut dyn TileRounder, tile: &mut [Lanes]) -> f64 {
-        let mut cost = 0.0;
+        tile: &mut [Lanes],
+    ) -> (Vec<Vec<u8>>, f64) {
+        let (mut owned, mut cost) = (rounder.tile(rows), 0.0);
+        let rounder = &mut *owned;
         let mut round = |rounder: &mut dyn TileRounder, column: usize, targets: Lanes| {
             let values = rounder.round(column, targets);
             let misses = lanes!(i => targets[i] - values[i]);
@@ -140,6 +148,6 @@ impl Feedback {
                 );
             }
         }
-        cost
+        (owned.finish(), cost)
     }
 }

@@ -10,7 +10,7 @@ use faer::{Accum, MatMut, MatRef, Par};
 
 use super::errors::{Errors, share};
 use super::factor::Side;
-use super::feedback::{Feedback, Rounded};
+use super::feedback::{Feedback, RoundTile, Rounded, round};
 use super::{LayerStatistics, Moments};
 use crate::{Format, Result};
 
@@ -42,7 +42,7 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 }
 
 impl<'a> Guide<'a> {
-    /// Floats lose too little for statistics to matter, and so does a format that evens out its inputs.
+    /// Floats lose too little for statistics to matter, and so do eight bits with inputs that are evened out.
     pub fn helps(format: Format) -> bool {
         format.can_encode() && format.row_block() != Some(1) && format != Format::Rotated8
     }
@@ -144,10 +144,10 @@ impl<'a> Guide<'a> {
     }
 
     /// Encodes a weight whose `values` have a row for each output, into a buffer of zeros. If it is
-    /// `turned`, the layout has a row for each input.
+    /// `turned`, the layout has a row for each input. A row has so many `taps` for each channel.
     pub fn encode(
         &self,
-        (layout, turned): (&Layout, bool),
+        (layout, turned, taps): (&Layout, bool, usize),
         values: Floats<'_>,
         buffer: &mut [u8],
     ) -> Result<Errors> {
@@ -157,11 +157,34 @@ impl<'a> Guide<'a> {
             let values = values(rows.clone())?;
             format.check_values(&values, rows.start * cols, &dims).map(|()| values)
         };
-        self.statistics.check_first_row(&values(0..1)?)?;
+        if let Layout::Rotated(layout) = layout {
+            let encoder = self.trellis_encoder((layout, taps), &values)?;
+            let (bytes, errors) = self.trellis_rows(&encoder, rows, &values)?;
+            encoder.fill(&bytes, buffer);
+            return Ok(errors);
+        }
         let rounder = self.rounder(layout, &values, turned)?;
         let (plain, fed) = (self.feedback(format, false)?, self.feedback(format, true)?);
-        let outputs = self.outputs.as_ref().filter(|outputs| !outputs.squares.is_empty());
+        let (bytes, errors) = self.rows(
+            rows,
+            &values,
+            [&|rows, tile| plain.round_tile(&*rounder, rows, tile), &|rows, tile| {
+                fed.round_tile(&*rounder, rows, tile)
+            }],
+        )?;
+        rounder.fill(bytes, buffer);
+        Ok(errors)
+    }
 
+    /// The bytes of all rows, rounded without feedback between inputs or with it, whichever is better.
+    pub(super) fn rows(
+        &self,
+        rows: usize,
+        values: Floats<'_>,
+        [plain, fed]: [RoundTile<'_>; 2],
+    ) -> Result<(Vec<u8>, Errors)> {
+        self.statistics.check_first_row(&values(0..1)?)?;
+        let outputs = self.outputs.as_ref().filter(|outputs| !outputs.squares.is_empty());
         let encode = |_, rows: Range<usize>| {
             let (values, indices) = (values(rows.clone())?, Vec::from_iter(rows.clone()));
             // On the samples that were used, and on those that were held out.
@@ -173,13 +196,12 @@ impl<'a> Guide<'a> {
             let with_feedback = || {
                 let factor =
                     outputs.map(|side| side.factor(rows.start / side.span, 1)).transpose()?;
-                let has_any = factor.is_some() || !fed.factors.is_empty();
-                Ok(has_any
-                    .then(|| measured(fed.round(&*rounder, &indices, &values, factor.as_ref()))))
+                let has_any = factor.is_some() || !self.inputs.squares.is_empty();
+                Ok(has_any.then(|| measured(round(fed, &indices, &values, factor.as_ref()))))
             };
             let without = || {
                 let [_, size] = measure(&values);
-                (measured(plain.round(&*rounder, &indices, &values, None)), size)
+                (measured(round(plain, &indices, &values, None)), size)
             };
             // Feedback is greedy, and may fit what was chance, so it can lose.
             let (fed, (plain, size)): (Result<_>, _) = rayon::join(with_feedback, without);
@@ -196,7 +218,9 @@ impl<'a> Guide<'a> {
             bytes.extend(own);
             sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
         }
-        rounder.fill(bytes, buffer);
-        Ok(Errors { weights: share(sums[0], sums[1]), outputs: Some(share(sums[2], sums[3])) })
+        Ok((
+            bytes,
+            Errors { weights: share(sums[0], sums[1]), outputs: Some(share(sums[2], sums[3])) },
+        ))
     }
 }

@@ -2,7 +2,8 @@
 
 use burn_std::quantization::QuantScheme;
 
-use super::{Absmax, Grouped};
+use super::{Absmax, Grouped, Trellis};
+use crate::format::rotated::Rotated;
 
 /// A format, by its family. The formats of one family share a memory layout and kernels.
 #[derive(Clone, Copy, Debug)]
@@ -12,7 +13,7 @@ pub enum Family {
     Codebook(CodebookFormat),
     Absmax(Absmax),
     Grouped(Grouped),
-    Rotated(crate::format::rotated::Rotated),
+    Rotated(Rotated),
     Scheme(QuantScheme),
     Plain(PlainFormat),
 }
@@ -91,6 +92,8 @@ macro_rules! formats {
             /// Eight bits a weight, with scaled and rotated inputs, so that integer sums run along
             /// whole rows. It is the fastest format for convolutions and encoders on a CPU.
             Rotated8,
+            /// Two to six bits a weight, which lose the least for their size.
+            Trellis(Trellis),
         }
 
         impl Format {
@@ -108,7 +111,7 @@ macro_rules! formats {
                     $(Self::$block => Some($block_id),)*
                     $(Self::$codebook => Some($codebook_id),)*
                     $(Self::$plain => Some($plain_id),)*
-                    $(Self::$other |)* Self::Absmax(_) | Self::Grouped(_) | Self::Scheme(_) | Self::Rotated8 => None,
+                    _ => None,
                 }
             }
 
@@ -121,7 +124,8 @@ macro_rules! formats {
                     $(Self::$other => Family::Codebook(CodebookFormat::$other),)*
                     Self::Absmax(format) => Family::Absmax(format),
                     Self::Grouped(format) => Family::Grouped(format),
-                    Self::Rotated8 => Family::Rotated(crate::format::rotated::Rotated),
+                    Self::Rotated8 => Family::Rotated(Rotated::Bytes),
+                    Self::Trellis(format) => Family::Rotated(Rotated::Trellis(format)),
                     Self::Scheme(scheme) => Family::Scheme(scheme),
                 }
             }
@@ -230,6 +234,12 @@ impl Format {
     pub const FP4: Self = Self::Absmax(Absmax::FP4);
     /// [`Absmax::FP8`].
     pub const FP8: Self = Self::Absmax(Absmax::FP8);
+
+    /// Whether its inputs are scaled and rotated.
+    #[doc(hidden)]
+    pub fn is_rotated(self) -> bool {
+        matches!(self.family(), Family::Rotated(_))
+    }
 }
 
 impl From<Grouped> for Format {

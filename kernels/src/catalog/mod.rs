@@ -4,6 +4,7 @@ mod absmax;
 mod grouped;
 mod list;
 mod name;
+mod trellis;
 
 pub use absmax::{Absmax, FloatLevels};
 pub use grouped::{Codes, Grouped, Offset, ScaleType};
@@ -12,3 +13,4 @@ pub use list::{
     with_codebook_codec, with_plain_codec,
 };
 pub use name::{SCHEME_SCALES, SCHEME_VALUES};
+pub use trellis::Trellis;

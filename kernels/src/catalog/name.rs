@@ -27,7 +27,7 @@ impl Format {
         let names: Vec<_> = Self::GGUF.iter().map(Self::to_string).collect();
         let values = SCHEME_VALUES.map(|value| format!("{value:?}")).join(", ");
         format!(
-            "{}, rotated8, NF4, FP4, FP8, groups as in INT4:group=128, and Burn's schemes {values} with options as in Q4S:block=32:scale=f16",
+            "{}, rotated8, trellis2 to trellis6, NF4, FP4, FP8, groups as in INT4:group=128, and Burn's schemes {values} with options as in Q4S:block=32:scale=f16",
             names.join(", ")
         )
     }
@@ -70,6 +70,7 @@ impl fmt::Display for Format {
             Self::Absmax(format) => format.fmt(f),
             Self::Grouped(format) => format.fmt(f),
             Self::Rotated8 => f.pad("rotated8"),
+            Self::Trellis(format) => format.fmt(f),
             named => f.pad(&format!("{named:?}")),
         }
     }

@@ -34,15 +34,18 @@ pub fn place_rows(layout: &Layout, mut rows: Vec<Row<'_>>, buffer: &mut [u8]) ->
     with_family!(Layout: layout, layout => layout.place_rows(&rows, buffer))
 }
 
-/// Copies rows, and any order of their inputs, from a matrix with the same format and columns. The
-/// format must store rows one by one.
+/// Copies rows, and any order of their inputs, from a matrix with the same columns, whose format
+/// [for other rows](crate::Format::for_other_rows) is this one. No block may cross rows.
 pub fn copy_rows(
     (source, bytes): (&Layout, &[u8]),
     mut rows: Vec<Move>,
     layout: &Layout,
     buffer: &mut [u8],
 ) {
-    assert_eq!((source.format(), source.matrix()[1]), (layout.format(), layout.matrix()[1]));
+    assert_eq!(
+        (source.format().for_other_rows(), source.matrix()[1]),
+        (layout.format(), layout.matrix()[1])
+    );
     rows.sort_unstable();
     with_family!(Layout: layout, layout => {
         let source = source.try_into().expect("one format has one family");

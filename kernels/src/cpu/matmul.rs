@@ -7,7 +7,7 @@ use super::int8::{self, Multiplier, Projection};
 use super::isa::{AnyIsa, Isa, with_dots, with_isa};
 use super::rotated::RotatedMatrix;
 use super::{float, order};
-use crate::format::{Layout, Memo, Product, with_family};
+use crate::format::{Layout, Memo, Product, RotatedLayout, with_family};
 
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
@@ -36,15 +36,17 @@ impl<'a> Matrix<'a> {
         if is_empty {
             return out;
         }
-        if let Layout::Rotated(layout) = layout {
-            return rotated_product(
-                isa,
-                &RotatedMatrix::new(layout, bytes, self.memo),
-                product,
-                (input, out),
-            );
-        }
+        let rotated = <&RotatedLayout>::try_from(layout)
+            .ok()
+            .map(|layout| RotatedMatrix::new(layout, bytes, self.memo));
         let (order, mut arranged) = (layout.order(bytes), Vec::new());
+        if let Some(matrix) = rotated.as_ref().filter(|_| !product.sums_rows) {
+            if product.compute.allows_integers() {
+                matrix.linear(isa, input, &Vec::new(), &mut out);
+                return out;
+            }
+            arranged = matrix.rotation.apply(isa, input);
+        }
         if let Some(order) = order.filter(|_| !product.sums_rows) {
             arranged.resize(input.len(), 0.0);
             let rows = input.chunks(order.len()).zip(arranged.chunks_mut(order.len()));
@@ -62,6 +64,9 @@ impl<'a> Matrix<'a> {
         }));
         if let Some(order) = order.filter(|_| product.sums_rows) {
             order::restore(order, &mut out);
+        }
+        if let Some(matrix) = rotated.filter(|_| product.sums_rows) {
+            matrix.rotation.restore(isa, &mut out);
         }
         if scale != 1.0 {
             out.iter_mut().for_each(|value| *value *= scale);
@@ -83,26 +88,6 @@ impl<'a> Matrix<'a> {
         };
         Some(Multiplier::new(kernel, columns, self.scale))
     }
-}
-
-fn rotated_product(
-    isa: AnyIsa,
-    matrix: &RotatedMatrix<'_>,
-    product: Product,
-    (input, mut out): (&[f32], Vec<f32>),
-) -> Vec<f32> {
-    let layout = matrix.levels.into();
-    let (levels, rows) =
-        (Matrix::new(&layout, matrix.bytes), input.len() / product.lengths(layout.matrix()).0);
-    if product.sums_rows {
-        out = levels.linear(isa, product, (rows, input));
-        matrix.rotation.restore(isa, &mut out);
-    } else if product.compute.allows_integers() {
-        matrix.linear(isa, input, &Vec::new(), &mut out);
-    } else {
-        out = levels.linear(isa, product, (rows, &matrix.rotation.apply(isa, input)));
-    }
-    out
 }
 
 /// As [`CpuFamily::with_source`].

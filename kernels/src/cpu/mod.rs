@@ -19,6 +19,7 @@ mod matmul;
 mod order;
 pub mod rotated;
 pub mod threads;
+pub(crate) mod trellis;
 mod unpack;
 
 pub use columns::columns;

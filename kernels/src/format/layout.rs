@@ -4,8 +4,8 @@ use core::ops::Range;
 
 use super::block::MAX_BLOCK;
 use super::{
-    AbsmaxLayout, BlockLayout, CodebookLayout, FamilyFormat, FamilyLayout, Format, GroupedLayout,
-    LANES, PlainLayout, RotatedLayout, SchemeLayout,
+    AbsmaxLayout, BlockLayout, CodebookLayout, Family, FamilyFormat, FamilyLayout, Format,
+    GroupedLayout, LANES, PlainLayout, RotatedLayout, SchemeLayout,
 };
 use crate::{Error, Result};
 
@@ -147,6 +147,16 @@ impl Format {
     /// The bits that a weight takes when packed in whole blocks, their scales included.
     pub fn bits_per_weight(self) -> f64 {
         with_family!(Family: self.family(), format => format.bits_per_weight())
+    }
+
+    /// The format in which any choice of a matrix's rows keeps its values.
+    #[doc(hidden)]
+    pub fn for_other_rows(self) -> Self {
+        if let Family::Rotated(format) = self.family() {
+            format.for_other_rows().into()
+        } else {
+            self
+        }
     }
 
     /// The values in a block, for a format whose rows are stored one by one.

@@ -16,6 +16,7 @@ mod product;
 mod range;
 pub mod rotated;
 pub mod scheme;
+pub mod trellis;
 
 pub mod codecs {
     pub use super::block::codecs::*;
@@ -39,8 +40,9 @@ pub use plain::{PlainCodec, PlainLayout};
 pub use product::{Compute, Product, ROUNDING_ERROR, ROUNDING_TOLERANCE};
 pub use rotated::RotatedLayout;
 pub use scheme::SchemeLayout;
+pub use trellis::TrellisLayout;
 
 pub use crate::catalog::{
-    Absmax, BlockFormat, CodebookFormat, Family, Format, Grouped, PlainFormat, with_block_codec,
-    with_codebook_codec, with_plain_codec,
+    Absmax, BlockFormat, CodebookFormat, Family, Format, Grouped, PlainFormat, Trellis,
+    with_block_codec, with_codebook_codec, with_plain_codec,
 };

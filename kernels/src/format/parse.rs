@@ -6,7 +6,7 @@ use burn_std::quantization::{BlockSize, QuantStore};
 
 use super::scheme::{QuantScheme, ScaleDtype, check};
 use crate::catalog::{SCHEME_SCALES, SCHEME_VALUES};
-use crate::{Absmax, Error, Format, Grouped};
+use crate::{Absmax, Error, Format, Grouped, Trellis};
 
 /// A name without its letter case, outer spaces, hyphens and underscores.
 pub fn bare_name(name: &str) -> String {
@@ -62,9 +62,6 @@ impl FromStr for Format {
         if wanted == "int8" {
             return Ok(Self::Q8_0);
         }
-        if wanted == "rotated8" {
-            return Ok(Self::Rotated8);
-        }
         if let Some(format) = Absmax::parse(&wanted) {
             return format.map(Self::Absmax);
         }
@@ -75,6 +72,8 @@ impl FromStr for Format {
             Some(scheme) => check(&scheme, None).map(|()| scheme.into()),
             None => named(Self::GGUF, &wanted)
                 .or_else(|| named(Self::OUTSIDE_GGUF, &wanted))
+                .or_else(|| named(&[Self::Rotated8], &wanted))
+                .or_else(|| Trellis::parse(&wanted).map(Self::Trellis))
                 .ok_or_else(|| Error::UnknownFormat { name: name.to_owned() }),
         }
     }

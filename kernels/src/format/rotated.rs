@@ -1,4 +1,4 @@
-//! Eight bits for each weight of a matrix whose inputs are scaled and rotated first.
+//! Matrices whose inputs are scaled and rotated first, with a byte or a trellis code for each level.
 //!
 //! A weight is `factor[input] * (H · levels)[input] * scale[output]`, where `H` is the Hadamard
 //! transform of each of [`blocks`]. The factors even out the columns and have random signs, so after
@@ -7,14 +7,18 @@
 //! A convolution's row has several *taps* for each channel. Its channels are rotated for each tap,
 //! and its levels lie tap after tap. A buffer and a file hold the levels as [`RotatedLayout::levels`]
 //! says, then the count of taps as a `u32`, and then a bf16 factor for each column. Only the first
-//! factors are used, one for each channel.
+//! factors are used, one for each channel. A file of trellis codes starts with the CRC-32 of all that
+//! follows, since any bits are valid codes.
 
 use core::ops::Range;
 
 use half::bf16;
 
 use super::grouped::{Codes, Offset, ScaleType};
-use super::{FamilyFormat, FamilyLayout, Format, Grouped, GroupedLayout, MatrixLayout};
+use super::{
+    FamilyFormat, FamilyLayout, Format, Grouped, GroupedLayout, MatrixLayout, Trellis,
+    TrellisLayout,
+};
 use crate::{Error, Result};
 
 /// The longest block of the rotation.
@@ -23,13 +27,46 @@ pub const BLOCK: usize = 64;
 pub const CHANNEL_UNIT: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Rotated;
+pub enum Rotated {
+    Bytes,
+    Trellis(Trellis),
+}
 
 pub type RotatedLayout = MatrixLayout<Rotated>;
 
+/// The matrix of the rotated weights.
+#[derive(Clone, Copy)]
+pub enum LevelsLayout {
+    Bytes(GroupedLayout),
+    Trellis(TrellisLayout),
+}
+
+/// Evaluates an expression for what a [`LevelsLayout`] holds, whatever its type.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_levels {
+    ($value:expr, $levels:ident => $body:expr) => {
+        match $value {
+            $crate::format::rotated::LevelsLayout::Bytes($levels) => $body,
+            $crate::format::rotated::LevelsLayout::Trellis($levels) => $body,
+        }
+    };
+}
+pub use with_levels;
+
 impl From<Rotated> for Format {
-    fn from(_: Rotated) -> Self {
-        Self::Rotated8
+    fn from(format: Rotated) -> Self {
+        match format {
+            Rotated::Bytes => Self::Rotated8,
+            Rotated::Trellis(format) => format.into(),
+        }
+    }
+}
+
+impl Rotated {
+    /// The format that holds any choice of a matrix's rows with their values as they are.
+    pub fn for_other_rows(self) -> Self {
+        if matches!(self, Self::Trellis(format) if format.is_graded()) { Self::Bytes } else { self }
     }
 }
 
@@ -50,7 +87,8 @@ impl FamilyFormat for Rotated {
 
     /// What a whole row or column shares is left out.
     fn bits_per_weight(self) -> f64 {
-        8.0
+        let Self::Trellis(format) = self else { return 8.0 };
+        format.grades().map(|(eighths, own)| (eighths.len() * own.bits()) as f64 / 8.0).sum()
     }
 
     fn limit(self) -> Option<(f32, &'static str)> {
@@ -63,22 +101,46 @@ impl FamilyFormat for Rotated {
 }
 
 impl FamilyLayout for RotatedLayout {
+    /// A row's grade depends on how many there are.
+    fn can_start_at(&self, _: usize) -> bool {
+        self.format.for_other_rows() == self.format
+    }
+
     fn memory_bytes(&self) -> usize {
-        self.levels().memory_bytes() + self.rotation_bytes()
+        self.rotation_at() + self.rotation_bytes()
     }
 
     fn file_bytes(&self) -> usize {
-        self.levels().file_bytes() + self.rotation_bytes()
+        self.checksum_bytes()
+            + with_levels!(self.levels(), levels => levels.file_bytes())
+            + self.rotation_bytes()
     }
 }
 
 impl RotatedLayout {
-    /// The matrix of the rotated weights, which starts a buffer and a file.
-    pub fn levels(&self) -> GroupedLayout {
-        let Self { rows, cols, first_row, stored_rows, .. } = *self;
+    /// They start a buffer.
+    pub fn levels(&self) -> LevelsLayout {
+        let Self { format, rows, cols, first_row, stored_rows } = *self;
+        if let Rotated::Trellis(format) = format {
+            return LevelsLayout::Trellis(TrellisLayout {
+                format,
+                rows,
+                cols,
+                first_row,
+                stored_rows,
+            });
+        }
         let codes = Codes::Integers(8, Offset::Middle);
         let format = Grouped { codes, group: None, scale: ScaleType::F32, ordered: false };
-        GroupedLayout { format, rows, cols, first_row, stored_rows }
+        LevelsLayout::Bytes(GroupedLayout { format, rows, cols, first_row, stored_rows })
+    }
+
+    pub fn checksum_bytes(&self) -> usize {
+        if self.format == Rotated::Bytes || self.rotation_bytes() == 0 { 0 } else { 4 }
+    }
+
+    pub fn rotation_at(&self) -> usize {
+        with_levels!(self.levels(), levels => levels.memory_bytes())
     }
 
     pub fn rotation_bytes(&self) -> usize {

@@ -7,6 +7,7 @@ mod outliers;
 mod rotated;
 mod schemes;
 mod threads;
+mod trellis;
 
 use fastrand::Rng;
 use proptest::prelude::*;

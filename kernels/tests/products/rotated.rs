@@ -1,13 +1,15 @@
-//! The rotated format's products, against its decoded values.
+//! The rotated formats' products, against its decoded values.
+
+use burn_quant_kernels::Trellis;
 
 use super::*;
 
-fn relative_error(actual: &[f32], expected: &[f64]) -> f64 {
+pub fn relative_error(actual: &[f32], expected: &[f64]) -> f64 {
     let error: f64 = actual.iter().zip(expected).map(|(&a, e)| (f64::from(a) - e).powi(2)).sum();
     error / expected.iter().map(|e| e * e).sum::<f64>()
 }
 
-fn decoded(weight: &Matrix) -> Vec<f32> {
+pub fn decoded(weight: &Matrix) -> Vec<f32> {
     let mut values = vec![0.0; weight.layout.matrix().iter().product()];
     cpu::decode(&weight.layout, weight.bytes(), None, &mut values);
     values
@@ -19,8 +21,8 @@ fn product(weights: &[f32], input: &[f32], cols: usize) -> Vec<f64> {
     input.chunks(cols).flat_map(|row| weights.chunks(cols).map(move |own| dot(row, own))).collect()
 }
 
-const SHAPES: [(usize, usize); 8] =
-    [(48, 4), (1040, 33), (576, 96), (33, 3), (1, 17), (257, 1), (300, 150), (24, 144)];
+const SHAPES: [(usize, usize); 9] =
+    [(48, 4), (1040, 33), (576, 96), (33, 3), (1, 17), (257, 1), (300, 150), (24, 144), (2100, 20)];
 
 #[test]
 fn weights_keep_eight_bits_whatever_their_columns_sizes() {
@@ -37,8 +39,10 @@ fn weights_keep_eight_bits_whatever_their_columns_sizes() {
 #[test]
 fn products_match_on_every_set_even_with_outliers() {
     let rng = &mut Rng::with_seed(2);
-    for (k, n) in SHAPES {
-        let weight = Matrix::encoded(Format::Rotated8, n, k, &uneven(n, k, rng));
+    let trellises = Trellis::ALL.into_iter().chain([Trellis::ALL[2].graded()]).map(Format::from);
+    let formats = trellises.chain([Format::Rotated8]);
+    for (format, (k, n)) in formats.flat_map(|format| SHAPES.map(|shape| (format, shape))) {
+        let weight = Matrix::encoded(format, n, k, &uneven(n, k, rng));
         let (values, mut input) = (decoded(&weight), activations(107, k, rng));
         input.iter_mut().step_by(3 * k + 1).for_each(|value| *value *= 500.0);
         let turned =
@@ -56,7 +60,7 @@ fn products_match_on_every_set_even_with_outliers() {
                     relative_error(&weight.multiply(isa, way, input), &product(&values, input, k));
                 assert!(
                     error < bound,
-                    "{k} x {n}, {}, {rows} rows, {way:?}: {error:e}",
+                    "{format}, {k} x {n}, {}, {rows} rows, {way:?}: {error:e}",
                     isa.name()
                 );
             }

@@ -19,11 +19,12 @@ pub struct Chunk<'a> {
     /// What follows the last row in a format that has an order of the inputs.
     pub order: &'a [u8],
     decoded: Option<Vec<f32>>,
+    packed: Option<(Layout, HostWords)>,
 }
 
 impl<'a> Chunk<'a> {
     pub fn new(entry: &'a Entry, rows: Range<usize>, bytes: &'a [u8], order: &'a [u8]) -> Self {
-        Self { entry, rows, bytes, order, decoded: None }
+        Self { entry, rows, bytes, order, decoded: None, packed: None }
     }
 
     pub fn floats(&mut self) -> Result<&[f32]> {
@@ -49,9 +50,27 @@ impl<'a> Chunk<'a> {
                 _ => TensorData::from_bytes_vec(self.bytes.to_vec(), dims, dtype).iter().collect(),
             });
         };
+        let ((layout, mut buffer), mut values) =
+            (self.in_memory(format)?, zeroed(dims[0] * dims[1])?);
+        cpu::decode(&layout, buffer.bytes_mut(), None, &mut values);
+        Ok(values)
+    }
+
+    /// The rows as kernels take them. They are in one of this crate's formats.
+    pub fn packed(&mut self) -> Result<(&Layout, &[u8])> {
+        let packed = match self.packed.take() {
+            Some(packed) => packed,
+            None => self.in_memory(self.entry.stored.format().expect("it has a format"))?,
+        };
+        let (layout, words) = self.packed.insert(packed);
+        Ok((layout, words.bytes_mut()))
+    }
+
+    fn in_memory(&self, format: Format) -> Result<(Layout, HostWords)> {
+        let dims = [self.rows.len(), self.entry.matrix()[1]];
         let is_scheme = matches!(format, Format::Scheme(_));
         let layout = Layout::new(format, if is_scheme { &self.entry.shape } else { &dims })?;
-        let (mut buffer, mut values) = (words_for(&layout)?, zeroed(dims[0] * dims[1])?);
+        let mut buffer = words_for(&layout)?;
         match layout {
             // A float may be anything, and only a packed output refuses what is not finite.
             Layout::Plain(_) => buffer.bytes_mut()[..self.bytes.len()].copy_from_slice(self.bytes),
@@ -66,8 +85,7 @@ impl<'a> Chunk<'a> {
                     })?
             }
         }
-        cpu::decode(&layout, buffer.bytes_mut(), None, &mut values);
-        Ok(values)
+        Ok((layout, buffer))
     }
 }
 

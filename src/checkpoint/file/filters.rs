@@ -9,15 +9,32 @@ use crate::{Error, Result};
 const SHAPE_KEY: &str = "burn_quant.filters.1.";
 
 /// The shortest of GGUF's blocks.
-const BLOCK: usize = 32;
+pub const BLOCK: usize = 32;
 
 fn shape_key(entry: &Entry) -> String {
     format!("{SHAPE_KEY}{}", entry.name)
 }
 
+pub fn is_shape_key(key: &str) -> bool {
+    key.starts_with(SHAPE_KEY)
+}
+
+/// Takes the shape of an entry's filters out of the metadata.
+pub fn take_shape(entry: &Entry, metadata: &mut Metadata) -> Option<Vec<u64>> {
+    if let Value::Array(Array::U64(shape)) = metadata.remove(&shape_key(entry))? {
+        Some(shape)
+    } else {
+        None
+    }
+}
+
+pub fn set_shape(entry: &Entry, shape: Vec<u64>, metadata: &mut Metadata) {
+    metadata.insert(shape_key(entry), Value::Array(Array::U64(shape)));
+}
+
 /// Gives an entry the shape of its filters again.
 pub fn restore_shape(entry: &mut Entry, metadata: &mut Metadata) {
-    if let Some(Value::Array(Array::U64(shape))) = metadata.remove(&shape_key(entry)) {
+    if let Some(shape) = take_shape(entry, metadata) {
         entry.shape = shape.iter().map(|&len| len as usize).collect();
     }
 }
@@ -46,10 +63,10 @@ impl Checkpoint {
         }
     }
 
-    /// The same bytes, with each convolution's weight listed as a matrix if its rows are then whole blocks.
+    /// The same bytes, with each convolution's weight listed as a matrix if its rows are then a multiple of `unit`.
     ///
     /// A file that names an architecture is for a runtime with rules of its own, and stays as it is.
-    pub(crate) fn with_filters_as_matrices(&self) -> Self {
+    pub(crate) fn with_filters_as_matrices(&self, unit: usize) -> Self {
         let mut flat = self.clone();
         for (index, entry) in self
             .entries
@@ -71,9 +88,12 @@ impl Checkpoint {
                 continue;
             }
             let cols = entry.values() / entry.shape[0];
-            if cols.is_multiple_of(BLOCK) {
-                let shape = Array::U64(entry.shape.iter().map(|&len| len as u64).collect());
-                flat.metadata.insert(shape_key(entry), Value::Array(shape));
+            if cols.is_multiple_of(unit) {
+                set_shape(
+                    entry,
+                    entry.shape.iter().map(|&len| len as u64).collect(),
+                    &mut flat.metadata,
+                );
                 flat.entries[index].shape = vec![entry.shape[0], cols];
             }
         }

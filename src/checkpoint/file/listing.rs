@@ -31,6 +31,7 @@ pub struct Checkpoint {
     pub(super) metadata: Metadata,
     by_name: HashMap<String, usize>,
     pub(super) is_gguf: bool,
+    pub(super) is_own: bool,
 }
 
 impl Checkpoint {
@@ -46,6 +47,7 @@ impl Checkpoint {
             metadata: Metadata::new(),
             by_name: HashMap::new(),
             is_gguf: false,
+            is_own: false,
         }
     }
 
@@ -96,6 +98,11 @@ impl Checkpoint {
     /// Whether it is GGUF, and not safetensors.
     pub fn is_gguf(&self) -> bool {
         self.is_gguf
+    }
+
+    /// Whether it was written for [`Runtime::Burn`](crate::Runtime::Burn).
+    pub fn is_for_burn(&self) -> bool {
+        self.is_own
     }
 
     /// Whether another tool stored the entry as several tensors.

@@ -14,6 +14,7 @@ mod kinds;
 mod listing;
 mod open;
 mod output;
+pub(crate) mod own;
 mod reading;
 mod recognize;
 pub mod runtimes;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::handle::Handle;
 use super::header::Header;
 use super::recognize::{Container, container_of, model_in};
-use super::{Checkpoint, Value, bitsandbytes, burnpack, gguf, safetensors};
+use super::{Checkpoint, Value, bitsandbytes, burnpack, gguf, own, safetensors};
 use crate::Result;
 
 const MAX_PARTS: usize = 99_999;
@@ -67,6 +67,8 @@ impl Checkpoint {
         }
         if this.is_gguf {
             this.join_tensor_scales()?;
+        } else if this.metadata.contains_key(own::KEY) {
+            this.join_own()?;
         } else {
             bitsandbytes::join_companions(&mut this)?;
             this.join_saved_layers()?;

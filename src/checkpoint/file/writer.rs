@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use super::kinds::written::{self, CONFIG_KEY};
-use super::{Entry, Metadata, OutputFile, Value, bitsandbytes, gguf, safetensors, tensor_scales};
+use super::{
+    Entry, Metadata, OutputFile, Value, bitsandbytes, gguf, own, safetensors, tensor_scales,
+};
 use crate::{Error, Format, Result};
 
 /// Writes a GGUF or safetensors file, one tensor at a time.
@@ -72,6 +74,12 @@ impl Writer {
         );
         let parts_of = |entry: &Entry| bitsandbytes::parts(entry).or_else(|| written::parts(entry));
         Self::new(path.as_ref(), entries, parts_of, |parts| safetensors::header(&metadata, parts))
+    }
+
+    /// Starts a safetensors file for this crate alone. Each entry is written as its own bytes.
+    pub(crate) fn own(path: &Path, mut metadata: Metadata, entries: &[Entry]) -> Result<Self> {
+        let entries = own::as_bytes(entries, &mut metadata);
+        Self::new(path, entries, |_| None, |parts| safetensors::header(&metadata, parts))
     }
 
     fn new(

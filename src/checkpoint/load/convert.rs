@@ -6,15 +6,15 @@ use burn::tensor::Device;
 use burn_quant_kernels::calibration::Guide;
 
 use super::write::Way;
-use crate::checkpoint::file::filters::restore_shape;
+use crate::checkpoint::file::filters::{self, restore_shape};
 use crate::checkpoint::file::runtimes::{
     Module, llama_cpp_objections, llama_cpp_spares, takes_tensor_scale,
 };
-use crate::checkpoint::file::{CONFIG_KEY, Checkpoint, Chunk, Entry, Metadata, Value, Writer};
+use crate::checkpoint::file::{CONFIG_KEY, Checkpoint, Chunk, Entry, Metadata, Value, Writer, own};
 use crate::checkpoint::plan::Route;
 use crate::nn::Role;
 use crate::policy::{Destination, Layer, Progress};
-use crate::{Format, Kept, LayerReport, Mode, Policy, Report, Result};
+use crate::{Error, Format, Kept, LayerReport, Mode, Policy, Report, Result, Runtime};
 
 /// What llama.cpp calls a file that is mostly in a format.
 const FILE_TYPES: [(Format, u32); 17] = {
@@ -49,8 +49,17 @@ struct Conversion<'a> {
     ways: Vec<Way<'a>>,
 }
 
-fn is_safetensors(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"))
+fn destination(path: &Path, policy: &Policy) -> Result<Destination> {
+    let is_safetensors =
+        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"));
+    match (policy.runtime, is_safetensors) {
+        (Runtime::Usual, true) => Ok(Destination::Safetensors),
+        (Runtime::Usual, false) => Ok(Destination::Gguf),
+        (Runtime::Burn, true) => Ok(Destination::Burn),
+        (Runtime::Burn, false) => {
+            Err(Error::file(path, "a file for the runtime `burn` ends in .safetensors"))
+        }
+    }
 }
 
 /// A file does not say what its tensors are for, so their names must.
@@ -93,7 +102,7 @@ fn restored(entries: &[Entry], metadata: &mut Metadata) -> Vec<Entry> {
 impl Checkpoint {
     /// Writes the tensors under their own names with a policy applied: as safetensors if the path
     /// ends so, with the formats of [`Writer::safetensors`], and otherwise as GGUF. The metadata is
-    /// kept. `progress` hears of each tensor.
+    /// kept. `progress` hears of each tensor. Under [`Runtime::Burn`], a safetensors file may hold any format.
     ///
     /// Layers are the float and quantized tensors of rank two or more. In GGUF, a convolution's weight becomes a
     /// matrix, and the loader gives it its shape back. A row that a format's
@@ -111,12 +120,20 @@ impl Checkpoint {
         policy: &Policy,
         progress: impl FnMut(Progress<'_>),
     ) -> Result<Report> {
-        self.listed_for(path.as_ref())?.convert(path.as_ref(), policy, progress)
+        self.listed_for(destination(path.as_ref(), policy)?)?.convert(
+            path.as_ref(),
+            policy,
+            progress,
+        )
     }
 
-    fn listed_for(&self, path: &Path) -> Result<Self> {
+    fn listed_for(&self, destination: Destination) -> Result<Self> {
         self.entries.iter().try_for_each(|entry| self.filter_shape(entry).map(drop))?;
-        Ok(if is_safetensors(path) { self.clone() } else { self.with_filters_as_matrices() })
+        Ok(match destination {
+            Destination::Safetensors => self.clone(),
+            Destination::Gguf => self.with_filters_as_matrices(filters::BLOCK),
+            _ => self.with_filters_as_matrices(1),
+        })
     }
 
     fn convert(
@@ -127,7 +144,15 @@ impl Checkpoint {
     ) -> Result<Report> {
         let Conversion { mut report, indices, mut entries, ways } =
             self.conversion(path, policy)?;
-        let writer = if is_safetensors(path) {
+        let destination = destination(path, policy)?;
+        let writer = if destination == Destination::Burn {
+            let mut metadata = self.metadata().clone();
+            let listed = restored(&entries, &mut metadata);
+            metadata.retain(|key, _| {
+                filters::is_shape_key(key) || !self.is_gguf() && key != CONFIG_KEY
+            });
+            Writer::own(path, metadata, &listed)?
+        } else if destination == Destination::Safetensors {
             for (entry, source) in entries.iter_mut().zip(&self.entries) {
                 if !entry.scales().is_empty() && entry.stored == source.stored {
                     entry.stored = Format::F32.into();
@@ -155,25 +180,34 @@ impl Checkpoint {
     ///
     /// As [`Policy::dry_run`], or if the path leads to the checkpoint itself.
     pub fn dry_run(&self, path: impl AsRef<Path>, policy: &Policy) -> Result<Report> {
-        Ok(self.listed_for(path.as_ref())?.conversion(path.as_ref(), policy)?.report)
+        Ok(self
+            .listed_for(destination(path.as_ref(), policy)?)?
+            .conversion(path.as_ref(), policy)?
+            .report)
     }
 
     fn conversion<'a>(&self, path: &Path, policy: &'a Policy) -> Result<Conversion<'a>> {
-        let is_safetensors = is_safetensors(path);
-        let destination = if is_safetensors { Destination::Safetensors } else { Destination::Gguf };
+        let destination = destination(path, policy)?;
+        let [is_gguf, is_safetensors, is_own] =
+            [Destination::Gguf, Destination::Safetensors, Destination::Burn]
+                .map(|one| one == destination);
         self.check_output(path)?;
         // From GGUF to GGUF, the metadata that says how to use a weight goes along.
-        if !self.is_gguf() || is_safetensors {
+        if !(self.is_gguf() && is_gguf) {
             self.check_kinds()?;
         }
         self.entries.iter().try_for_each(|entry| self.refuse_saved_layer(&entry.name))?;
         let modules = self.transformers_modules();
         let described = |(index, entry)| {
             let (mut layer, spared) =
-                (layer(entry)?, !is_safetensors && llama_cpp_spares(self.metadata(), entry));
+                (layer(entry)?, is_gguf && llama_cpp_spares(self.metadata(), entry));
             layer.fixed = spared.then_some(Kept::Runtime);
-            if let Ok(Some(_)) = self.filter_shape(entry) {
-                (layer.role, layer.spared) = (Role::ColLinear, None);
+            // What is left of the filters has too few weights in a row for any format.
+            if is_own && entry.shape.len() > 2 && layer.dims[1] < filters::BLOCK {
+                layer.spared = Some(Kept::Depthwise);
+            }
+            if let Ok(Some(shape)) = self.filter_shape(entry) {
+                (layer.role, layer.spared) = (Role::Filters(shape[2..].iter().product()), None);
                 layer.fixed = layer.fixed.or(is_safetensors.then_some(Kept::Runtime));
                 if is_safetensors && entry.dtype().is_none() {
                     (layer.format, layer.bytes) = (Some(Format::F32), 4 * entry.values());
@@ -182,7 +216,10 @@ impl Checkpoint {
             let is_held = |format: Format| {
                 !is_safetensors && format.gguf_id().is_some() && destination.fits(&layer, format)
             };
-            if self.is_assembled(entry) && !layer.format.is_some_and(is_held) {
+            // Another tool's layers, and formats that only this crate's files hold.
+            let is_foreign =
+                self.is_assembled(entry) || self.is_for_burn() && entry.dtype().is_none();
+            if is_foreign && !is_own && !layer.format.is_some_and(is_held) {
                 (layer.format, layer.bytes) = (Some(Format::F32), 4 * entry.values());
             }
             Some((index, layer))
@@ -194,6 +231,9 @@ impl Checkpoint {
             let bytes =
                 entry.stored.bytes(&entry.shape).map_err(|error| error.in_tensor(&entry.name))?;
             others = [others[0] + entry.values(), others[1] + bytes];
+        }
+        if is_own {
+            others[1] += 128 + self.entries.iter().map(own::header_bytes).sum::<usize>();
         }
         let sample = |layer: usize, rows: &[usize]| {
             let route = Route::new(&self.entries[indices[layer]].as_stored());
@@ -210,6 +250,8 @@ impl Checkpoint {
         for ((&index, layer), choice) in indices.iter().zip(&layers).zip(&mut report.layers) {
             let entry = &mut entries[index];
             match (choice.format, modules[index]) {
+                (Some(format), _) if format.is_rotated() => ways[index].role = layer.role,
+                _ if is_own => {}
                 (Some(Format::Absmax(_)), _) if !entry.has_separate_rows() => {}
                 (Some(Format::Absmax(_)), Module::Conv1d) => {
                     entry.shape.reverse();
@@ -228,11 +270,11 @@ impl Checkpoint {
                 continue;
             };
             entry.stored = format.into();
-            if self.is_assembled(entry) {
+            if self.is_assembled(entry) || is_own {
                 entry.set_scales(&[]);
             }
             if format.wants_tensor_scale() && entry.scales().is_empty() {
-                self.fit_small_values(index, entry, &mut ways[index], choice)?;
+                self.fit_small_values((index, is_own), entry, &mut ways[index], choice)?;
             }
             let statistics = policy.statistics.as_ref().filter(|_| Guide::helps(format));
             match statistics.map_or(Vec::new(), |all| all.of_parts(&layer.path, layer.experts)) {
@@ -252,9 +294,10 @@ impl Checkpoint {
     }
 
     /// Gives a weight that is too small for NVFP4's blocks a scale, or else another format of that size.
+    /// In a file for Burn every weight gets one, as a layer does.
     fn fit_small_values(
         &self,
-        index: usize,
+        (index, is_own): (usize, bool),
         entry: &mut Entry,
         way: &mut Way<'_>,
         choice: &mut LayerReport,
@@ -265,10 +308,10 @@ impl Checkpoint {
             Ok(())
         };
         self.for_each_chunk(index, None, measure).map_err(|error| error.in_tensor(&entry.name))?;
-        if !format.needs_tensor_scale(peak) {
+        if !is_own && !format.needs_tensor_scale(peak) {
             return Ok(());
         }
-        if takes_tensor_scale(self.metadata(), entry) {
+        if is_own || takes_tensor_scale(self.metadata(), entry) {
             way.scale = format.tensor_scale(peak);
             entry.set_scales(&[way.scale]);
         } else {

@@ -2,12 +2,13 @@
 
 use core::ops::Range;
 
-use burn_quant_kernels::calibration::{ErrorSum, Errors, Guide};
+use burn_quant_kernels::calibration::{ErrorSum, Errors, Guide, LayerStatistics, encode_stack};
 use burn_quant_kernels::cpu::{self, AnyIsa, Floats};
 use burn_quant_kernels::format::Layout;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::checkpoint::file::zeroed;
+use crate::policy::MEASURED;
 use crate::{Format, Result};
 
 pub struct Encoded {
@@ -42,14 +43,48 @@ impl Encoded {
 
     pub fn calibrated(
         format: Format,
-        dims: [usize; 2],
+        (dims, taps): ([usize; 2], usize),
         values: Floats<'_>,
         guide: &Guide<'_>,
     ) -> Result<(Self, Errors)> {
         let mut this = Self::empty(format, dims)?;
         let errors =
-            guide.encode((&this.layout, false), values, cast_slice_mut(&mut this.words))?;
+            guide.encode((&this.layout, false, taps), values, cast_slice_mut(&mut this.words))?;
         Ok((this, errors))
+    }
+
+    /// A whole tensor in a rotated format, under the `statistics` of its equal parts if there are any.
+    pub fn rotated(
+        format: Format,
+        matrix @ ([rows, cols], taps): ([usize; 2], usize),
+        values: Floats<'_>,
+        statistics: &[Option<&LayerStatistics>],
+    ) -> Result<(Self, Errors)> {
+        if let [Some(statistics)] = statistics {
+            return Self::calibrated(format, matrix, values, &Guide::new(statistics)?);
+        }
+        let mut this = Self::empty(format, [rows, cols])?;
+        let (Layout::Rotated(layout), buffer) = (&this.layout, cast_slice_mut(&mut this.words))
+        else {
+            unreachable!("the format is rotated")
+        };
+        if statistics.len() > 1 && format == format.for_other_rows() {
+            let errors = encode_stack(layout, statistics, values, buffer)?;
+            return Ok((this, errors));
+        }
+        cpu::rotated::encode(AnyIsa::selected(), layout, taps, values, buffer)?;
+        let mut error = ErrorSum::default();
+        for rows in cpu::cut(0..rows, MEASURED.div_ceil(cols)) {
+            let mut decoded = vec![0.0; rows.len() * cols];
+            cpu::decode(
+                &this.layout,
+                this.bytes(),
+                Some(&Vec::from_iter(rows.clone())),
+                &mut decoded,
+            );
+            error.add(&values(rows)?, &decoded);
+        }
+        Ok((this, Errors::of_weights(error.relative())))
     }
 
     pub fn bytes(&self) -> &[u8] {

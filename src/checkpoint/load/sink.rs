@@ -95,6 +95,9 @@ impl<'a> Sink<'a> {
             (rows.start - chunk.rows.start, chunk.rows.len(), self.entry.matrix()[1]);
         let own = |len: usize| skipped * (len / all)..(skipped + rows.len()) * (len / all);
         let is_as_stored = match (&self.store, self.method) {
+            (Store::Packed(_, Layout::Rotated(_)), Method::Keep) if !self.route.moves_nothing() => {
+                return self.keep_rotated_rows(chunk, rows);
+            }
             (_, Method::Keep) if rows != chunk.rows && !self.entry.has_separate_rows() => {
                 return self.keep_part(chunk, rows);
             }
@@ -133,6 +136,17 @@ impl<'a> Sink<'a> {
             }
             Store::Joined(..) => unreachable!("only blocks that are kept are joined"),
         }
+    }
+
+    /// Keeps any rows, in any order, of a tensor whose rows share a rotation.
+    fn keep_rotated_rows(&mut self, chunk: &mut Chunk<'_>, rows: Range<usize>) -> Result<()> {
+        let (Store::Packed(buffer, layout), Some(places)) = (&mut self.store, &self.places) else {
+            unreachable!("it is packed, and has rows")
+        };
+        let moves =
+            rows.filter_map(|row| Some((places.row(row)? / layout.matrix()[1], row))).collect();
+        cpu::copy_rows(chunk.packed()?, moves, layout, buffer.bytes_mut());
+        Ok(())
     }
 
     /// Keeps some rows of a tensor whose blocks cross rows, which comes as one chunk.

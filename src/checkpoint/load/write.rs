@@ -53,7 +53,14 @@ impl Checkpoint {
             done += bytes as u64;
             let in_rows = entry.has_separate_rows() && self.entries[index].has_separate_rows();
             let is_calibrated = !way.statistics.is_empty();
+            let is_unchanged = entry.stored == self.entries[index].stored;
             let error = match entry.stored.format() {
+                Some(Format::Grouped(_)) if is_unchanged => {
+                    self.read_bytes(name).and_then(|bytes| writer.write(&bytes)).map(|()| None)
+                }
+                Some(format) if format.is_rotated() && !is_unchanged && bytes > 0 => {
+                    self.write_rotated(&mut writer, index, format, way)
+                }
                 Some(format) if entry.is_turned() && entry.has_separate_rows() => {
                     self.write_turned(&mut writer, index, format)
                 }
@@ -92,6 +99,29 @@ impl Checkpoint {
         writer.write(&packed.to_bytes()).map(|()| error)
     }
 
+    /// All rows share a rotation, so they are read twice.
+    fn write_rotated(
+        &self,
+        writer: &mut Writer,
+        index: usize,
+        format: Format,
+        way: &Way<'_>,
+    ) -> Result<Option<Errors>> {
+        let (entry, source) = (self.entries[index].as_stored(), self.rows(index)?);
+        let dims @ [rows, cols] = entry.matrix();
+        let whole = (!entry.has_separate_rows()).then(|| source.floats(0..rows)).transpose()?;
+        let values = |rows: Range<usize>| {
+            let values = match &whole {
+                Some(whole) => whole[rows.start * cols..rows.end * cols].to_vec(),
+                None => source.floats(rows.clone())?,
+            };
+            format.check_values(&values, rows.start * cols, &entry.shape).map(|()| values)
+        };
+        let (encoded, errors) =
+            Encoded::rotated(format, (dims, way.role.taps()), &values, &way.statistics)?;
+        writer.write(&encoded.to_file()).map(|()| Some(errors))
+    }
+
     fn write_calibrated(
         &self,
         writer: &mut Writer,
@@ -111,7 +141,7 @@ impl Checkpoint {
             };
             let (encoded, errors) = match statistics {
                 Some(statistics) => {
-                    Encoded::calibrated(format, dims, &values, &Guide::new(statistics)?)?
+                    Encoded::calibrated(format, (dims, 1), &values, &Guide::new(statistics)?)?
                 }
                 None => {
                     let (place, mut error) = (part * rows..(part + 1) * rows, ErrorSum::default());

@@ -68,6 +68,7 @@ impl Method {
         match format {
             _ if format.row_block().is_some() => route.keeps_rows().then_some(format),
             _ if route.moves_nothing() => Some(format),
+            _ if format.is_rotated() => route.keeps_rows().then_some(format.for_other_rows()),
             // Double quantization ties all scales together, so a part has them in f32.
             Format::Absmax(own)
                 if own.block().is_none_or(|len| entry.matrix()[1].is_multiple_of(len)) =>

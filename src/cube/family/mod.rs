@@ -7,13 +7,14 @@ pub mod grouped;
 mod plain;
 pub mod rotated;
 pub mod scheme;
+mod trellis;
 
 use burn_quant_kernels::format::{Layout, with_family};
 use cubecl::prelude::*;
 
 use self::{
     absmax::absmax_value, block::block_value, codebook::codebook_value, grouped::grouped_value,
-    plain::plain_value, scheme::scheme_value,
+    plain::plain_value, scheme::scheme_value, trellis::trellis_value,
 };
 use super::view::{CubeFamily, Decoder, KernelView, Regions};
 
@@ -37,6 +38,7 @@ pub fn value_at(
         Decoder::Absmax(format) => absmax_value(words, regions, major, minor, format),
         Decoder::Grouped(format) => grouped_value(words, regions, major, minor, format),
         Decoder::Scheme(spec) => scheme_value(words, regions, major, minor, spec),
+        Decoder::Trellis(format) => trellis_value(words, regions, major, minor, format),
         Decoder::Plain(dtype) => plain_value(words, major, dtype),
     }
 }

@@ -2,8 +2,8 @@
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn_cubecl::tensor::CubeTensor;
-use burn_quant_kernels::format::rotated::BLOCK;
-use burn_quant_kernels::format::{FamilyLayout, RotatedLayout};
+use burn_quant_kernels::format::RotatedLayout;
+use burn_quant_kernels::format::rotated::{BLOCK, with_levels};
 use burn_std::DType;
 use cubecl::prelude::*;
 
@@ -13,7 +13,7 @@ use crate::cube::view::{CubeFamily, KernelView};
 impl CubeFamily for RotatedLayout {
     /// That of the levels.
     fn view(&self) -> KernelView {
-        self.levels().view()
+        with_levels!(self.levels(), levels => levels.view())
     }
 }
 
@@ -83,7 +83,7 @@ pub fn rotated(
             buffer(words),
             buffer(rows),
             buffer(&out),
-            layout.levels().memory_bytes() / 4,
+            layout.rotation_at() / 4,
             layout.cols,
             count,
             restores,

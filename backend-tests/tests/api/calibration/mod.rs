@@ -4,6 +4,7 @@ mod files;
 mod gradients;
 mod hard_inputs;
 mod rounding;
+mod trellis;
 
 use burn::prelude::*;
 use burn_quant::{

@@ -1,5 +1,5 @@
 use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
-use burn_quant::{Absmax, QLinearConfig, QTensor};
+use burn_quant::{Absmax, QLinearConfig, QTensor, Trellis};
 
 use super::*;
 
@@ -35,7 +35,9 @@ fn feedback_halves_the_error_on_unseen_inputs_in_every_format() {
     let (layer, seen, unseen) =
         (layer(304, 40), activations(1500, 304, 1), activations(100, 304, 3));
     let [squares, whole] = [false, true].map(|feedback| collect(&layer, &seen, feedback));
-    for format in block_formats().chain(formats_with_fixed_scales()) {
+    for format in
+        block_formats().chain(formats_with_fixed_scales()).chain(Trellis::ALL.map(Format::from))
+    {
         let [without, with] =
             [&squares, &whole].map(|known| output_error(&layer, &unseen, format, Some(known)));
         assert!(with < 0.5 * without, "{format}: {with} and {without}");

@@ -33,6 +33,7 @@ fn assert_layer<M: Module, const D: usize>(
         (Some(Format::Q4_0), Compute::Int8, INT8),
         (Some(Format::Rotated8), Compute::Int8, INT8),
         (Some(Format::Rotated8), Compute::Exact, EXACT),
+        (Some(Format::TRELLIS3), Compute::Int8, INT8),
     ];
     for (format, compute, bound) in ways {
         let mut own = seeded(layer.clone());

@@ -9,6 +9,7 @@ mod plain;
 mod rotated;
 mod rounder;
 pub mod scheme;
+mod trellis;
 
 use core::marker::PhantomData;
 use core::ops::Range;

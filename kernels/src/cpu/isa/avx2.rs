@@ -150,6 +150,7 @@ impl Isa for Avx2 {
             let table = _mm256_broadcastsi128_si256(cast(*table));
             both!(i => _mm256_shuffle_epi8(table, indices[i]))
         }
+        fn byte_signs(a: Int) -> Int { both!(i => _mm256_cmpgt_epi8(_mm256_setzero_si256(), a[i])) }
         fn gather_pairs(pairs: &[u64], indices: &Halves, half: usize) -> [Int; 2] {
             // As floats, two of the four go straight from memory into their places.
             let pair = |lane| f64::from_bits(named(pairs, indices, half, lane));

@@ -141,6 +141,7 @@ impl Isa for Avx512 {
         fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), indices)
         }
+        fn byte_signs(a: __m512i) -> __m512i { _mm512_movm_epi8(_mm512_movepi8_mask(a)) }
         fn look_up_entries(entries: &Entries, len: usize, indices: &mut [Halves]) {
             // One instruction looks among 64 entries. Sixteen of them are still faster than loads.
             if len > 16 * 64 {

@@ -121,6 +121,13 @@ pub trait Isa: Copy + Send + Sync + 'static {
     /// Replaces each byte, which is below 16, by its table entry.
     fn look_up(self, table: &[u8; 16], indices: Self::Int) -> Self::Int;
 
+    /// Fills each byte with its top bit.
+    #[inline(always)]
+    fn byte_signs(self, a: Self::Int) -> Self::Int {
+        let tops = self.and(self.shift_right(a, 7), self.splat_int(0x0101_0101));
+        self.look_up(&0xff00u128.to_le_bytes(), tops)
+    }
+
     /// Replaces each 16-bit half of a lane by the entry that it names, which is among the first `len`.
     /// That is a power of two from 64 on.
     #[inline(always)]

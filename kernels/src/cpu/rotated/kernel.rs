@@ -1,26 +1,28 @@
 //! Multiplies records by tiles of levels.
 #![allow(clippy::needless_range_loop)]
 
-use super::RotatedMatrix;
 use super::rounding::{Records, Step};
+use super::{RotatedMatrix, one_row};
 use crate::cpu::convolution::Convolution;
 use crate::cpu::cut;
 use crate::cpu::dense::{Block, Prefix, Program, write_lanes};
+use crate::cpu::float::Vector;
 use crate::cpu::isa::{AnyIsa, Dots, Int, Isa};
 use crate::cpu::threads::{for_each_patch, threads_for};
 use crate::cpu::unpack::{QUADS, unroll};
-use crate::format::{LANES, Lanes, Line, STEP, Tile};
+use crate::format::rotated::LevelsLayout;
+use crate::format::{LANES, Lanes, Line, STEP};
 
 /// The most windows and outputs of a patch, whose results then stay in the cache for the steps.
 const PATCH: [usize; 2] = [96, 128];
 
 /// What is summed in integers: a segment of a tap, or with 16-bit sums a step of one.
-struct Run {
+pub struct Run {
     /// Its first step, from the window's start.
-    at: usize,
+    pub at: usize,
     /// Its first line in a tile, and its lines.
-    first: usize,
-    len: usize,
+    pub first: usize,
+    pub len: usize,
 }
 
 pub fn convolve<D: Dots>(
@@ -32,7 +34,7 @@ pub fn convolve<D: Dots>(
 ) {
     let (&Convolution { windows, groups, steps, .. }, factors) =
         (convolution, &matrix.rotation.factors);
-    let (outputs, channels) = (matrix.levels.rows, factors.len());
+    let (outputs, channels) = (matrix.layout.rows, factors.len());
     assert_eq!(windows.taps.len(), matrix.rotation.taps);
     let (records, (prefix, program)) =
         (Records::new(dots, matrix, convolution), Program::with_prefix(steps, outputs));
@@ -49,7 +51,15 @@ pub fn convolve<D: Dots>(
         }
     }
     let extent = windows.taps[windows.taps.len() - 1] * pixel + records.len;
-    let threads = threads_for(out.len().saturating_mul(matrix.levels.cols) / 2);
+    let fused = match matrix.layout.levels() {
+        LevelsLayout::Trellis(levels)
+            if windows.count() == 1 && runs.iter().all(|run| run.first % QUADS == 0) =>
+        {
+            Some(levels)
+        }
+        _ => None,
+    };
+    let threads = threads_for(out.len().saturating_mul(matrix.layout.cols) / 2);
     // Whole bands on every set, and enough patches for the threads to end together.
     let height = windows.count().div_ceil(windows.count().div_ceil(PATCH[0])).next_multiple_of(24);
     let across =
@@ -65,8 +75,8 @@ pub fn convolve<D: Dots>(
         outputs,
         [height, width],
         threads,
-        || (),
-        |(), mut patch| {
+        <[Vec<Vector>; 2]>::default,
+        |[panel, other], mut patch| {
             let (cols, starts) = (patch.cols(), windows.starts(patch.rows(), pixel));
             let steps = &records.steps()[cols.start / (outputs / groups) * records.len..];
             let (job, mut block) = (
@@ -80,17 +90,33 @@ pub fn convolve<D: Dots>(
                 },
                 Block::of(&mut patch),
             );
-            let tile =
-                |first: usize| matrix.levels.tile(matrix.bytes, first.min(outputs - 1) / LANES);
+            if let Some(levels) = fused {
+                let (prefix, out) =
+                    ((&prefix.vectors[cols.start / LANES..], prefix.bounds), &mut *block.rows[0]);
+                one_row::multiply(
+                    dots,
+                    (&levels, matrix.bytes, cols.start / LANES),
+                    (&steps[starts[0]..], &runs),
+                    prefix,
+                    out,
+                );
+                return program.apply(isa, &mut block);
+            }
             for first in cols.clone().step_by(if D::Isa::VECTORS >= 32 { 2 * LANES } else { LANES })
             {
                 let (at, out) = (first - cols.start, &mut block.rows[..]);
+                let tile = matrix.tile(dots.isa(), first / LANES, panel);
                 if const { D::Isa::VECTORS >= 32 } {
-                    job.bands::<D, 8, 2>(dots, [tile(first), tile(first + LANES)], at, out);
+                    job.bands::<D, 8, 2>(
+                        dots,
+                        [tile, matrix.tile(dots.isa(), first / LANES + 1, other)],
+                        at,
+                        out,
+                    );
                 } else if const { D::Isa::VECTORS < 8 } {
-                    job.bands::<D, 2, 1>(dots, [tile(first)], at, out);
+                    job.bands::<D, 2, 1>(dots, [tile], at, out);
                 } else {
-                    job.bands::<D, 6, 1>(dots, [tile(first)], at, out);
+                    job.bands::<D, 6, 1>(dots, [tile], at, out);
                 }
             }
             program.apply(isa, &mut block);
@@ -115,7 +141,7 @@ impl Job<'_> {
     fn bands<D: Dots, const ROWS: usize, const WIDTH: usize>(
         &self,
         dots: D,
-        tiles: [Tile<'_>; WIDTH],
+        tiles: [(&[Line], Lanes); WIDTH],
         at: usize,
         out: &mut [&mut [f32]],
     ) {
@@ -134,14 +160,14 @@ impl Job<'_> {
     fn each<D: Dots, const ROWS: usize, const WIDTH: usize>(
         &self,
         dots: D,
-        tiles: &[Tile<'_>; WIDTH],
+        tiles: &[(&[Line], Lanes); WIDTH],
         (first, at): (usize, usize),
         out: &mut [&mut [f32]],
     ) {
         let isa = dots.isa();
-        let (lines, bounds) = (tiles.map(|tile| tile.lines), self.prefix.bounds);
+        let (lines, bounds) = (tiles.map(|tile| tile.0), self.prefix.bounds);
         let prefixes = &self.prefix.vectors[(self.col + at) / LANES..];
-        let scales: [Lanes; WIDTH] = tiles.map(|tile| bytemuck::pod_read_unaligned(tile.headers));
+        let scales: [Lanes; WIDTH] = tiles.map(|tile| tile.1);
         let (starts, runs) = (&self.starts[first..][..out.len()], self.runs);
         dots.run_dots(
             #[inline(always)]
@@ -187,9 +213,7 @@ fn add_run<D: Dots, const ROWS: usize, const WIDTH: usize>(
     let (isa, mut own) = (dots.isa(), *lines);
     let mut sums = [[dots.start_sum(isa.splat_int(0)); WIDTH]; ROWS];
     for row in 0..ROWS {
-        let term = isa.splat_int(rows[row][at].term);
-        sums[row] =
-            [if D::NARROW_SUMS { dots.start_pairs(term) } else { dots.start_sum(term) }; WIDTH];
+        sums[row] = [start(dots, &rows[row][at]); WIDTH];
     }
     for step in 0..if D::NARROW_SUMS { 1 } else { len.div_ceil(QUADS) } {
         let (mut inputs, count) = ([&rows[0][at + step]; ROWS], QUADS.min(len - step * QUADS));
@@ -224,20 +248,33 @@ fn add_quad<D: Dots, const ROWS: usize, const WIDTH: usize>(
     sums: &mut [[D::Sum; WIDTH]; ROWS],
 ) {
     let isa = dots.isa();
-    // A stored level has 128 added.
-    let flip =
-        isa.splat_int(if D::NARROW_SUMS { 0 } else { u32::from(128 ^ D::WIDE_BIAS) * 0x0101_0101 });
-    let mut levels: [Int<D>; WIDTH] = [flip; WIDTH];
+    let mut levels = [isa.splat_int(0); WIDTH];
     for t in 0..WIDTH {
-        levels[t] = isa.xor(isa.load_int(&lines[t][quad]), flip);
+        levels[t] = operand(dots, isa.load_int(&lines[t][quad]));
     }
     for row in 0..ROWS {
         let four = isa.splat_int(inputs[row].quads[quad]);
         for t in 0..WIDTH {
-            sums[row][t] = match D::NARROW_SUMS {
-                true => dots.dot(sums[row][t], levels[t], four),
-                false => dots.dot_wide(sums[row][t], levels[t], four),
-            };
+            sums[row][t] = dot(dots, sums[row][t], levels[t], four);
         }
     }
+}
+
+/// The sum that a run starts from.
+#[inline(always)]
+pub fn start<D: Dots>(dots: D, first: &Step) -> D::Sum {
+    let term = dots.isa().splat_int(first.term);
+    if D::NARROW_SUMS { dots.start_pairs(term) } else { dots.start_sum(term) }
+}
+
+/// What [`dot`] takes for levels that have 128 added.
+#[inline(always)]
+pub fn operand<D: Dots>(dots: D, levels: Int<D>) -> Int<D> {
+    let flip = if D::NARROW_SUMS { 0 } else { u32::from(128 ^ D::WIDE_BIAS) * 0x0101_0101 };
+    dots.isa().xor(levels, dots.isa().splat_int(flip))
+}
+
+#[inline(always)]
+pub fn dot<D: Dots>(dots: D, sum: D::Sum, operand: Int<D>, four: Int<D>) -> D::Sum {
+    if D::NARROW_SUMS { dots.dot(sum, operand, four) } else { dots.dot_wide(sum, operand, four) }
 }

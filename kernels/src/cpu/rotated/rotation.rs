@@ -1,17 +1,18 @@
 //! Takes rows between a layer's inputs and the space that its levels are in.
 
+use core::ops::Range;
 use std::sync::OnceLock;
 
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
 use crate::cpu::threads::{for_each_patch, threads_for};
-use crate::format::rotated::BLOCK;
-use crate::format::{LANES, RotatedLayout};
-use crate::hadamard::{butterflies, transform};
+use crate::format::rotated::{BLOCK, blocks};
+use crate::format::{LANES, Lanes, RotatedLayout, lanes};
+use crate::hadamard::{butterflies, stages, transform};
 
 pub struct Rotation {
     pub taps: usize,
     /// One for each channel.
-    pub(super) factors: Vec<f32>,
+    pub factors: Vec<f32>,
     /// Of the levels, once a kernel has asked for it.
     pub(super) longest_half: OnceLock<f32>,
 }
@@ -56,7 +57,63 @@ pub(super) fn rotate<I: Isa>(isa: I, values: &[f32], factors: &[f32], out: &mut 
 impl Rotation {
     pub fn of(layout: &RotatedLayout, buffer: &[u8]) -> Self {
         let (taps, factors) = layout.read_rotation(buffer).expect("a buffer has been checked");
+        Self::new(taps, factors)
+    }
+
+    pub(super) fn new(taps: usize, factors: Vec<f32>) -> Self {
         Self { taps, factors, longest_half: OnceLock::new() }
+    }
+
+    /// What takes weights to levels in place of the factors. The transform is its own inverse, but for the block's length.
+    pub(super) fn inverses(&self) -> Vec<f32> {
+        let of_block = |block: Range<usize>| {
+            let len = block.len() as f32;
+            self.factors[block]
+                .iter()
+                .map(move |&factor| if factor == 0.0 { 0.0 } else { factor.recip() / len })
+        };
+        blocks(self.factors.len()).flat_map(of_block).collect()
+    }
+
+    /// The column of the weight that has this place among the levels.
+    pub fn column(&self, place: usize) -> usize {
+        place % self.factors.len() * self.taps + place / self.factors.len()
+    }
+
+    /// The levels that a tile's weights would have, with a vector for each column.
+    pub(in crate::cpu) fn to_levels(&self, isa: AnyIsa, tile: &[Lanes]) -> Vec<Lanes> {
+        let (inverses, mut levels) = (self.inverses(), Vec::with_capacity(tile.len()));
+        for tap in 0..self.taps {
+            let columns = tile[tap..].iter().step_by(self.taps).zip(&inverses);
+            levels.extend(columns.map(|(column, inverse)| lanes!(i => column[i] * inverse)));
+        }
+        self.transform_tile(isa, &mut levels);
+        levels
+    }
+
+    /// The inverse of [`Rotation::to_levels`].
+    pub(in crate::cpu) fn to_weights(
+        &self,
+        isa: AnyIsa,
+        mut levels: Vec<Lanes>,
+        tile: &mut [Lanes],
+    ) {
+        self.transform_tile(isa, &mut levels);
+        for (tap, levels) in levels.chunks_exact(self.factors.len()).enumerate() {
+            for ((out, column), factor) in
+                tile[tap..].iter_mut().step_by(self.taps).zip(levels).zip(&self.factors)
+            {
+                *out = lanes!(i => column[i] * factor);
+            }
+        }
+    }
+
+    fn transform_tile(&self, isa: AnyIsa, tile: &mut [Lanes]) {
+        for tap in tile.chunks_exact_mut(self.factors.len()) {
+            for block in blocks(tap.len()) {
+                with_isa!(isa, isa => isa.run(#[inline(always)] || stages(tap[block].as_flattened_mut(), LANES)));
+            }
+        }
     }
 
     /// The same rows, with each tap's channels side by side.

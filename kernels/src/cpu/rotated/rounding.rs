@@ -54,10 +54,10 @@ pub struct Records {
     steps: Buffer,
 }
 
-fn segments(channels: usize) -> Vec<Segment> {
+fn segments(channels: usize, longest: usize) -> Vec<Segment> {
     let mut segments = Vec::<Segment>::new();
     for block in blocks(channels) {
-        let most = LONGEST_SEGMENT.min(BLOCKS_IN_SEGMENT * block.len());
+        let most = longest.min(BLOCKS_IN_SEGMENT * block.len());
         match segments.last_mut() {
             Some(last)
                 if block.end - last.channels.start <= most || !block.start.is_multiple_of(PAIR) =>
@@ -71,11 +71,12 @@ fn segments(channels: usize) -> Vec<Segment> {
 }
 
 /// The greatest length of the levels in a half.
-fn longest_half(matrix: &RotatedMatrix<'_>, segments: &[Segment]) -> f32 {
+fn longest_half<I: Isa>(isa: I, matrix: &RotatedMatrix<'_>, segments: &[Segment]) -> f32 {
     let (channels, mut longest) = (matrix.rotation.factors.len(), [0; 2 * LANES]);
-    for index in 0..matrix.levels.rows.div_ceil(LANES) {
-        let lines = matrix.levels.tile(matrix.bytes, index).lines;
-        let lanes = LANES.min(matrix.levels.rows - index * LANES);
+    let mut panel = Vec::new();
+    for index in 0..matrix.layout.rows.div_ceil(LANES) {
+        let lines = matrix.tile(isa, index, &mut panel).0;
+        let lanes = LANES.min(matrix.layout.rows - index * LANES);
         for (tap, Segment { channels: own, .. }) in
             (0..matrix.rotation.taps).flat_map(|tap| segments.iter().map(move |one| (tap, one)))
         {
@@ -107,12 +108,17 @@ impl Records {
         &Convolution { input, windows, groups, .. }: &Convolution<'_>,
     ) -> Self {
         let (factors, channels) = (&matrix.rotation.factors, matrix.rotation.factors.len());
-        let (mut segments, mut len) = (segments(channels), 0);
+        // Sums of 16 bits leave the activations fewer levels, which shorter segments make up for.
+        let longest = if D::NARROW_SUMS { LONGEST_SEGMENT / 2 } else { LONGEST_SEGMENT };
+        let (mut segments, mut len) = (segments(channels, longest), 0);
         // Rounding makes a half at most two longer.
         let room = match D::NARROW_SUMS {
             true => {
                 32_700.0
-                    / matrix.rotation.longest_half.get_or_init(|| longest_half(matrix, &segments))
+                    / matrix
+                        .rotation
+                        .longest_half
+                        .get_or_init(|| longest_half(dots.isa(), matrix, &segments))
                     - 2.0
             }
             false => f32::INFINITY,

@@ -87,7 +87,7 @@ impl Filters {
         if !(used.can_rotate(dims) && is_finite()) {
             return floats();
         }
-        let layout = RotatedLayout::new(Rotated, &[outputs, channels * taps]);
+        let layout = RotatedLayout::new(Rotated::Bytes, &[outputs, channels * taps]);
         let mut lines =
             vec![bytemuck::Zeroable::zeroed(); layout.memory_bytes().div_ceil(size_of::<Line>())];
         let rows = |rows: core::ops::Range<usize>| {

@@ -1,4 +1,4 @@
-//! Writes a quantized copy of a model: GGUF, safetensors, or a folder for vLLM and transformers.
+//! Writes a quantized copy of a model: GGUF, safetensors, or a folder for vLLM, transformers or Burn.
 
 use std::io::{Write, stdout};
 use std::num::NonZero;
@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use burn_quant::checkpoint::{Checkpoint, OutputFile};
-use burn_quant::{Format, Policy, Statistics};
+use burn_quant::{Format, Policy, Runtime, Statistics};
 use burn_quant_cli::files::ModelFiles;
 use burn_quant_cli::memory::peak_mib;
 use burn_quant_cli::precision::{Precision, with_eight_bit_tables};
@@ -30,6 +30,9 @@ pub struct Quantize {
     /// name is a new folder for vLLM and transformers, which by default has four bits.
     #[arg(value_name = "OUT")]
     output: PathBuf,
+    /// With `burn`, OUT is a folder that only burn-quant reads. It may hold any format, and by default trellis4.
+    #[arg(long, value_enum)]
+    runtime: Option<RuntimeName>,
     #[command(flatten)]
     precision: Precision,
     #[command(flatten)]
@@ -54,11 +57,28 @@ pub struct Quantize {
     threads: Option<NonZero<usize>>,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum RuntimeName {
+    Burn,
+}
+
 impl Quantize {
     pub fn run(self) -> Result<()> {
         let start = Instant::now();
-        let usual = || self.ends_in("gguf").then(|| with_eight_bit_tables(Format::Q4_K.into()));
-        let asked = self.precision.policy()?.or_else(usual);
+        let for_burn = self.runtime.is_some();
+        ensure!(
+            !(for_burn && self.is_a_file()),
+            "--runtime burn writes a folder, and {} is the name of a file",
+            self.output.display()
+        );
+        let usual = if for_burn {
+            Some(Format::TRELLIS4)
+        } else {
+            self.ends_in("gguf").then_some(Format::Q4_K)
+        };
+        let mut asked =
+            self.precision.policy()?.or(usual.map(|format| with_eight_bit_tables(format.into())));
+        asked.iter_mut().filter(|_| for_burn).for_each(|policy| policy.runtime = Runtime::Burn);
         ensure!(asked.is_some() || !self.is_a_file(), "give one of --format, --bits and --policy");
         let statistics = self.imatrix.as_ref().map(Statistics::open).transpose()?;
         self.calibration.check()?;
@@ -92,7 +112,7 @@ impl Quantize {
             }
         };
 
-        if folder.is_some() {
+        if folder.is_some() && !for_burn {
             folder::check_fused(&files.checkpoint()?.dry_run(&output, &policy)?)?;
         }
         if self.calibration.are_on() {

@@ -1,4 +1,4 @@
-//! Writes a model as compressed-tensors' packed integers, which vLLM and transformers run.
+//! Writes a model as a folder: for Burn, or as compressed-tensors' packed integers for vLLM and transformers.
 
 use std::collections::HashMap;
 use std::fs;
@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::{Device, FloatDType};
 use burn_quant::checkpoint::{Checkpoint, Entry, Stored, Value};
 use burn_quant::transformer::Pairing;
-use burn_quant::{Format, Grouped, Mode, Policy, Protection, Report};
+use burn_quant::{Format, Grouped, Mode, Policy, Protection, Report, Runtime};
 use burn_quant_cli::files::{ModelFiles, read_json};
 
 use super::draft::Draft;
@@ -47,6 +47,9 @@ pub fn policy(files: &ModelFiles, asked: Option<Policy>, can_run: bool) -> Resul
     // Other runtimes would refuse tensors that do not fit the config, and planning a load finds them.
     let plan =
         can_run.then(|| load::plan(files, None, Pairing::Halves, &Device::flex())).transpose()?;
+    if let Some(policy) = asked.as_ref().filter(|policy| policy.runtime == Runtime::Burn) {
+        return Ok(policy.clone());
+    }
     let all = match &plan {
         Some((_, plan)) => Vec::from_iter(plan.sources().iter().map(|source| &source.entry)),
         None => files.checkpoint()?.tensors().iter().collect(),
@@ -70,7 +73,7 @@ pub fn policy(files: &ModelFiles, asked: Option<Policy>, can_run: bool) -> Resul
     let mut policy = asked.unwrap_or_default();
     ensure!(
         policy.bits.is_none(),
-        "--bits picks among GGUF's formats, so the output must end in .gguf"
+        "--bits picks formats that vLLM cannot read; end the output in .gguf, or give --runtime burn"
     );
     policy.mode = match policy.mode {
         Mode::None if !is_given => {
@@ -79,7 +82,7 @@ pub fn policy(files: &ModelFiles, asked: Option<Policy>, can_run: bool) -> Resul
         Mode::Format(Format::Q4_0) => Format::from(int4(32)?).into(),
         mode @ Mode::Format(Format::Grouped(_)) => mode,
         other => bail!(
-            "a folder holds a format such as int4:group=128, and not {other}; for GGUF, end the output in .gguf"
+            "a folder holds a format such as int4:group=128, and not {other}; for GGUF, end the output in .gguf, and for any format give --runtime burn"
         ),
     };
     for rule in &mut policy.rules {
@@ -151,14 +154,18 @@ impl Folder {
     pub fn finish(self, files: &ModelFiles) -> Result<()> {
         let written = Checkpoint::open(self.weights())?;
         let own = written.metadata().get(CONFIG_KEY).and_then(Value::as_str);
-        let own = serde_json::from_str(own.context("no layer was quantized")?)?;
+        ensure!(own.is_some() || written.is_for_burn(), "no layer was quantized");
         let mut config: serde_json::Map<_, _> = files
             .optional("config.json")?
             .map(|path| read_json(&path))
             .transpose()?
             .unwrap_or_default();
-        config.retain(|key, _| key != "quantization" && key != "compression_config");
-        config.insert(CONFIG_KEY.to_owned(), own);
+        config.retain(|key, _| {
+            !["quantization", "compression_config", CONFIG_KEY].contains(&key.as_str())
+        });
+        if let Some(own) = own {
+            config.insert(CONFIG_KEY.to_owned(), serde_json::from_str(own)?);
+        }
         fs::write(
             self.draft.path().join("config.json"),
             serde_json::to_string_pretty(&config)? + "\n",

@@ -17,7 +17,6 @@ use super::strided::Matrix;
 use super::{Prefix, write_lanes};
 use crate::cpu::float::Vector;
 use crate::cpu::isa::{AnyIsa, Isa, with_isa};
-use crate::cpu::unpack::unroll;
 use crate::format::LANES;
 
 /// The rows of a band. Their totals, a column's vector and a value fill AVX2's sixteen registers.
@@ -240,22 +239,23 @@ impl Pass<'_, '_> {
                         }
                         done += len;
                     }
-                    if let Some((outs, prefixes, bounds)) = &mut target {
-                        let outs = outs.next().expect("each row has an output");
-                        let (prefixes, bounds) = (&prefixes[..WIDTH], *bounds);
-                        unroll!(row in [0, 1, 2, 3, 4, 5] {
-                            if let Some(out) = outs.get_mut(row) {
-                                for w in 0..WIDTH {
-                                    let values = Prefix::apply(isa, &prefixes[w], bounds, totals[row][w]);
-                                    write_lanes(&mut out[(first + w) * LANES..], values);
-                                }
-                            }
-                        });
-                        continue;
-                    }
                     for row in 0..BAND {
                         for w in 0..WIDTH {
                             sums[row * width + first + w].0 = isa.store(totals[row][w]);
+                        }
+                    }
+                    let Some((outs, prefixes, bounds)) = &mut target else { continue };
+                    // Totals that lived on across the writes would be spilled in the loop above.
+                    let (sums, prefixes) = (core::hint::black_box(&*sums), &prefixes[..WIDTH]);
+                    for (row, out) in
+                        outs.next().expect("each row has an output").iter_mut().enumerate()
+                    {
+                        for w in 0..WIDTH {
+                            let total = isa.load(&sums[row * width + first + w].0);
+                            write_lanes(
+                                &mut out[(first + w) * LANES..],
+                                Prefix::apply(isa, &prefixes[w], *bounds, total),
+                            );
                         }
                     }
                 }

@@ -202,6 +202,15 @@ impl Job<'_> {
     }
 }
 
+/// Repeats a block for each of a band's sums. In a loop, LLVM may leave them all in memory.
+macro_rules! each_sum {
+    ($row:ident, $t:ident, $body:block) => {
+        unroll!(D::Isa, $row in [0, 1, 2, 3, 4, 5, 6, 7] {
+            unroll!($t in [0, 1] { if $row < ROWS && $t < WIDTH $body })
+        })
+    };
+}
+
 #[inline(always)]
 fn add_run<D: Dots, const ROWS: usize, const WIDTH: usize>(
     dots: D,
@@ -212,9 +221,7 @@ fn add_run<D: Dots, const ROWS: usize, const WIDTH: usize>(
 ) {
     let (isa, mut own) = (dots.isa(), *lines);
     let mut sums = [[dots.start_sum(isa.splat_int(0)); WIDTH]; ROWS];
-    for row in 0..ROWS {
-        sums[row] = [start(dots, &rows[row][at]); WIDTH];
-    }
+    each_sum!(row, t, { sums[row][t] = start(dots, &rows[row][at]) });
     for step in 0..if D::NARROW_SUMS { 1 } else { len.div_ceil(QUADS) } {
         let (mut inputs, count) = ([&rows[0][at + step]; ROWS], QUADS.min(len - step * QUADS));
         for row in 0..ROWS {
@@ -231,12 +238,10 @@ fn add_run<D: Dots, const ROWS: usize, const WIDTH: usize>(
             }
         }
     }
-    for row in 0..ROWS {
-        for t in 0..WIDTH {
-            let sum = isa.to_float(dots.finish_sum(dots.carry(sums[row][t])));
-            totals[row][t] = isa.mul_add(sum, isa.splat(rows[row][at].scale), totals[row][t]);
-        }
-    }
+    each_sum!(row, t, {
+        let sum = isa.to_float(dots.finish_sum(dots.carry(sums[row][t])));
+        totals[row][t] = isa.mul_add(sum, isa.splat(rows[row][at].scale), totals[row][t]);
+    });
 }
 
 #[inline(always)]
@@ -252,12 +257,9 @@ fn add_quad<D: Dots, const ROWS: usize, const WIDTH: usize>(
     for t in 0..WIDTH {
         levels[t] = operand(dots, isa.load_int(&lines[t][quad]));
     }
-    for row in 0..ROWS {
-        let four = isa.splat_int(inputs[row].quads[quad]);
-        for t in 0..WIDTH {
-            sums[row][t] = dot(dots, sums[row][t], levels[t], four);
-        }
-    }
+    each_sum!(row, t, {
+        sums[row][t] = dot(dots, sums[row][t], levels[t], isa.splat_int(inputs[row].quads[quad]));
+    });
 }
 
 /// The sum that a run starts from.

@@ -23,6 +23,8 @@ pub mod checkpoint;
 #[cfg(feature = "cubecl")]
 mod cube;
 mod device;
+#[cfg(feature = "autodiff")]
+mod distillation;
 mod error;
 mod nn;
 mod ops;
@@ -43,6 +45,8 @@ pub use burn_quant_kernels::{Absmax, Compute, Error, Format, Grouped, IoError, R
 pub use calibration::Prediction;
 pub use calibration::{Calibration, Statistics};
 pub use device::{device, device_on, from_backend, to_backend};
+#[cfg(feature = "autodiff")]
+pub use distillation::{Distillation, Distilled};
 pub use nn::{QEmbedding, QEmbeddingConfig, QExperts, QExpertsConfig, QLinear, QLinearConfig};
 pub use policy::{
     AnyModule, Capabilities, Comparison, DeviceClass, Kept, LayerComparison, LayerReport, Mode,

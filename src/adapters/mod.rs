@@ -1,4 +1,4 @@
-//! LoRA on the linear layers of a module.
+//! LoRA on the linear layers and convolutions of a module.
 
 mod options;
 mod peft;
@@ -43,7 +43,7 @@ pub enum Merge {
 }
 
 /// Low-rank adapters on the [`QLinear`](crate::QLinear) layers of any Burn module, and on
-/// [`device`](crate::device) also on its `Linear` layers.
+/// [`device`](crate::device) also on its `Linear` layers and convolutions.
 ///
 /// A layer with one computes its own product plus `(xA)B`, and Burn's optimizers train `A` and `B`
 /// as any parameters. A call that fails leaves the module as it was.
@@ -64,7 +64,7 @@ pub trait Adapters: Module {
     ///
     /// # Errors
     ///
-    /// If the rank is zero or too large for the memory, the pattern matches no linear layer, or one
+    /// If the rank is zero or too large for the memory, the pattern matches no such layer, or one
     /// has an adapter already.
     fn attach_adapters(&mut self, config: &AdapterConfig) -> Result<Vec<String>>;
 
@@ -94,7 +94,8 @@ pub trait Adapters: Module {
 }
 
 fn takes_adapter(weight: &Weight) -> bool {
-    weight.role.is_linear() && weight.obstacle().is_none()
+    let is_convolution = !weight.window().is_empty() && !weight.is_depthwise();
+    (weight.role.is_linear() || is_convolution) && weight.obstacle().is_none()
 }
 
 /// `sides` is the sum of the layers' inputs and outputs.
@@ -177,6 +178,7 @@ impl<M: Module> Adapters for M {
     fn merge_adapters(&mut self, merge: Merge) -> Result<()> {
         *self = edit_weights(self, |_, weight| {
             if weight.adapter.is_some() {
+                weight.finish_training()?;
                 match weight.format().filter(|_| merge == Merge::Requantize) {
                     Some(format) => {
                         weight.set_packed(weight.role.quantize(weight.merged(), format)?)

@@ -25,6 +25,13 @@ fn names(path: &str) -> [String; 2] {
     FACTORS.map(|factor| name(path, factor))
 }
 
+/// PEFT's factors of a convolution are convolutions, and the second has a window of one.
+fn shapes(weight: &Weight, rank: usize) -> [Vec<usize>; 2] {
+    let ([outputs, inputs], window) = (weight.dims(), weight.window());
+    let channels = inputs / window.iter().product::<usize>();
+    [[&[rank, channels], window].concat(), [vec![outputs, rank], vec![1; window.len()]].concat()]
+}
+
 fn is_finite(data: &TensorData) -> bool {
     data.iter::<f32>().all(f32::is_finite)
 }
@@ -38,13 +45,16 @@ pub fn save(weights: &[(String, Weight)], folder: &Path) -> Result<()> {
         return Err(Error::InvalidData("the module has no adapters to save".to_owned()));
     }
     let (mut entries, mut factors) = (Vec::new(), Vec::new());
-    for (path, adapter) in &adapters {
-        for (name, factor) in names(path).into_iter().zip(&adapter.factors) {
+    for (path, weight) in weights {
+        let Some(adapter) = &weight.adapter else { continue };
+        for ((name, shape), factor) in
+            names(path).into_iter().zip(shapes(weight, adapter.rank())).zip(&adapter.factors)
+        {
             let data = factor.val().cast(DType::F32).into_data();
             if !is_finite(&data) || !adapter.alpha.is_finite() {
                 return Err(Error::Save(NOT_FINITE.to_owned()).in_layer(path));
             }
-            entries.push(Entry::new(name, data.shape().to_vec(), Format::F32));
+            entries.push(Entry::new(name, shape, Format::F32));
             factors.push(data);
         }
     }
@@ -80,8 +90,8 @@ impl Saved {
             return Ok(None);
         }
         let (a, b) = (self.tensors.read_floats(&names[0])?, self.tensors.read_floats(&names[1])?);
-        let ([outputs, inputs], rank) = (weight.dims(), a.shape().first().copied().unwrap_or(0));
-        if rank == 0 || a.shape()[..] != [rank, inputs] || b.shape()[..] != [outputs, rank] {
+        let rank = a.shape().first().copied().unwrap_or(0);
+        if rank == 0 || [a.shape().to_vec(), b.shape().to_vec()] != shapes(weight, rank) {
             return Err(Error::Checkpoint(format!(
                 "its factors are {:?} and {:?}, and its weight is {:?}",
                 &a.shape()[..],
@@ -97,8 +107,11 @@ impl Saved {
         if let Some(name) = self.left.take(&name(path, "base_layer")) {
             self.replace_base(&name, weight)?;
         }
-        let factors =
-            [a, b].map(|data| Param::from_tensor(Tensor::from_data(data, &weight.device())));
+        let factors = [a, b].map(|data| {
+            let shape = [data.shape()[0], data.shape()[1..].iter().product()];
+            let data = TensorData::new(Vec::from_iter(data.iter::<f32>()), shape);
+            Param::from_tensor(Tensor::from_data(data, &weight.device()))
+        });
         Ok(Some(Adapter { factors, alpha }))
     }
 

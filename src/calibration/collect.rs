@@ -4,7 +4,13 @@ use burn::module::Module;
 
 use super::recording::Recording;
 use super::{Calibration, Statistics};
+use crate::nn::walk::edit_weights;
 use crate::{Error, Result};
+
+/// The module as it would be deployed.
+fn settled<M: Module>(module: &M) -> Result<M> {
+    edit_weights(&module.valid(), |_, weight| weight.finish_training())
+}
 
 impl Calibration {
     /// Calls `run` with a copy of the module and each batch, and sums what the layers get as inputs.
@@ -18,7 +24,7 @@ impl Calibration {
         batches: impl IntoIterator<Item = B>,
         mut run: impl FnMut(&M, B) -> Result<(), E>,
     ) -> Result<Statistics, E> {
-        let mut recording = Recording::new(self, module.valid())?;
+        let mut recording = Recording::new(self, settled(module)?)?;
         let watched = recording.watched(|_| {});
         for batch in batches {
             run(&watched, batch)?;
@@ -59,7 +65,7 @@ impl Calibration {
         batches: impl IntoIterator<Item = B>,
         mut run: impl FnMut(&M, B) -> Result<super::Prediction, E>,
     ) -> Result<Statistics, E> {
-        let mut recording = Recording::new(self, module.valid())?;
+        let mut recording = Recording::new(self, settled(module)?)?;
         // Tensors in one op must share their way of checkpointing, so the batches' own is taken.
         let devices = module.devices();
         let strategy = devices.iter().find_map(|device| device.gradient_checkpointing_strategy());

@@ -6,9 +6,10 @@
 use burn::tensor::Gradients;
 use burn_quant_kernels::calibration::{Moments, Room};
 
-use super::record::{Record, floats};
+use super::record::Record;
 use crate::Result;
 use crate::device::Sight;
+use crate::tensor::floats;
 
 /// The squared length of each row.
 fn sizes(rows: &[f32], len: usize) -> Vec<f64> {

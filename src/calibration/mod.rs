@@ -11,9 +11,10 @@ mod settings;
 mod statistics;
 
 #[cfg(feature = "autodiff")]
+pub(crate) use prediction::Distance;
+#[cfg(feature = "autodiff")]
 pub use prediction::Prediction;
 pub use settings::Calibration;
 pub use statistics::Statistics;
 
-pub(crate) use record::floats;
 pub(crate) use statistics::expert_of;

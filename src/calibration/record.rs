@@ -1,10 +1,10 @@
 //! Adds what a weight's watcher has seen to its statistics.
 
-use burn::tensor::{DType, Device, Tensor};
 use burn_quant_kernels::calibration::{LayerStatistics, Moments, Room, add_squares};
 
 use crate::Result;
-use crate::device::{Sight, Watcher, to_member};
+use crate::device::{Sight, Watcher};
+use crate::tensor::floats;
 
 /// One weight, which several layers may share.
 pub struct Record {
@@ -18,11 +18,6 @@ pub struct Record {
 }
 
 /// A tensor's values, row by row.
-pub fn floats<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
-    let tensor = to_member(tensor.without_autodiff()).to_device(&Device::flex());
-    tensor.cast(DType::F32).into_data().try_into_vec().expect("the cast gave f32")
-}
-
 impl Record {
     /// Counts input vectors.
     pub fn count(&mut self, inputs: &[f32]) {

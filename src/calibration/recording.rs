@@ -7,11 +7,12 @@ use burn::module::Module;
 use burn::tensor::{DType, Tensor, TensorData};
 use burn_quant_kernels::calibration::{LayerStatistics, Moments, Room};
 
-use super::record::{Record, floats};
+use super::record::Record;
 use super::{Calibration, Statistics};
 use crate::device::Watcher;
 use crate::nn::walk::{Weights, edit_weights};
 use crate::nn::{Role, Weight};
+use crate::tensor::floats;
 use crate::{Compute, Error, Format, Result};
 
 const FINGERPRINT: usize = 256;

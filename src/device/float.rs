@@ -9,12 +9,24 @@ use super::engine::{Arg, Lazy, Recorder, Slot};
 use super::ops::product_of;
 use crate::backend::forward::Convert;
 
-/// Ops that have no use for the last two kinds call [`Float::dense`].
+/// Ops that have no use for the other kinds call [`Float::dense`].
 #[derive(Clone, Debug)]
 pub enum Float {
     Dense(Lazy),
+    /// As dense, and made from something that an optimizer must not combine.
+    Marked(Lazy, Origin),
     Packed(Arc<View>),
     Factored(Arc<Factored>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    PackedWeight,
+    /// Two of its axes have just been swapped, as a layer's input is for the weight's gradient.
+    Transposed,
+    WeightGradient,
+    /// Such a gradient, last multiplied by a number such as the learning rate.
+    Step,
 }
 
 /// A product of two thin matrices, which is only made once something needs its values.
@@ -28,6 +40,7 @@ pub struct Factored {
     pub scale: Option<f64>,
     /// Whether it is a weight's gradient. Only that is multiplied factor by factor, which rounds and overflows otherwise.
     pub is_gradient: bool,
+    pub origin: Option<Origin>,
     pub product: OnceLock<Lazy>,
 }
 
@@ -40,7 +53,7 @@ impl Factored {
 impl Float {
     pub fn dense(self) -> Lazy {
         match self {
-            Self::Dense(tensor) => tensor,
+            Self::Dense(tensor) | Self::Marked(tensor, _) => tensor,
             Self::Packed(view) => view.decoded(),
             Self::Factored(factored) => match Arc::try_unwrap(factored) {
                 Ok(mut own) => own.product.take().unwrap_or_else(|| product_of(&own)),
@@ -58,7 +71,11 @@ impl Float {
     }
 
     pub fn with_shape(self, shape: Shape) -> Self {
-        if let Self::Dense(tensor) = self { Self::Dense(tensor.with_shape(shape)) } else { self }
+        match self {
+            Self::Dense(tensor) => Self::Dense(tensor.with_shape(shape)),
+            Self::Marked(tensor, origin) => Self::Marked(tensor.with_shape(shape), origin),
+            _ => self,
+        }
     }
 }
 
@@ -67,7 +84,7 @@ impl TensorMetadata for Float {
 
     fn dtype(&self) -> DType {
         match self {
-            Self::Dense(tensor) => tensor.dtype(),
+            Self::Dense(tensor) | Self::Marked(tensor, _) => tensor.dtype(),
             Self::Packed(view) => view.dtype.into(),
             Self::Factored(factored) => factored.factors[0].dtype(),
         }
@@ -75,7 +92,7 @@ impl TensorMetadata for Float {
 
     fn shape(&self) -> Shape {
         match self {
-            Self::Dense(tensor) => tensor.shape(),
+            Self::Dense(tensor) | Self::Marked(tensor, _) => tensor.shape(),
             Self::Packed(view) => view.shape.clone(),
             Self::Factored(factored) => factored.shape(),
         }
@@ -83,14 +100,14 @@ impl TensorMetadata for Float {
 
     fn device(&self) -> DispatchDevice {
         match self {
-            Self::Dense(tensor) => tensor.device(),
+            Self::Dense(tensor) | Self::Marked(tensor, _) => tensor.device(),
             Self::Packed(view) => view.packed.words().device(),
             Self::Factored(factored) => factored.factors[0].device(),
         }
     }
 
     fn can_mut(&self) -> bool {
-        matches!(self, Self::Dense(tensor) if tensor.can_mut())
+        matches!(self, Self::Dense(tensor) | Self::Marked(tensor, _) if tensor.can_mut())
     }
 }
 

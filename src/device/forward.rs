@@ -7,7 +7,9 @@ use burn::backend::{Dispatch, DispatchTensor};
 
 use super::Hybrid;
 use super::engine::{Lazy, Outcome, member};
-use super::ops::{at_once, attention, convolution, elementwise, norms, pooling, products, views};
+use super::ops::{
+    at_once, attention, convolution, elementwise, norms, pooling, products, unfrozen, views,
+};
 use crate::backend::forward::names::*;
 use crate::backend::forward::{activation_ops, bool_ops, float_ops, int_ops, module_ops};
 
@@ -61,18 +63,20 @@ mod tensors {
             float_mask_select int_mask_select bool_mask_select bool_argwhere
             float_empty float_is_require_grad float_to_device
         }
-        views { float_swap_dims float_permute float_reshape float_expand float_select float_slice float_cat }
-        products { float_matmul }
+        views { float_permute float_expand float_select float_slice float_cat }
         elementwise {
-            float_add float_sub float_mul float_div float_add_scalar float_sub_scalar float_mul_scalar
-            float_div_scalar float_clamp float_clamp_min float_clamp_max float_mask_fill float_cast
+            float_add_scalar float_sub_scalar float_clamp_min float_clamp_max
             float_erf float_tanh relu leaky_relu hard_sigmoid gelu sigmoid softmax
+        }
+        unfrozen {
+            float_add float_sub float_mul float_div float_mul_scalar float_div_scalar float_clamp
+            float_mask_fill float_cast float_sign float_reshape float_swap_dims float_sum_dim float_matmul
         }
         // Flex does these in place where it can, which needs the op to have its input to itself.
         @Own { float_slice_assign int_slice_assign bool_slice_assign }
         @Serial {
             float_neg float_recip float_exp float_log float_log1p float_sqrt float_abs float_cos float_sin
-            float_round float_floor float_ceil float_sign float_powf_scalar_impl float_powi_scalar_impl
+            float_round float_floor float_ceil float_powf_scalar_impl float_powi_scalar_impl
             float_mask_where relu_backward gelu_backward sigmoid_backward
         }
         _ =>
@@ -101,7 +105,12 @@ mod modules {
     route! { $
         at_once { has_attention_backward has_ctc_loss_backward deform_conv2d_backward }
         views { embedding }
-        products { linear linear_x_backward linear_weight_backward }
+        products { linear linear_x_backward }
+        unfrozen {
+            linear_weight_backward embedding_backward
+            conv1d_weight_backward conv2d_weight_backward conv3d_weight_backward
+            conv_transpose1d_weight_backward conv_transpose2d_weight_backward conv_transpose3d_weight_backward
+        }
         attention { attention }
         norms { layer_norm batch_norm }
         convolution { conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d }

@@ -136,3 +136,7 @@ pub(crate) fn check_kernels(device: &Device) -> Result<()> {
         _ => Err(Error::Device(format!("this build of burn-quant has no kernels for {device:?}"))),
     }
 }
+
+/// What to tell whoever asks a packed weight for gradients.
+pub(crate) const UNFROZEN: &str = "a packed weight was unfrozen, and cannot be trained as it is; \
+    call quantize_trainable to train its values, train_scales to train its scales, or attach_adapters";

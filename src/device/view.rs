@@ -33,6 +33,8 @@ pub struct View {
     pub compute: Compute,
     /// Hears of the inputs of that product.
     pub watcher: Option<Watcher>,
+    /// Whether a sum with it is the view alone. Autodiff then gives the other term its gradient.
+    pub replaces: bool,
     /// Two factors, whose product is added to the matrix.
     pub(super) update: Option<[Lazy; 2]>,
     /// A small convolution's weight, as the CPU's kernel takes it, or a GPU's.
@@ -74,6 +76,7 @@ impl View {
             dtype,
             compute,
             watcher: None,
+            replaces: false,
             update: None,
             prepared,
             decoded: OnceLock::new(),

@@ -1,10 +1,10 @@
 //! A low-rank adapter beside a weight.
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization};
-use burn::tensor::{Device, Int, Tensor, TensorData};
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::{Int, Tensor, TensorData};
 
 use super::bytes::{fail, lazy_bytes, map_bytes};
-use super::offer::{Offered, offer};
+use super::tuning::GAINS;
 use crate::tensor::float_linear;
 use crate::{Error, Result};
 
@@ -30,7 +30,7 @@ impl Adapter {
         self.factors[0].lazy_shape()[0]
     }
 
-    fn scale(&self) -> f64 {
+    pub(super) fn scale(&self) -> f64 {
         self.alpha / self.rank() as f64
     }
 
@@ -102,74 +102,16 @@ impl Adapter {
     }
 }
 
-/// An adapter on a parameter of Burn's `Linear`. No mapper can take one off, so it may be empty.
-#[derive(Clone, Debug)]
-pub struct Attached(pub Option<Adapter>);
-
-impl Attached {
-    fn map_factors(self, map: impl FnMut(Param<Tensor<2>>) -> Param<Tensor<2>>) -> Self {
-        Self(self.0.map(|adapter| adapter.map_factors(map)))
-    }
-}
-
-impl Offered for Attached {
-    const MARKER: &str = "burn_quant::Attached";
-}
-
-impl Reparameterization for Attached {
-    const NAME: &'static str = "burn_quant";
-
-    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
-        let Some(adapter) = &self.0 else { return base };
-        let base = base.dequantize();
-        let [a, b] = adapter.factors.each_ref().map(|one| one.val().cast(base.dtype()).transpose());
-        let shape = base.shape();
-        base + a.matmul(b * adapter.scale()).reshape(shape)
-    }
-}
-
-impl Module for Attached {
-    fn collect_devices(&self, devices: Vec<Device>) -> Vec<Device> {
-        self.0.iter().fold(devices, |devices, adapter| adapter.factors.collect_devices(devices))
-    }
-
-    fn fork(self, device: &Device) -> Self {
-        self.map_factors(|factor| factor.fork(device))
-    }
-
-    fn to_device(self, device: &Device) -> Self {
-        self.map_factors(|factor| factor.to_device(device))
-    }
-
-    fn train(self) -> Self {
-        self.map_factors(Module::train)
-    }
-
-    fn valid(&self) -> Self {
-        self.clone().map_factors(|factor| factor.valid())
-    }
-
-    fn materialize(self) -> Self {
-        self
-    }
-
-    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        if let Some(adapter) = &self.0 {
-            adapter.visit(visitor);
-            adapter.visit_alpha(visitor);
-        }
-    }
-
-    fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        Self(offer(self, "", mapper).0.map(|adapter| adapter.map(mapper).map_alpha(mapper)))
-    }
-}
-
-/// Refuses tensors that a load leaves unused, if an adapter is among them.
+/// Refuses tensors that a load leaves unused, if an adapter or a trained scale is among them.
 pub fn refuse_dropped<'a>(unused: impl IntoIterator<Item = &'a String>) -> Result<()> {
     // Burn's own adapters are a module `lora` below the parameter.
     let is_adapter = |part: &str| part == "lora" || part.starts_with("lora_");
-    match unused.into_iter().find(|name| name.split('.').any(is_adapter)) {
+    let is_gain = |name: &str| GAINS.iter().any(|gain| name.ends_with(gain));
+    match unused.into_iter().find(|name| is_gain(name) || name.split('.').any(is_adapter)) {
+        Some(name) if is_gain(name) => Err(Error::Checkpoint(format!(
+            "{name:?} was saved while scales were trained, and would be dropped; quantize the module \
+             and call train_scales first"
+        ))),
         Some(name) if name.ends_with(ALPHA) || name.ends_with(LORA_SCALE) => {
             Err(Error::Checkpoint(format!(
                 "{name:?} was saved by burn-store, and would be dropped; \

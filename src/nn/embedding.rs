@@ -75,8 +75,11 @@ impl QEmbedding {
     pub fn try_forward(&self, indices: Tensor<2, Int>) -> crate::Result<Tensor<3>> {
         let ([batch, length], [rows, d_model]) = (indices.dims(), self.weight.dims());
         let flat = with_dims(indices.clone(), [batch * length]);
-        let output = match self.packed() {
-            Some(table) => with_dims(table.select_rows(flat.clone())?, [batch, length, d_model]),
+        let output = match self.table()? {
+            Some(table) => with_dims(
+                self.weight.through_rows(&flat, table.select_rows(flat.clone())?),
+                [batch, length, d_model],
+            ),
             None => {
                 checked_indices(&flat, rows)?;
                 embedding(self.weight.to_float(), indices)
@@ -96,11 +99,18 @@ impl QEmbedding {
             return Err(crate::Error::index_out_of_range(index.into(), rows));
         }
         let flat = Tensor::<1, Int>::from_data(indices, &self.weight.device());
-        let output = match self.packed() {
-            Some(table) => table.checked_rows(flat.clone()).unsqueeze_dim(0),
+        let output = match self.table()? {
+            Some(table) => {
+                self.weight.through_rows(&flat, table.checked_rows(flat.clone())).unsqueeze_dim(0)
+            }
             None => embedding(self.weight.to_float(), flat.clone().unsqueeze_dim(0)),
         };
         Ok(self.weight.watch_lookup(flat, output).squeeze_dim(0))
+    }
+
+    fn table(&self) -> crate::Result<Option<&QTensor>> {
+        self.weight.check_frozen()?;
+        Ok(self.weight.tuned()?.or(self.weight.packed()))
     }
 
     /// The tied output head: turns `[.., d_model]` into `[.., n_embedding]` scores.
@@ -129,12 +139,12 @@ impl QEmbedding {
 
     /// The table, once it is packed.
     pub fn packed(&self) -> Option<&QTensor> {
-        self.weight.packed()
+        self.weight.in_use()
     }
 
     /// The format of the table, once it is packed.
     pub fn format(&self) -> Option<Format> {
-        self.weight.format()
+        self.weight.format().or(self.weight.trained_format())
     }
 
     /// Sets how [`QEmbedding::project`] multiplies. The default is [`Compute::Int8`].
@@ -160,7 +170,10 @@ impl QEmbedding {
 /// A table that Burn has quantized is packed as it is.
 impl From<Embedding> for QEmbedding {
     fn from(embedding: Embedding) -> Self {
-        Self { weight: Weight::new(Values::Float(embedding.weight), Role::Embedding) }
+        let (param, attached) = super::attached::Attached::take(embedding.weight);
+        let mut weight = Weight::new(Values::Float(param), Role::Embedding);
+        weight.attach(attached);
+        Self { weight }
     }
 }
 

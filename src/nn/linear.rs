@@ -5,7 +5,7 @@ use burn::tensor::{Device, Tensor};
 use burn_quant_kernels::cpu::{AnyIsa, Multiplier};
 use burn_quant_kernels::format::Product;
 
-use super::adapter::Attached;
+use super::attached::Attached;
 use super::weight::{Values, Weight};
 use super::{Role, layer_module, mappers};
 use crate::error::or_panic;
@@ -122,9 +122,12 @@ impl QLinear {
     }
 
     /// The CPU's integer kernel for a product of `rows` rows, if there is one. The weight must be
-    /// packed on `device`, which is the CPU, and be neither empty nor watched.
+    /// packed on `device`, which is the CPU, and not be empty, watched or in training.
     pub(crate) fn multiplier(&self, device: &Device, rows: usize) -> Option<Multiplier<'_>> {
-        let packed = self.packed().filter(|packed| !packed.dims().contains(&0))?;
+        let packed = self
+            .weight
+            .packed()
+            .filter(|packed| !packed.dims().contains(&0) && self.weight.tuning.is_none())?;
         let matrix = packed.on_host(device).filter(|_| self.weight.watcher.is_none())?;
         matrix.multiplier(AnyIsa::selected(), Product::forward(self.weight.compute), rows)
     }
@@ -140,13 +143,13 @@ impl QLinear {
 
     /// The weight, of shape `[d_output, d_input]`, once it is packed.
     pub fn packed(&self) -> Option<&QTensor> {
-        self.weight.packed()
+        self.weight.in_use()
     }
 
     /// The format of the weight, once it is packed. A scheme describes it as `[d_input, d_output]`,
     /// as it does for `Linear`.
     pub fn format(&self) -> Option<Format> {
-        self.weight.format()
+        self.weight.format().or(self.weight.trained_format())
     }
 
     /// Sets how the packed weight is multiplied. The default is [`Compute::Int8`].
@@ -175,15 +178,14 @@ impl QLinear {
 /// A weight that Burn has quantized, or that [`device`](crate::device) holds packed, is packed as it is.
 impl From<Linear> for QLinear {
     fn from(Linear { weight: param, bias }: Linear) -> Self {
-        let adapter = param.reparameterization::<Attached>().cloned();
-        let param = if adapter.is_some() { param.map(|base| base) } else { param };
+        let (param, attached) = Attached::take(param);
         let noted = mappers::noted_compute(&param);
         let mut weight = match mappers::stores_transposed(&param) {
             true => Weight::new(Values::Float(mappers::as_stored(param)), Role::ColLinear),
             false => Weight::new(Values::Float(param), Role::RowLinear),
         };
         weight.compute = noted.unwrap_or(weight.compute);
-        weight.adapter = adapter.and_then(|attached| attached.0);
+        weight.attach(attached);
         Self { weight, bias }
     }
 }

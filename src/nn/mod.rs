@@ -2,7 +2,8 @@
 
 mod adapter;
 mod apart;
-mod burn_lora;
+mod attached;
+mod burn_mappers;
 mod bytes;
 mod embedding;
 mod experts;
@@ -19,6 +20,7 @@ mod role;
 mod routing;
 mod stock;
 mod stored;
+mod tuning;
 pub(crate) mod walk;
 mod watched;
 mod weight;
@@ -39,6 +41,9 @@ pub(crate) use presented::Presented;
 pub(crate) use role::{Role, without_tensor_scale};
 pub(crate) use routing::Routing;
 pub(crate) use stock::Obstacle;
+#[cfg(feature = "autodiff")]
+pub(crate) use tuning::{GAINS, share_codes, with_codes_made};
+pub(crate) use tuning::{with_frozen_matrices, with_trained_scales};
 pub(crate) use weight::Weight;
 pub(crate) use with_stock::{Loads, map_with_stock};
 

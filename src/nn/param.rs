@@ -81,6 +81,7 @@ impl Weight {
             dtype,
             quantized,
             changed: false,
+            requires_grad: None,
             compute,
             shape,
         });
@@ -90,6 +91,8 @@ impl Weight {
             compute,
             full_precision: false,
             adapter: None,
+            tuning: None,
+            is_unfrozen: false,
             watcher: None,
             stock,
             awaited: None,
@@ -116,10 +119,12 @@ impl Weight {
             };
             param = mappers::initialized(param).map(replace);
         }
+        param = stock.requires_grad.into_iter().fold(param, Param::set_require_grad);
         if let Some(packed) = self.packed().filter(|_| self.watcher.is_some()) {
             param = self.watched_param(param, packed);
         }
-        self.stock = Some(Stock { changed: false, compute: self.compute, ..stock });
+        self.stock =
+            Some(Stock { changed: false, requires_grad: None, compute: self.compute, ..stock });
         if new_compute { mappers::with_noted_compute(param, self.compute) } else { param }
     }
 }

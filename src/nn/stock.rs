@@ -28,6 +28,8 @@ pub struct Stock {
     pub quantized: Option<(QuantScheme, usize)>,
     /// Whether the weight has had other values set since.
     pub changed: bool,
+    /// What has been asked for since.
+    pub requires_grad: Option<bool>,
     pub compute: Compute,
     /// As the layer computes with it, which a lazy parameter may not report.
     pub shape: Vec<usize>,

@@ -5,10 +5,12 @@ use burn::tensor::{DType, Device, Tensor};
 
 use super::offer::Offered;
 use super::stock::{Obstacle, Stock};
+use super::tuning::Tuning;
 use super::{Adapter, Header, Role, join};
-use crate::device::{Watcher, group_of};
+use crate::device::{UNFROZEN, Watcher, group_of};
+use crate::error::or_panic;
 use crate::tensor::{check_last_axis, float_linear};
-use crate::{Compute, Format, QTensor, Result};
+use crate::{Compute, Error, Format, QTensor, Result};
 
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant)] // A layer holds one, and a box would only add a hop.
@@ -27,6 +29,9 @@ pub struct Weight {
     /// Whether the model asks policies to leave it float.
     pub full_precision: bool,
     pub adapter: Option<Adapter>,
+    pub tuning: Option<Tuning>,
+    /// Whether it is packed, and Burn was asked to give it gradients.
+    pub(super) is_unfrozen: bool,
     /// Only in the copy of a module that a calibration runs.
     pub watcher: Option<Watcher>,
     /// For a parameter of one of Burn's own layers, or of none.
@@ -48,6 +53,8 @@ impl Weight {
             compute,
             full_precision: false,
             adapter: None,
+            tuning: None,
+            is_unfrozen: false,
             watcher: None,
             stock: None,
             awaited: None,
@@ -88,6 +95,14 @@ impl Weight {
         self.stock.as_ref().is_some_and(|stock| stock.reparameterized)
     }
 
+    /// The lengths of a convolution's window.
+    pub fn window(&self) -> &[usize] {
+        match (&self.stock, self.role) {
+            (Some(stock), Role::Filters(_)) => &stock.shape[2..],
+            _ => &[],
+        }
+    }
+
     /// The path of its parameter, given that of its layer.
     pub fn name(&self, path: &str) -> String {
         match &self.stock {
@@ -118,6 +133,7 @@ impl Weight {
         }
     }
 
+    /// Its codes as they are held. While it is trained, it computes with [`Weight::tuned`].
     pub fn packed(&self) -> Option<&QTensor> {
         match &self.values {
             Values::Float(_) => None,
@@ -125,11 +141,16 @@ impl Weight {
         }
     }
 
+    /// The matrix that it computes with, unless that is float.
+    pub fn in_use(&self) -> Option<&QTensor> {
+        or_panic(self.tuned(), "a weight that is being trained").or(self.packed())
+    }
+
     /// The values, with a row for each output.
     pub fn to_float(&self) -> Tensor<2> {
         match &self.values {
             Values::Float(param) => self.role.oriented(param.val().dequantize()),
-            Values::Packed(_, packed) => packed.dequantize(),
+            Values::Packed(_, packed) => self.in_use().unwrap_or(packed).dequantize(),
         }
     }
 
@@ -167,7 +188,10 @@ impl Weight {
     }
 
     pub fn set_stored(&mut self, stored: &QTensor) {
+        // The gains of a load follow its codes.
+        let gains = self.tuning.take().filter(|_| self.format() == Some(stored.format()));
         self.set_packed(self.turned(stored));
+        self.tuning = gains;
     }
 
     pub fn id(&self) -> ParamId {
@@ -185,8 +209,17 @@ impl Weight {
     }
 
     fn set_values(&mut self, values: Values) {
-        self.values = values;
+        (self.values, self.tuning, self.is_unfrozen) = (values, None, false);
         self.stock.iter_mut().for_each(|stock| stock.changed = true);
+    }
+
+    /// Freezes or unfreezes it, if it is float.
+    pub fn set_require_grad(&mut self, requires_grad: bool) {
+        match (&mut self.stock, &mut self.values) {
+            (Some(stock), Values::Float(_)) => stock.requires_grad = Some(requires_grad),
+            (None, Values::Float(param)) => *param = param.clone().set_require_grad(requires_grad),
+            _ => {}
+        }
     }
 
     /// Gives a bare parameter the other role. Its values must be set next.
@@ -260,6 +293,11 @@ impl Weight {
     /// The parameter of the Burn layer: quantized if the format is a scheme, packed if the device
     /// can hold it so, and otherwise float.
     pub fn to_param(&self) -> Param<Tensor<2>> {
+        if self.tuning.is_some() {
+            let mut finished = self.clone();
+            or_panic(finished.finish_training(), "a weight that is being trained");
+            return finished.to_param();
+        }
         if self.adapter.is_some() {
             return Param::initialized(self.id(), self.merged().transpose());
         }
@@ -286,7 +324,19 @@ impl Weight {
         }
     }
 
+    /// Refuses to go on without the gradients that were asked for.
+    pub(super) fn check_frozen(&self) -> Result<()> {
+        match self.is_unfrozen && self.tuning.is_none() && self.device().is_autodiff() {
+            true => Err(Error::InvalidData(UNFROZEN.to_owned())),
+            false => Ok(()),
+        }
+    }
+
     fn product<const D: usize>(&self, input: Tensor<D>) -> Result<Tensor<D>> {
+        self.check_frozen()?;
+        if let Some(packed) = self.tuned()? {
+            return self.tuned_product(packed, input);
+        }
         if let Some(packed) = self.packed() {
             return packed.linear(input, self.compute);
         }

@@ -5,20 +5,26 @@ use burn::tensor::{Device, Tensor};
 
 use super::offer::offer;
 use super::weight::{Values, Weight};
-use super::{burn_lora, stored};
+use super::{burn_mappers, stored};
 use crate::QTensor;
 
 impl Weight {
     fn map_values(
         self,
         float: impl Fn(Param<Tensor<2>>) -> Param<Tensor<2>>,
-        packed: impl FnOnce(QTensor) -> QTensor,
+        packed: impl Fn(QTensor) -> QTensor,
     ) -> Self {
         let values = match self.values {
             Values::Float(param) => Values::Float(float(param)),
             Values::Packed(id, tensor) => Values::Packed(id, packed(tensor)),
         };
-        Self { values, adapter: self.adapter.map(|adapter| adapter.map_factors(float)), ..self }
+        let tuning = self.tuning.map(|tuning| tuning.map_parts(&float, packed));
+        Self {
+            values,
+            tuning,
+            adapter: self.adapter.map(|adapter| adapter.map_factors(float)),
+            ..self
+        }
     }
 }
 
@@ -65,6 +71,7 @@ impl Module for Weight {
             Values::Float(param) => param.visit(visitor),
             Values::Packed(..) => stored::visit(self, visitor),
         }
+        self.tuning.iter().for_each(|tuning| tuning.visit_below(visitor));
         visitor.exit_module("weight", self.container());
         if let Some(adapter) = &self.adapter {
             adapter.visit(visitor);
@@ -76,18 +83,23 @@ impl Module for Weight {
         let weight = offer(self, "weight", mapper);
         let container = weight.container();
         mapper.enter_module("weight", container);
-        let (weight, has_alpha) = match weight.values {
+        let (mut weight, has_alpha) = match weight.values {
             _ if weight.awaited.is_some() => stored::map(weight, mapper),
             Values::Float(param) => {
                 (Self { values: Values::Float(Module::map(param, mapper)), ..weight }.adopt(), true)
             }
-            Values::Packed(..) if burn_lora::is_applying::<M>() => {
-                let adapter = burn_lora::adapter_for(&weight, mapper).or(weight.adapter.clone());
+            Values::Packed(..) if burn_mappers::is_applying::<M>() => {
+                let adapter = burn_mappers::adapter_for(&weight, mapper).or(weight.adapter.clone());
                 mapper.exit_module("weight", container);
                 return Self { adapter, ..weight };
             }
             Values::Packed(..) => stored::map(weight, mapper),
         };
+        #[cfg(feature = "autodiff")]
+        if weight.packed().is_some() {
+            weight.is_unfrozen = burn_mappers::unfreezes(&weight, mapper);
+        }
+        weight.tuning = weight.tuning.map(|tuning| tuning.map_below(mapper));
         mapper.exit_module("weight", container);
         let adapter = weight.adapter.map(|adapter| adapter.map(mapper));
         Self {

@@ -7,7 +7,8 @@ use burn::module::{
 };
 use burn::tensor::{Bool, Int, Tensor};
 
-use super::adapter::{self, Attached};
+use super::adapter;
+use super::attached::Attached;
 use super::lora_scales::{ByName, lora_scales, visit_scale};
 use super::offer::{Offered, offer, with_offered};
 use super::{ALPHA, Awaited, Weight, bytes, join, stored};
@@ -34,8 +35,9 @@ pub(super) fn map<M: Module>(
     let (trail, attachments) = (Trail::default(), found.by_path);
     let mut mapper = Mapper { inner, awaited, trail, attachments, next: None, emptied: false };
     let module = module.map(&mut mapper);
-    // That is the only way to take empty adapters off, and it would merge any others.
-    let only_empty = mapper.attachments.values().all(|one| matches!(one, Some(Attached(None))));
+    // That is the only way to take empty attachments off, and it would merge any others.
+    let only_empty =
+        mapper.attachments.values().all(|one| one.as_ref().is_some_and(Attached::is_empty));
     if mapper.emptied && only_empty { module.materialize() } else { module }
 }
 
@@ -77,7 +79,7 @@ impl Trail {
         self.own_weight.is_none() && !self.modules.iter().any(is_adapter)
     }
 
-    /// Whether it is in an adapter on a stock layer, which is shown beside the weight instead.
+    /// Whether it is in what is attached to a stock layer, which is shown with the weight instead.
     fn is_hidden(&self) -> bool {
         let is_attached = |(name, container): &(String, String)| {
             container == ATTACHMENT && name == Attached::NAME
@@ -86,7 +88,7 @@ impl Trail {
     }
 }
 
-/// What is attached to each parameter: one of this crate's adapters, or `None` for anything else.
+/// What is attached to each parameter: something of this crate's, or `None` for anything else.
 #[derive(Default)]
 struct Attachments {
     trail: Trail,
@@ -158,7 +160,7 @@ struct Mapper<'a, M> {
     awaited: Option<&'a Loads>,
     trail: Trail,
     attachments: HashMap<String, Option<Attached>>,
-    /// What is to take the place of the adapter that comes next.
+    /// What is to take the place of the attachment that comes next.
     next: Option<Attached>,
     emptied: bool,
 }
@@ -192,7 +194,7 @@ impl<M: ModuleMapper> ModuleMapper for Mapper<'_, M> {
             .may_be_stock()
             .then(|| Weight::of_param(container, name, &param, is_foreign));
         let Some(mut weight) = weight.flatten() else { return self.inner.map_float(param) };
-        weight.adapter = attachment.as_deref().cloned().flatten().and_then(|attached| attached.0);
+        weight.attach(attachment.as_deref().cloned().flatten());
 
         let mut weight = beside!(self, offer(weight, name, self.inner));
         weight.await_load(self.awaited.and_then(|awaited| awaited.get(&self.trail.path())));
@@ -203,17 +205,18 @@ impl<M: ModuleMapper> ModuleMapper for Mapper<'_, M> {
         } else {
             self.inner.map_float(weight.update(param))
         };
-        let adapter = beside!(self, weight.adapter.map(|adapter| adapter.map(self.inner)));
+        weight.tuning = weight.tuning.map(|tuning| tuning.map_below(self.inner));
+        weight.adapter = beside!(self, weight.adapter.map(|adapter| adapter.map(self.inner)));
+        let own = Attached::of(weight);
         match attachment {
             Some(Some(attached)) => {
-                self.emptied |= attached.0.is_some() && adapter.is_none();
-                attached.0 = adapter;
-                self.next = Some(attached.clone());
+                self.emptied |= !attached.is_empty() && own.is_empty();
+                (*attached, self.next) = (own.clone(), Some(own));
                 param
             }
-            None if adapter.is_some() => {
-                self.attachments.insert(self.trail.path(), Some(Attached(adapter.clone())));
-                param.apply_reparameterization(Attach(Some(Attached(adapter))))
+            None if !own.is_empty() => {
+                self.attachments.insert(self.trail.path(), Some(own.clone()));
+                param.apply_reparameterization(Attach(Some(own)))
             }
             _ => param,
         }
@@ -261,6 +264,10 @@ impl<V: ModuleVisitor> ModuleVisitor for Visitor<'_, V> {
             None if self.trail.is_hidden() => {}
             None => self.inner.visit_float(param),
         }
+        weight
+            .iter()
+            .flat_map(|weight| &weight.tuning)
+            .for_each(|tuning| tuning.visit_below(self.inner));
         if let Some(Weight { adapter: Some(adapter), .. }) = weight {
             beside!(self, adapter.visit(self.inner));
             beside!(self, adapter.visit_alpha(self.inner));

@@ -2,9 +2,9 @@
 
 use burn::backend::autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
 use burn::backend::autodiff::grads::Gradients;
-use burn::backend::autodiff::ops::{Backward, Ops, OpsKind, unary};
+use burn::backend::autodiff::ops::{Backward, Ops, OpsKind, binary, unary};
 use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{Autodiff, AutodiffBackend};
+use burn::backend::{Autodiff, AutodiffBackend, FloatDType, Shape, TensorMetadata};
 use burn_quant_kernels::format::scheme::Transfer;
 use burn_quant_kernels::format::{Layout, Memo, Product, SchemeLayout};
 
@@ -26,7 +26,57 @@ impl<B: PackedOps> Backward<B, 1> for PackedMatmul {
     }
 }
 
+#[derive(Debug)]
+struct Through;
+
+impl<B: PackedOps> Backward<B, 2> for Through {
+    /// The input, the parameter's type, and the rest of the op's arguments.
+    type State = (FloatTensor<B>, FloatDType, IntTensor<B>, Layout, Option<usize>);
+
+    fn backward(self, ops: Ops<Self::State, 2>, grads: &mut Gradients, _: &mut Checkpointer) {
+        let (input, dtype, words, layout, group) = ops.state;
+        let of_param = |grad| {
+            let values =
+                B::float_cast(B::float_matmul(B::float_swap_dims(grad, 0, 1), input), dtype);
+            let Some(group) = group else { return values };
+            let [rows, cols] = layout.matrix();
+            let mut terms =
+                B::float_mul(values, B::packed_decode(words, layout, Part::Values(dtype)));
+            let groups = cols.div_ceil(group);
+            if cols < groups * group {
+                let zeros = B::float_zeros(
+                    Shape::new([rows, groups * group - cols]),
+                    &terms.device(),
+                    dtype,
+                );
+                terms = B::float_cat(vec![terms, zeros], 1);
+            }
+            let sums =
+                B::float_sum_dim(B::float_reshape(terms, Shape::new([rows * groups, group])), 1);
+            B::float_reshape(sums, Shape::new([rows, groups]))
+        };
+        binary::<B, _, _>(ops.parents, ops.node, grads, |grad| grad, of_param);
+    }
+}
+
 impl<B: PackedOps, C: CheckpointStrategy> PackedOps for Autodiff<B, C> {
+    fn packed_through(
+        output: FloatTensor<Self>,
+        input: FloatTensor<Self>,
+        param: FloatTensor<Self>,
+        words: IntTensor<Self>,
+        layout: Layout,
+        group: Option<usize>,
+    ) -> FloatTensor<Self> {
+        let ((output, node), (param, param_node)) = (output.into_parts(), param.into_parts());
+        let state = (Self::inner(input), param.dtype().into(), words, layout, group);
+        match Backward::<B, 2>::prepare::<C>(Through, [node, param_node]).compute_bound().stateful()
+        {
+            OpsKind::Tracked(prep) => prep.finish(state, output),
+            OpsKind::UnTracked(prep) => prep.finish(output),
+        }
+    }
+
     fn packed_decode(words: IntTensor<Self>, layout: Layout, part: Part) -> FloatTensor<Self> {
         Self::from_inner(B::packed_decode(words, layout, part))
     }

@@ -61,6 +61,17 @@ impl PackedOps for CubeBackend {
         cube::global_scale(&words, &layout)
     }
 
+    fn packed_through(
+        output: CubeTensor,
+        _: CubeTensor,
+        _: CubeTensor,
+        _: CubeTensor,
+        _: Layout,
+        _: Option<usize>,
+    ) -> CubeTensor {
+        output
+    }
+
     fn packed_matmul(
         input: CubeTensor,
         words: CubeTensor,

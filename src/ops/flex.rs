@@ -147,6 +147,17 @@ impl PackedOps for Flex {
         encode(&as_f32(&values), &layout, Scales::Kept(&as_f32(&scales), as_f32(&global)[0]))
     }
 
+    fn packed_through(
+        output: FlexTensor,
+        _: FlexTensor,
+        _: FlexTensor,
+        _: FlexTensor,
+        _: Layout,
+        _: Option<usize>,
+    ) -> FlexTensor {
+        output
+    }
+
     fn packed_matmul(
         input: FlexTensor,
         words: FlexTensor,

@@ -86,6 +86,19 @@ pub trait PackedOps: Backend {
         product: Product,
     ) -> FloatTensor<Self>;
 
+    /// The `output` of a product with the rows of `input`, whose gradient also reaches `param`.
+    ///
+    /// That stands for the weight's values, or with a `group` for the logarithm of the scale of so many columns.
+    #[fusion(dtype = output, shape = output)]
+    fn packed_through(
+        output: FloatTensor<Self>,
+        input: FloatTensor<Self>,
+        param: FloatTensor<Self>,
+        words: IntTensor<Self>,
+        layout: Layout,
+        group: Option<usize>,
+    ) -> FloatTensor<Self>;
+
     /// Copies codes and scales from `words` into a box of `out` that holds zeros. Only listed picks
     /// read `list`.
     #[fusion(dtype = out, shape = out)]

@@ -35,7 +35,7 @@ impl Policy {
         module: &mut impl Module,
         mut progress: impl FnMut(Progress<'_>),
     ) -> Result<Report> {
-        self.run(&mut [("", module)], &mut progress)
+        self.run(&mut [("", module)], false, &mut progress)
     }
 
     /// As [`Policy::apply`] for several modules, whose names start their layers' paths.
@@ -44,12 +44,25 @@ impl Policy {
     ///
     /// As [`Policy::apply`]. All of the modules are then unchanged.
     pub fn apply_all(&self, modules: &mut [(&str, &mut dyn AnyModule)]) -> Result<Report> {
-        self.run(modules, &mut |_| {})
+        self.run(modules, false, &mut |_| {})
+    }
+
+    /// As [`QuantizeModule::quantize_trainable`](crate::QuantizeModule::quantize_trainable), with the formats that
+    /// [`Policy::apply`] would give. Under statistics, training starts from the calibrated weights.
+    ///
+    /// Applying the policy afterwards keeps the trained codes, and under a budget also each layer's format.
+    ///
+    /// # Errors
+    ///
+    /// As [`Policy::apply`], or if a layer that it would train has Burn's LoRA.
+    pub fn apply_trainable(&self, module: &mut impl Module) -> Result<Report> {
+        self.run(&mut [("", module)], true, &mut |_| {})
     }
 
     fn run(
         &self,
         modules: &mut [(&str, &mut dyn AnyModule)],
+        trains: bool,
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Report> {
         let mut weights = Vec::new();
@@ -66,17 +79,16 @@ impl Policy {
             progress(Progress { name: path, bytes: layer.bytes_after, done, total });
             done += layer.bytes_after as u64;
             weight.compute = layer.compute.unwrap_or(weight.compute);
-            if let (None, Some(format)) = (&layer.kept, layer.format)
-                && weight.format() != Some(format)
-            {
-                let (packed, errors) =
-                    self.encode(path, weight, format).map_err(|error| error.in_layer(path))?;
-                layer.set_errors(Some(errors));
-                // A tied head is its table's parameter again, and comes to the same codes.
-                let twin = encoded.remove(&weight.id()).filter(|twin| twin.is_same_as(&packed));
-                weight.set_packed(
-                    encoded.entry(weight.id()).or_insert(twin.unwrap_or(packed)).clone(),
-                );
+            let format = layer.format.filter(|_| layer.kept.is_none());
+            let errors =
+                self.pack(path, weight, format, trains).map_err(|error| error.in_layer(path))?;
+            errors.into_iter().for_each(|errors| layer.set_errors(Some(errors)));
+            // A tied head is its table's parameter again, and comes to the same codes.
+            if let Some(packed) = weight.packed() {
+                match encoded.get(&weight.id()).filter(|twin| twin.is_same_as(packed)) {
+                    Some(twin) => weight.set_packed(twin.clone()),
+                    None => drop(encoded.insert(weight.id(), packed.clone())),
+                }
             }
         }
         let mut weights = weights.into_iter().map(|(_, weight)| weight);
@@ -84,9 +96,44 @@ impl Policy {
         Ok(report)
     }
 
-    fn encode(&self, path: &str, weight: &Weight, format: Format) -> Result<(QTensor, Errors)> {
-        let statistics = self.statistics_for(path, format).map(|statistics| &**statistics);
-        quantize(weight.to_float().detach(), format, weight.role, statistics)
+    /// Ends any training, gives the weight any `format`, and gives the errors if that took new codes.
+    fn pack(
+        &self,
+        path: &str,
+        weight: &mut Weight,
+        format: Option<Format>,
+        trains: bool,
+    ) -> Result<Option<Errors>> {
+        let is_new = |format: &Format| weight.format().or(weight.trained_format()) != Some(*format);
+        let statistics = format
+            .and_then(|format| self.statistics_for(path, format))
+            .map(|statistics| &**statistics);
+        let encode = |format| quantize(weight.to_float().detach(), format, weight.role, statistics);
+        let (packed, errors) = format.filter(is_new).map(encode).transpose()?.unzip();
+        match (format.filter(|_| trains), packed) {
+            (Some(_), _) if weight.is_reparameterized() => {
+                return Err(Error::InvalidData(
+                    "it has Burn's LoRA or another reparameterization; materialize that first"
+                        .to_owned(),
+                ));
+            }
+            (Some(format), Some(packed)) => {
+                weight.train_floats(format, packed, statistics.is_none())
+            }
+            (None, Some(packed)) => weight.set_packed(packed),
+            (_, None) if trains && weight.trained_format().is_some() => {}
+            (Some(format), None) => {
+                format.check_encodable()?;
+                weight.finish_training()?;
+                weight.train_floats(
+                    format,
+                    weight.packed().expect("it is in that format").clone(),
+                    false,
+                );
+            }
+            (None, None) => weight.finish_training()?,
+        }
+        Ok(errors)
     }
 
     /// What [`Policy::apply`] would do, without doing it.
@@ -102,7 +149,15 @@ impl Policy {
         if !has_layers(weights) {
             return Err(Error::NoLayers);
         }
-        let layers: Vec<_> = weights.iter().map(|(path, weight)| Layer::of(path, weight)).collect();
+        let layer = |(path, weight): &(String, Weight)| {
+            let mut finished = weight.clone();
+            finished.finish_training().map_err(|error| error.in_layer(path))?;
+            let layer = Layer::of(path, &finished);
+            // A budget would weigh the trained values anew, and might undo the training.
+            let is_trained = self.bits.is_some() && weight.tuning.is_some();
+            Ok(if is_trained { Layer { fixed: Some(Kept::Trained), ..layer } } else { layer })
+        };
+        let layers = weights.iter().map(layer).collect::<Result<Vec<_>>>()?;
         let sample = |index: usize, rows: &[usize]| {
             let weight = &weights[index].1;
             let rows = indices(rows.iter().copied(), &weight.device());

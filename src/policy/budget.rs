@@ -11,7 +11,7 @@ use burn_quant_kernels::calibration::{Guide, Trial};
 use super::choose::Sample;
 use super::encode::relative_error;
 use super::{Choice, Destination, Layer, Policy};
-use crate::calibration::floats;
+use crate::tensor::floats;
 use crate::{Error, Format, Result, Trellis};
 
 /// Those of GGUF.

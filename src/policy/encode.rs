@@ -5,10 +5,10 @@ use core::ops::Range;
 use burn::tensor::{Device, Int, Tensor, TensorData};
 use burn_quant_kernels::calibration::{ErrorSum, Errors, Guide, LayerStatistics};
 
-use crate::calibration::floats;
 use crate::device::to_member;
 use crate::nn::{Role, without_tensor_scale};
 use crate::ops::{as_f32, packed_words};
+use crate::tensor::floats;
 use crate::tensor::{check_device, to_host};
 use crate::{Format, QTensor, Result};
 

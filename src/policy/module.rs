@@ -5,9 +5,9 @@ use burn::store::{ApplyResult, ModuleStore};
 use burn::tensor::Device;
 
 use super::{Policy, Protection, Report, store};
-use crate::nn::moved;
 use crate::nn::walk::{Weights, edit_weights};
-use crate::{Compute, Format, Result};
+use crate::nn::{moved, with_frozen_matrices, with_trained_scales};
+use crate::{Compute, Error, Format, Result};
 
 /// Calls that act on the layers of a module. Every Burn module has them.
 ///
@@ -27,6 +27,48 @@ pub trait QuantizeModule: Module {
     ///
     /// If a weight is NaN, infinite or too large for the format, or the module has no such layer.
     fn quantize(&mut self, format: Format) -> Result<Report>;
+
+    /// Makes the same layers compute as if they were packed in `format`, and keeps their float weights for training.
+    ///
+    /// Gradients pass straight through the rounding to the floats, which any of Burn's optimizers trains.
+    /// [`QuantizeModule::quantize`] with the same format then keeps exactly those codes, and drops the floats.
+    ///
+    /// ```
+    /// use burn::optim::{AdamConfig, GradientsParams};
+    /// use burn::prelude::*;
+    /// use burn_quant::{Format, QuantizeModule};
+    ///
+    /// let device = burn_quant::device().autodiff();
+    /// let mut model = nn::LinearConfig::new(64, 8).init(&device);
+    /// model.quantize_trainable(Format::Q4_0)?;
+    /// let gradients = model.forward(Tensor::<2>::ones([4, 64], &device)).square().mean().backward();
+    /// let gradients = GradientsParams::from_grads(gradients, &model);
+    /// model = AdamConfig::new().init().step(1e-3, model, gradients);
+    /// model.quantize(Format::Q4_0)?;
+    /// # Ok::<(), burn_quant::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`QuantizeModule::quantize`], or if such a layer has Burn's LoRA.
+    fn quantize_trainable(&mut self, format: Format) -> Result<Report>;
+
+    /// Makes the scales of the packed layers trainable, and freezes the float matrices. Norms and biases stay as they are.
+    ///
+    /// The codes do not change, and no float copy of a weight is kept. It gives the paths of the layers
+    /// whose scales it trains. [`QuantizeModule::finish_training`] ends that.
+    ///
+    /// # Errors
+    ///
+    /// If no layer has scales that can be trained.
+    fn train_scales(&mut self) -> Result<Vec<String>>;
+
+    /// Packs each layer whose floats or scales are being trained, exactly as it computes now.
+    ///
+    /// # Errors
+    ///
+    /// If training has left a value that is not finite, or too large for its format.
+    fn finish_training(&mut self) -> Result<()>;
 
     /// Sets how every such layer multiplies once it is packed.
     fn set_compute(&mut self, compute: Compute);
@@ -94,11 +136,34 @@ pub trait QuantizeModule: Module {
     fn move_quantized(&mut self, device: &Device) -> Result<()>;
 }
 
+fn unprotected(format: Format) -> Policy {
+    let off = Some(Protection::Off);
+    Policy { vision: Protection::Off, heads: off, embeddings: off, ..Policy::new(format) }
+}
+
 impl<M: Module> QuantizeModule for M {
     fn quantize(&mut self, format: Format) -> Result<Report> {
-        let off = Some(Protection::Off);
-        Policy { vision: Protection::Off, heads: off, embeddings: off, ..Policy::new(format) }
-            .apply(self)
+        unprotected(format).apply(self)
+    }
+
+    fn quantize_trainable(&mut self, format: Format) -> Result<Report> {
+        unprotected(format).apply_trainable(self)
+    }
+
+    fn train_scales(&mut self) -> Result<Vec<String>> {
+        let (module, paths) = with_trained_scales(self)?;
+        if paths.is_empty() {
+            return Err(Error::InvalidData(
+                "no layer has scales that can be trained; quantize the module first".to_owned(),
+            ));
+        }
+        *self = with_frozen_matrices(&module);
+        Ok(paths)
+    }
+
+    fn finish_training(&mut self) -> Result<()> {
+        *self = edit_weights(self, |_, weight| weight.finish_training())?;
+        Ok(())
     }
 
     fn set_compute(&mut self, compute: Compute) {

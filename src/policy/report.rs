@@ -87,6 +87,8 @@ pub enum Kept {
     NotAMatrix,
     /// The program that runs such files, llama.cpp or transformers, needs it as it is.
     Runtime,
+    /// It was trained for its format, which a budget leaves as it is.
+    Trained,
 }
 
 /// A longer name pushes its own row aside, and not the whole table.
@@ -106,6 +108,7 @@ impl fmt::Display for Kept {
             Self::Small => "below the minimum size",
             Self::NoMode => "no mode applies",
             Self::Device => "a stock layer; make the model on burn_quant::device() to pack it",
+            Self::Trained => "trained for its format",
             Self::NotAMatrix => "not a matrix",
             Self::Runtime => "the file's runtime needs it as it is",
         })

@@ -5,7 +5,7 @@
 
 use super::choose::Sample;
 use crate::Result;
-use crate::calibration::floats;
+use crate::tensor::floats;
 
 const SAMPLED_ROWS: usize = 24;
 /// A smaller matrix could have either pattern by chance.

@@ -4,6 +4,7 @@ mod bytes;
 mod matrix;
 mod rows;
 mod scheme;
+mod training;
 mod view;
 
 use core::fmt;
@@ -21,6 +22,7 @@ use crate::ops::{PackedMatrix, PackedOps, as_f32, packed_words};
 use crate::{Error, Format, Result};
 
 pub(crate) use matrix::{check_last_axis, checked_indices, float_linear};
+pub(crate) use training::{spread, zeros_through};
 
 /// A tensor whose values stay packed in a [`Format`].
 ///
@@ -274,6 +276,11 @@ pub(crate) fn check_device(device: &Device, layout: &Layout) -> Result<()> {
     check_kernels(device)
 }
 
+pub(crate) fn floats<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
+    let tensor = to_member(tensor.without_autodiff()).to_device(&Device::flex());
+    tensor.cast(FloatDType::F32).into_data().try_into_vec().expect("the cast gave f32")
+}
+
 /// Shares the memory of a tensor that is on the host already.
 pub(crate) fn to_host<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
     let tensor = tensor.without_autodiff().to_device(&Device::flex());
@@ -281,10 +288,13 @@ pub(crate) fn to_host<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
 }
 
 #[cfg_attr(not(feature = "autodiff"), allow(unused_variables))]
-fn with_autodiff_of(words: Tensor<1, Int>, device: &Device) -> Tensor<1, Int> {
+pub(crate) fn with_autodiff_of<const D: usize, K: Basic + burn::tensor::kind::Autodiff>(
+    tensor: Tensor<D, K>,
+    device: &Device,
+) -> Tensor<D, K> {
     #[cfg(feature = "autodiff")]
     if let Some(strategy) = device.gradient_checkpointing_strategy() {
-        return words.autodiff().with_gradient_checkpointing_strategy(strategy);
+        return tensor.autodiff().with_gradient_checkpointing_strategy(strategy);
     }
-    words
+    tensor
 }

@@ -28,6 +28,7 @@ mod schemes;
 mod splits;
 mod support;
 mod tensor_scales;
+mod training;
 mod transformer;
 mod transforms;
 mod trellis;

@@ -2,6 +2,7 @@
 
 mod any_model;
 mod arithmetic;
+mod distilling;
 mod endings;
 mod folders;
 mod for_burn;

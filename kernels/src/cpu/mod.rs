@@ -20,6 +20,7 @@ mod order;
 pub mod rotated;
 pub mod threads;
 pub(crate) mod trellis;
+pub mod tuning;
 mod unpack;
 
 pub use columns::columns;

@@ -76,10 +76,19 @@ impl Writer {
         Self::new(path.as_ref(), entries, parts_of, |parts| safetensors::header(&metadata, parts))
     }
 
-    /// Starts a safetensors file for this crate alone. Each entry is written as its own bytes.
-    pub(crate) fn own(path: &Path, mut metadata: Metadata, entries: &[Entry]) -> Result<Self> {
-        let entries = own::as_bytes(entries, &mut metadata);
-        Self::new(path, entries, |_| None, |parts| safetensors::header(&metadata, parts))
+    /// Starts a safetensors file that only this crate understands, and in which an entry may have any format.
+    ///
+    /// # Errors
+    ///
+    /// If two entries have one name, a value of the metadata is no text, or the file cannot be made.
+    pub fn for_burn(
+        path: impl AsRef<Path>,
+        metadata: &Metadata,
+        entries: Vec<Entry>,
+    ) -> Result<Self> {
+        let mut metadata = metadata.clone();
+        let entries = own::as_bytes(&entries, &mut metadata);
+        Self::new(path.as_ref(), entries, |_| None, |parts| safetensors::header(&metadata, parts))
     }
 
     fn new(

@@ -151,7 +151,7 @@ impl Checkpoint {
             metadata.retain(|key, _| {
                 filters::is_shape_key(key) || !self.is_gguf() && key != CONFIG_KEY
             });
-            Writer::own(path, metadata, &listed)?
+            Writer::for_burn(path, &metadata, listed)?
         } else if destination == Destination::Safetensors {
             for (entry, source) in entries.iter_mut().zip(&self.entries) {
                 if !entry.scales().is_empty() && entry.stored == source.stored {

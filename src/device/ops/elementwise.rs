@@ -66,6 +66,11 @@ arithmetic! {
 }
 
 pub fn float_add(lhs: Float, rhs: Float) -> Float {
+    if let Some(view) = rhs.view().filter(|view| view.replaces) {
+        let mut view = crate::device::View::clone(view);
+        view.replaces = false;
+        return view.into();
+    }
     let updated = |base: &Float, update: &Float| {
         let (view, factored) = (base.view()?, update.factored()?);
         (view.shape == factored.shape()).then(|| view.updated(scaled_factors(factored)))?
@@ -122,6 +127,7 @@ pub fn float_mul_scalar(tensor: Float, factor: Scalar) -> Float {
                 factors,
                 scale,
                 is_gradient: factored.is_gradient,
+                origin: None,
                 product: Default::default(),
             }))
         }

@@ -5,6 +5,7 @@ mod chain;
 mod matmul;
 
 pub mod at_once;
+pub mod unfrozen;
 pub mod views;
 
 pub mod attention;

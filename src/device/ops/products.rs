@@ -124,6 +124,7 @@ fn thin_or_dense(left: Lazy, right: Lazy, is_gradient: bool) -> Float {
                 factors: [left, right],
                 scale: None,
                 is_gradient,
+                origin: None,
                 product: Default::default(),
             }))
         }

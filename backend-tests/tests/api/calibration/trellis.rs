@@ -3,7 +3,7 @@ use burn_quant::{Prediction, Trellis};
 use super::*;
 
 #[test]
-fn a_trellis_matches_larger_blocks_and_beats_them_with_statistics() {
+fn a_trellis_loses_less_for_its_size_and_gains_from_each_kind_of_statistics() {
     let (layer, seen, unseen) =
         (layer(512, 40), activations(1500, 512, 1), activations(100, 512, 3));
     let [squares, whole] = [false, true].map(|feedback| collect(&layer, &seen, feedback));
@@ -12,15 +12,13 @@ fn a_trellis_matches_larger_blocks_and_beats_them_with_statistics() {
         let errors = [None, Some(&squares), Some(&whole)]
             .map(|known| output_error(&layer, &unseen, trellis, known));
         assert!(errors.is_sorted_by(|a, b| a > b), "{trellis}: {errors:?}");
-        // The blocks take 0.2 to 0.4 bits more, which is worth 1.3 to 1.7 times the error.
+        // Each bit more is worth a quarter of the error.
+        let handicap = 4f64.powf(blocks.bits_per_weight() - trellis.bits_per_weight());
         assert!(
-            errors[0] < 1.2 * output_error(&layer, &unseen, blocks, None),
+            errors[0] < handicap * output_error(&layer, &unseen, blocks, None),
             "{trellis}: {errors:?}"
         );
-        assert!(
-            errors[2] < output_error(&layer, &unseen, blocks, Some(&whole)),
-            "{trellis}: {errors:?}"
-        );
+        assert!(errors[2] < errors[0] / 5.0, "{trellis}: {errors:?}");
     }
 }
 

@@ -24,12 +24,7 @@ use crate::format::{
 
 impl CpuFamily for BlockLayout {
     fn encode(&self, isa: AnyIsa, values: Floats<'_>, buffer: &mut [u8]) -> Result<()> {
-        let encode = |index: usize, tile| {
-            let rows = values(index * LANES..self.rows.min((index + 1) * LANES))?;
-            encode_tile(isa, self.format, &rows, self.cols, tile);
-            Ok(())
-        };
-        map_jobs(self.tiles_mut(buffer), encode).into_iter().collect()
+        encode(isa, (self, false), values, buffer)
     }
 
     fn rounder<'a>(&'a self, isa: AnyIsa, _: Subject<'_>) -> Result<Box<dyn Rounder + 'a>> {
@@ -92,7 +87,51 @@ impl CpuFamily for BlockLayout {
     }
 }
 
-fn encode_tile(isa: AnyIsa, format: BlockFormat, rows: &[f32], cols: usize, mut tile: TileMut<'_>) {
+fn encode(
+    isa: AnyIsa,
+    (layout, keeps_scales): (&BlockLayout, bool),
+    values: Floats<'_>,
+    buffer: &mut [u8],
+) -> Result<()> {
+    let encode = |index: usize, tile| {
+        let rows = values(index * LANES..layout.rows.min((index + 1) * LANES))?;
+        encode_tile(isa, (layout.format, keeps_scales), &rows, layout.cols, tile);
+        Ok(())
+    };
+    map_jobs(layout.tiles_mut(buffer), encode).into_iter().collect()
+}
+
+/// Replaces the codes of a buffer, and keeps its scales.
+pub fn round_again(
+    isa: AnyIsa,
+    layout: &BlockLayout,
+    values: Floats<'_>,
+    buffer: &mut [u8],
+) -> Result<()> {
+    encode(isa, (layout, true), values, buffer)
+}
+
+/// Reads the scales of block `index` of each row, for so many columns.
+fn read_scales(
+    spec: &Spec,
+    (headers, index): (&[u8], usize),
+    columns: usize,
+    blocks: &mut [Block; LANES],
+) -> Fits {
+    for (lane, block) in blocks.iter_mut().enumerate() {
+        Tile::new(&[], headers).read_header(spec, lane, index, block);
+        block.codes[columns..spec.block].fill(0);
+    }
+    search::fits_of(spec, blocks)
+}
+
+fn encode_tile(
+    isa: AnyIsa,
+    (format, keeps_scales): (BlockFormat, bool),
+    rows: &[f32],
+    cols: usize,
+    mut tile: TileMut<'_>,
+) {
     let (len, mut blocks) = (format.spec().block, [Block::EMPTY; LANES]);
     let mut columns = vec![[0.0; LANES]; len];
     for (index, first) in (0..cols).step_by(len).enumerate() {
@@ -103,7 +142,10 @@ fn encode_tile(isa: AnyIsa, format: BlockFormat, rows: &[f32], cols: usize, mut 
             }
         }
         with_block_codec!(format, C => {
-            let fits = choose_scales::<C>(isa, Columns { values: columns, importance: EVEN }, &mut blocks);
+            let fits = match keeps_scales {
+                true => read_scales(&C::SPEC, (tile.headers, index), columns.len(), &mut blocks),
+                false => choose_scales::<C>(isa, Columns { values: columns, importance: EVEN }, &mut blocks),
+            };
             with_isa!(isa, isa => choose_codes::<_, C>(isa, columns, &fits, &mut blocks));
             for (lane, block) in blocks[..rows.len() / cols].iter().enumerate() {
                 write_block::<C>(&mut tile, lane, index, block);

@@ -1,10 +1,10 @@
 //! What each family of formats needs on the CPU: conversions, and a way into the two kernels.
 
 pub mod absmax;
-mod block;
+pub(super) mod block;
 mod block_rounder;
 mod codebook;
-mod grouped;
+pub(super) mod grouped;
 mod plain;
 mod rotated;
 mod rounder;

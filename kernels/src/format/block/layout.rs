@@ -204,9 +204,9 @@ impl<'a> Tile<'a> {
         })
     }
 
-    /// Reads block `index` of the row in `lane`. Codes beyond the row's last step become zero.
+    /// Reads all but the codes of block `index` of the row in `lane`.
     #[inline(always)]
-    pub fn read(&self, spec: &Spec, lane: usize, index: usize, block: &mut Block) {
+    pub fn read_header(&self, spec: &Spec, lane: usize, index: usize, block: &mut Block) {
         let header = &self.headers[index * spec.header_bytes()..][..spec.header_bytes()];
         let width = spec.scale.bytes();
         block.scale[..width].copy_from_slice(&header[lane * width..][..width]);
@@ -222,6 +222,12 @@ impl<'a> Tile<'a> {
                 block.sub_minimums[group] = if nibbles { minimum >> 4 } else { minimum } as i8;
             }
         }
+    }
+
+    /// Reads block `index` of the row in `lane`. Codes beyond the row's last step become zero.
+    #[inline(always)]
+    pub fn read(&self, spec: &Spec, lane: usize, index: usize, block: &mut Block) {
+        self.read_header(spec, lane, index, block);
         block.codes[..spec.block].fill(0);
         let steps = self.lines[index * spec.block / STEP * spec.bits..].chunks_exact(spec.bits);
         for (codes, lines) in block.codes[..spec.block].chunks_exact_mut(STEP).zip(steps) {

@@ -403,6 +403,18 @@ pub fn choose_scales(spec: &Spec, columns: Columns<'_>, blocks: &mut [Block; LAN
     subs
 }
 
+/// What [`choose_scales`] gave for these blocks.
+pub fn fits_of(spec: &Spec, blocks: &[Block; LANES]) -> Fits {
+    let (scales, mut fits) =
+        (lanes!(i => spec.scale.value(blocks[i].scale)), [Fit::ZERO; MAX_GROUPS]);
+    let minimums = if spec.minimum { lanes!(i => blocks[i].minimum.to_f32()) } else { ZERO };
+    for (group, fit) in fits[..spec.groups()].iter_mut().enumerate() {
+        fit.scale = lanes!(i => scales[i] * spec.subs.value(blocks[i].sub_scales[group]));
+        fit.minimum = lanes!(i => minimums[i] * f32::from(blocks[i].sub_minimums[group]));
+    }
+    fits
+}
+
 /// Gives each value of a block its nearest code.
 #[inline(always)]
 pub fn choose_codes(spec: &Spec, values: &[Lanes], fits: &Fits, blocks: &mut [Block; LANES]) {

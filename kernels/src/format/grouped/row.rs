@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use super::{Codes, Grouped, GroupedLayout, Offset, ScaleType, stream};
 use crate::format::absmax::E4M3;
-use crate::format::{LANES, TileMut};
+use crate::format::{LANES, Tile, TileMut};
 
 impl ScaleType {
     /// The number that starts `bytes`.
@@ -130,10 +130,12 @@ impl GroupedLayout {
         } else {
             tile.read_codes(self.format.bits(), lane, &mut row.codes);
         }
+        self.read_numbers(&tile, lane, &mut row.numbers);
+    }
+
+    pub fn read_numbers(&self, tile: &Tile<'_>, lane: usize, numbers: &mut [Numbers]) {
         let [scale, offset] = self.format.number_bytes();
-        for (numbers, header) in
-            row.numbers.iter_mut().zip(tile.headers.chunks(self.header_bytes()))
-        {
+        for (numbers, header) in numbers.iter_mut().zip(tile.headers.chunks(self.header_bytes())) {
             let (scales, offsets) = header.split_at(LANES * scale);
             *numbers = self.format.read_numbers(&scales[lane * scale..], &offsets[lane * offset..]);
         }

@@ -16,7 +16,7 @@ use burn_quant_cli::{exit, progress, use_threads};
 use super::inspect::totals;
 use crate::export::folder::{self, Folder};
 use crate::export::paths::refuse_same;
-use crate::export::{calibrate, convert};
+use crate::export::{calibrate, convert, distill};
 use crate::llama::config::{Config, Obstacle};
 
 #[derive(clap::Args)]
@@ -37,6 +37,8 @@ pub struct Quantize {
     precision: Precision,
     #[command(flatten)]
     calibration: calibrate::Settings,
+    #[command(flatten)]
+    distillation: distill::Settings,
     /// Takes the place of a calibration: an importance matrix of llama.cpp's, or saved statistics.
     #[arg(long, visible_alias = "statistics", conflicts_with_all = ["calibrate", "calibration_text"])]
     imatrix: Option<PathBuf>,
@@ -63,9 +65,14 @@ enum RuntimeName {
 }
 
 impl Quantize {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
         let start = Instant::now();
-        let for_burn = self.runtime.is_some();
+        let (for_burn, distills) = (self.runtime.is_some(), self.distillation.distill);
+        self.calibration.calibrate |= distills && self.imatrix.is_none();
+        ensure!(
+            !distills || for_burn || self.ends_in("gguf"),
+            "--distill is for an output that ends in .gguf, or for --runtime burn"
+        );
         ensure!(
             !(for_burn && self.is_a_file()),
             "--runtime burn writes a folder, and {} is the name of a file",
@@ -85,11 +92,15 @@ impl Quantize {
         use_threads(self.threads)?;
         let files = ModelFiles::find_any(&self.model)?;
         let obstacle = Config::obstacle(&files)?;
-        if let Some(Obstacle { why, .. }) = obstacle.as_ref().filter(|_| self.calibration.are_on())
+        if let Some(Obstacle { why, .. }) =
+            obstacle.as_ref().filter(|_| self.calibration.are_on() || distills)
         {
             bail!("a calibration runs the model, and burn-quant cannot run this one: {why}");
         }
         self.check_outputs(&files)?;
+        if distills {
+            self.distillation.check(&files, for_burn)?;
+        }
         let beside = std::path::absolute(&self.output)?.with_file_name("");
         let (mut policy, folder) = match asked {
             Some(policy) if self.is_a_file() => (policy, None),
@@ -123,18 +134,37 @@ impl Quantize {
         self.save(&policy)?;
 
         let bar = progress::bar("encoding", 1);
-        let report = files
-            .checkpoint()?
-            .quantize_to(&output, &policy, |step| progress::follow(&bar, step))?;
+        // A file takes its name only once it has been distilled.
+        let draft =
+            (distills && folder.is_none()).then(|| unused_gguf_path(&beside)).transpose()?;
+        let report = files.checkpoint()?.quantize_to(
+            draft.as_deref().unwrap_or(&output),
+            &policy,
+            |step| progress::follow(&bar, step),
+        )?;
         bar.finish_and_clear();
         report.warnings.iter().for_each(|warning| exit::note(format!("warning: {warning}")));
-        folder.map_or(Ok(()), |folder| folder.finish(&files))?;
+        drop(policy);
+        let filled = folder.as_ref().map(|folder| folder.fill(&files)).transpose()?;
+        let mut losses = String::new();
+        if let Some(path) = draft.as_deref().or(filled.as_deref()).filter(|_| distills) {
+            let written = ModelFiles::find(&path.to_string_lossy())?;
+            // It stays open without its name, so that a run that is killed leaves nothing.
+            drop(draft);
+            let result =
+                self.distillation.run(&files, self.calibration.source(), &written, &output)?;
+            losses = format!(
+                " loss_before={:.5} loss_after={:.5}",
+                result.loss_before, result.loss_after
+            );
+        }
+        folder.map_or(Ok(()), Folder::finish)?;
         if self.json {
             return Ok(writeln!(stdout(), "{}", report.to_json())?);
         }
         Ok(writeln!(
             stdout(),
-            "{report}\n{} seconds={:.1} peak_mib={:.1}",
+            "{report}\n{}{losses} seconds={:.1} peak_mib={:.1}",
             totals(Checkpoint::open(&self.output)?.tensors()),
             start.elapsed().as_secs_f64(),
             peak_mib()
@@ -198,10 +228,8 @@ impl Quantize {
     fn converted(&self, files: &ModelFiles, folder: &Path) -> Result<ModelFiles> {
         let name = std::fs::canonicalize(&self.model).unwrap_or_else(|_| self.model.clone().into());
         let name = name.file_name().unwrap_or_default().to_string_lossy();
-        // Only the name is taken now, so that a run that is killed while converting leaves no file.
-        let path = tempfile::Builder::new().suffix(".gguf").tempfile_in(folder)?.path().to_owned();
+        let path = unused_gguf_path(folder)?;
         convert::to_gguf(files, &name, &path)?;
-        let path = tempfile::TempPath::try_from_path(path)?;
         ModelFiles::find(&path.to_string_lossy())
     }
 
@@ -217,4 +245,10 @@ impl Quantize {
         }
         Ok(())
     }
+}
+
+/// Only the name is taken, so that a run that is killed while writing leaves no file.
+fn unused_gguf_path(folder: &Path) -> Result<tempfile::TempPath> {
+    let path = tempfile::Builder::new().suffix(".gguf").tempfile_in(folder)?.path().to_owned();
+    Ok(tempfile::TempPath::try_from_path(path)?)
 }

@@ -150,8 +150,8 @@ impl Folder {
         self.draft.path().join("model.safetensors")
     }
 
-    /// Adds the config and the tokenizer to the weights.
-    pub fn finish(self, files: &ModelFiles) -> Result<()> {
+    /// Adds the config and the tokenizer to the weights, and gives where all that waits.
+    pub fn fill(&self, files: &ModelFiles) -> Result<PathBuf> {
         let written = Checkpoint::open(self.weights())?;
         let own = written.metadata().get(CONFIG_KEY).and_then(Value::as_str);
         ensure!(own.is_some() || written.is_for_burn(), "no layer was quantized");
@@ -179,6 +179,10 @@ impl Folder {
                 fs::write(path, bytes)?;
             }
         }
+        Ok(self.draft.path())
+    }
+
+    pub fn finish(self) -> Result<()> {
         fs::rename(self.draft.path(), &self.path)
             .with_context(|| format!("cannot make {}", self.path.display()))
     }

@@ -2,7 +2,9 @@
 
 pub mod calibrate;
 pub mod convert;
+pub mod distill;
 mod draft;
 pub mod folder;
 pub mod paths;
+mod samples;
 mod vocabulary;

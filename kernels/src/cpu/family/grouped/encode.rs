@@ -154,6 +154,24 @@ pub fn encode(
     map_jobs(layout.tiles_mut(buffer), encode).into_iter().collect()
 }
 
+/// Replaces the codes of a buffer, and keeps its scales.
+pub fn round_again(layout: &GroupedLayout, values: Floats<'_>, buffer: &mut [u8]) -> Result<()> {
+    let (before, group) = (buffer.to_vec(), layout.group());
+    let round = |index, mut tile| {
+        let (values, mut row) = (values(rows_of(layout, index))?, GroupedRow::new(layout));
+        for (lane, values) in values.chunks(layout.cols).enumerate() {
+            layout.read_numbers(&layout.tile(&before, index), lane, &mut row.numbers);
+            let groups = values.chunks(group).zip(row.codes.chunks_mut(group));
+            for ((values, codes), &numbers) in groups.zip(&row.numbers) {
+                nearest(layout.format, numbers, values, codes);
+            }
+            layout.write_row(&mut tile, lane, &row);
+        }
+        Ok(())
+    };
+    map_jobs(layout.tiles_mut(buffer), round).into_iter().collect()
+}
+
 /// Rounds single values. All scales are chosen first, so columns may come in any order.
 pub struct GroupedGrid<'a> {
     layout: &'a GroupedLayout,

@@ -4,6 +4,8 @@ mod encode;
 mod floats;
 mod integers;
 
+pub use encode::round_again;
+
 use rayon::prelude::*;
 
 use super::{CpuFamily, Floats, Move, Rounder, Row, SourceUser, Subject, Typed};

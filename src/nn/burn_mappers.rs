@@ -1,4 +1,4 @@
-//! Burn's `apply_lora` on a packed `QLinear`, which has no parameter for it to find.
+//! Burn's `apply_lora` and `unfreeze` on a packed `QLinear`, which has no parameter for them to find.
 
 use std::any::TypeId;
 use std::sync::LazyLock;
@@ -19,6 +19,28 @@ pub fn is_applying<M>() -> bool {
             .map(|Witness(mapper)| mapper.expect("Burn attaches adapters by mapping a module"))
     });
     MAPPERS.contains(&typeid::of::<M>())
+}
+
+/// Whether the weight requires a gradient after this mapper, which may be one of Burn's that freeze and unfreeze.
+#[cfg(feature = "autodiff")]
+pub fn unfreezes<M: ModuleMapper>(weight: &Weight, mapper: &mut M) -> bool {
+    static MAPPERS: LazyLock<[Option<TypeId>; 6]> = LazyLock::new(|| {
+        let (new, all) = (|| Witness(None), burn::module::ParamGroup::all);
+        [
+            new().set_require_grad(true),
+            new().set_require_grad_group(all(), true),
+            new().freeze(),
+            new().freeze_group(all()),
+            new().unfreeze(),
+            new().unfreeze_group(all()),
+        ]
+        .map(|Witness(mapper)| mapper)
+    });
+    if !MAPPERS.contains(&Some(typeid::of::<M>())) {
+        return weight.is_unfrozen;
+    }
+    let stand_in = Param::initialized(weight.id(), Tensor::<2>::zeros([1, 1], &Device::flex()));
+    mapper.map_float(stand_in.set_require_grad(weight.is_unfrozen)).train().is_require_grad()
 }
 
 /// A module that holds nothing but the type of the last mapper that it met.

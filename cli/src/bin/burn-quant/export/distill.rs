@@ -1,0 +1,164 @@
+//! Tunes the scales, norms and biases of a model that has been written, and writes it again.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::{Device, Int, Tensor};
+use burn_quant::checkpoint::{Entry, Plan, Stored, Transform, Writer};
+use burn_quant::{Distillation, Distilled, Format, QTensor};
+use burn_quant_cli::files::ModelFiles;
+use burn_quant_cli::{exit, progress};
+
+use super::calibrate::MOST_WRITTEN;
+use super::samples::{Samples, Source, predict};
+use crate::llama::load;
+
+/// Most scales serve few weights, so their gradients are noisy.
+const LEARNING_RATE: f64 = 1e-3;
+const WINDOWS_PER_STEP: usize = 2;
+
+#[derive(clap::Args)]
+#[group(id = "distillation")]
+pub struct Settings {
+    /// Calibrates, and then tunes scales, norms and biases toward the float model's predictions.
+    #[arg(long)]
+    pub distill: bool,
+    /// The most tokens to distil on. The default is four times the calibration's.
+    #[arg(long, requires = "distill")]
+    distill_tokens: Option<usize>,
+}
+
+/// A model's parameters by their paths: each packed weight's blocks, and each vector.
+#[derive(Default)]
+struct Tensors {
+    path: Vec<String>,
+    blocks: HashMap<String, Param<Tensor<1, Int>>>,
+    vectors: HashMap<String, Tensor<1>>,
+}
+
+impl ModuleVisitor for Tensors {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if D == 1 {
+            self.vectors.insert(self.path.join("."), param.val().reshape([-1]));
+        }
+    }
+
+    fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
+        if let Some(bytes) = (param as &dyn std::any::Any).downcast_ref::<Param<Tensor<1, Int>>>() {
+            self.blocks.insert(self.path.join("."), bytes.clone());
+        }
+    }
+}
+
+impl Tensors {
+    /// The bytes of the parameter `name` as `entry` stores them, unless it is a float matrix.
+    fn take(&mut self, name: &str, entry: &Entry) -> Result<Option<Vec<u8>>> {
+        let Stored::Format(format) = entry.stored else { return Ok(None) };
+        if let Some(vector) = self.vectors.remove(name) {
+            return Ok(Some(QTensor::quantize(vector, format)?.to_bytes()));
+        }
+        Ok(self
+            .blocks
+            .remove(&format!("{name}.{format}"))
+            .map(|bytes| bytes.val().into_data().as_bytes().to_vec()))
+    }
+}
+
+/// For each of the file's tensors, the parameters that lie in it one after another.
+fn parts(plan: &Plan) -> Result<HashMap<&str, Vec<&str>>> {
+    let mut parts = HashMap::new();
+    for source in plan.sources() {
+        let (entry, mut names) = (&source.entry, Vec::new());
+        let joins =
+            matches!(entry.stored, Stored::Format(format) if Format::GGUF.contains(&format));
+        for output in &source.outputs {
+            match output.transforms[..] {
+                [] => names.push((0, output.name.as_str())),
+                [Transform::Select(expert)] if joins => names.push((expert, &output.name)),
+                _ => bail!("{:?} is several layers in one, which cannot be distilled", entry.name),
+            }
+        }
+        names.sort_unstable();
+        parts.insert(entry.name.as_str(), names.into_iter().map(|(_, name)| name).collect());
+    }
+    Ok(parts)
+}
+
+impl Settings {
+    /// Finds out before the work whether the model can be distilled.
+    pub fn check(&self, files: &ModelFiles, for_burn: bool) -> Result<()> {
+        ensure!(
+            self.distill_tokens.is_none_or(|tokens| (1..=MOST_WRITTEN).contains(&tokens)),
+            "--distill-tokens must be from 1 to {MOST_WRITTEN}"
+        );
+        let stack = files.checkpoint()?.tensors().iter().find(|entry| entry.shape.len() > 2);
+        if let Some(Entry { name, .. }) = stack.filter(|_| for_burn) {
+            bail!("{name:?} is a stack of experts, which can only be distilled for GGUF");
+        }
+        Ok(())
+    }
+
+    /// Tunes the model in `draft` toward the one in `files`, and writes its weights to `output`.
+    pub fn run(
+        &self,
+        files: &ModelFiles,
+        source: Source<'_>,
+        draft: &ModelFiles,
+        output: &Path,
+    ) -> Result<Distilled> {
+        let (pairing, device) = (load::stored_pairing(draft), Device::flex());
+        let (_, plan) = load::plan(draft, None, pairing, &device)?;
+        let parts = parts(&plan)?;
+        // The calibration has fitted its own text already.
+        let tokens = self.distill_tokens.unwrap_or(source.tokens.saturating_mul(4));
+        let source = Source { tokens, seed: source.seed.wrapping_add(1), ..source };
+        let Samples { model: teacher, windows, .. } = source.samples(files)?;
+        let mut student = load::load(draft, None, pairing, &device)?;
+
+        exit::note(format!("distilling on {} tokens", windows.concat().len()));
+        let mut distillation = Distillation::new();
+        (distillation.learning_rate, distillation.seed) = (LEARNING_RATE, source.seed);
+        distillation.samples_per_step = WINDOWS_PER_STEP;
+        let (bar, mut seen) =
+            (progress::bar("distilling", windows.len() as u64), std::collections::HashSet::new());
+        let expected = |window: &Vec<u32>| {
+            bar.inc(seen.insert(window.as_ptr()).into());
+            predict(&teacher, window)
+        };
+        let result = distillation
+            .tune(&mut student, &windows, expected, |model, window| predict(model, window))?;
+        bar.finish_and_clear();
+
+        let (checkpoint, mut tensors) = (draft.checkpoint()?, Tensors::default());
+        student.visit(&mut tensors);
+        let start = if checkpoint.is_for_burn() { Writer::for_burn } else { Writer::gguf };
+        let mut writer = start(output, checkpoint.metadata(), checkpoint.tensors().to_vec())?;
+        for entry in checkpoint.tensors() {
+            let names = parts.get(entry.name.as_str()).filter(|names| !names.is_empty());
+            let tuned = names.map(|names| {
+                names
+                    .iter()
+                    .map(|name| tensors.take(name, entry))
+                    .collect::<Result<Option<Vec<_>>>>()
+            });
+            let tuned: Option<Vec<_>> =
+                tuned.transpose().with_context(|| format!("tensor {}", entry.name))?.flatten();
+            writer.write(&tuned.map_or_else(
+                || checkpoint.read_bytes(&entry.name),
+                |parts| Ok(parts.concat()),
+            )?)?;
+        }
+        writer.finish()?;
+        Ok(result)
+    }
+}

@@ -1,0 +1,53 @@
+//! `quantize --distill`.
+
+use serde_json::json;
+
+use crate::models::Model;
+use crate::quantizing::folder;
+use crate::run::assert_refused;
+
+const TOKENS: &str = "--calibration-tokens 256";
+
+fn figure(output: &str, key: &str) -> f64 {
+    output.split_whitespace().find_map(|pair| pair.strip_prefix(key)).unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_distilled_model_has_the_calibrated_ones_tensors_and_is_no_worse() {
+    let scratch = folder(&Model::for_folder(), json!({}));
+    for (ending, options) in [(".gguf", "--format q4_0"), ("", "--runtime burn --format trellis2")]
+    {
+        scratch
+            .run(&format!("quantize model plain{ending} {options} --calibrate {TOKENS}"))
+            .unwrap();
+        let output = scratch
+            .run(&format!("quantize model tuned{ending} {options} --distill {TOKENS}"))
+            .unwrap();
+        let [before, after] = ["loss_before=", "loss_after="].map(|key| figure(&output, key));
+        assert!(after <= before, "{output}");
+        let both = ["plain", "tuned"].map(|name| format!("{name}{ending}"));
+        let [plain, tuned] =
+            both.each_ref().map(|name| scratch.run(&format!("inspect {name}")).unwrap());
+        assert_eq!(plain, tuned);
+        let [plain, tuned] = both.map(|name| scratch.logits(&name, "abc"));
+        assert!(after == before || plain != tuned, "{options}");
+    }
+}
+
+#[test]
+fn what_cannot_be_distilled_is_refused_and_leaves_nothing() {
+    let scratch = folder(&Model::for_folder(), json!({}));
+    assert_refused(scratch.run("quantize model out --distill"), &["--distill", "--runtime burn"]);
+    assert_refused(
+        scratch
+            .run("quantize model out.gguf --distill --calibration-tokens 256 --distill-tokens 8"),
+        &["two samples"],
+    );
+    assert_eq!(
+        std::fs::read_dir(scratch.path(""))
+            .unwrap()
+            .filter(|entry| entry.as_ref().unwrap().file_name() != "home")
+            .count(),
+        1
+    );
+}

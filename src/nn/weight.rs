@@ -149,7 +149,7 @@ impl Weight {
     /// The values, with a row for each output.
     pub fn to_float(&self) -> Tensor<2> {
         match &self.values {
-            Values::Float(param) => self.role.oriented(param.val().dequantize()),
+            Values::Float(param) => self.with_gains(self.role.oriented(param.val().dequantize())),
             Values::Packed(_, packed) => self.in_use().unwrap_or(packed).dequantize(),
         }
     }

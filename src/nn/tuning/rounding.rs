@@ -58,6 +58,8 @@ impl Rounding {
         is_plain: bool,
     ) -> Self {
         let (packed, values) = (packed.map_words(Tensor::without_autodiff), floats(rows));
+        // Floats drift to make up for a trellis code's path, and a new path would expose that.
+        let is_plain = is_plain && !matches!(format, Format::Trellis(_));
         let error = if is_plain { error(&values, &packed) } else { f32::INFINITY };
         let last = Codes { packed, digest: digest(&values), age: 0, error };
         Self { format, id: ParamId::from(id.val().rotate_left(1)), last, current: Arc::default() }

@@ -37,12 +37,21 @@ impl Weight {
         self.tuning.is_some()
     }
 
-    /// Packs it as it computes now.
+    /// Packs it as it computes now. A stock layer that has left the device gets those values as floats.
     pub fn finish_training(&mut self) -> Result<()> {
-        if let Some(packed) = self.tuned()? {
-            self.set_packed(packed.clone().moved_to(&self.device()));
+        match self.tuned()?.map(|packed| packed.clone().moved_to(&self.device())) {
+            Some(packed) if self.obstacle().is_none() => self.set_packed(packed),
+            Some(packed) => self.set_float(packed.dequantize_as(self.to_float().dtype().into())),
+            None if self.tuning.is_some() => self.set_float(self.to_float().detach()),
+            None => {}
         }
         Ok(())
+    }
+
+    /// Applies any gains to its floats. It has both once Burn has decoded it in a move or a load.
+    pub(in crate::nn) fn with_gains(&self, values: Tensor<2>) -> Tensor<2> {
+        let Some(Tuning::Scales(gains)) = &self.tuning else { return values };
+        gains.of_weights(None, values.dims()[1]).exp().cast(values.dtype()) * values
     }
 
     /// The format that its floats are being trained for.

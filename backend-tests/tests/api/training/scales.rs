@@ -92,3 +92,17 @@ fn tied_weights_stay_one_and_a_float_model_is_refused() {
     let head = QLinear::from_packed(net.own_table.packed().unwrap().clone(), None).unwrap();
     assert_eq!((net, head).train_scales().unwrap(), ["0.own"]);
 }
+
+#[test]
+fn training_ends_with_its_values_after_burn_has_moved_the_model_off_the_device() {
+    let mut floats = Net::new(&devices()[0]);
+    floats.quantize_trainable(Format::Q4_0).unwrap();
+    floats.set_compute(Compute::Exact);
+    for net in [light(&devices()[0], Format::Q4_0), floats] {
+        let net = net.trained(10).valid();
+        let mut moved = net.clone().fork(&Device::flex());
+        moved.finish_training().unwrap();
+        assert_close(&values(moved.run()), &values(net.run()), 1e-6, "the output");
+        assert!(moved.train().parameters().iter().all(|(path, ..)| !path.ends_with("_gains")));
+    }
+}

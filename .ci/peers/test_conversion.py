@@ -172,6 +172,12 @@ def test_a_calibrated_file_runs_and_importance_matrices_pass_both_ways(converted
                 assert np.linalg.norm(own[tensor] - sums) <= 0.02 * np.linalg.norm(sums), tensor
 
 
+def test_a_distilled_file_runs(converted, tmp_path):
+    out, calibration = tmp_path / "out.gguf", ["--calibration-text", PROSE, "--calibration-tokens", 128]
+    assert "loss_after=" in burn_quant("quantize", converted[3].parent, "--format", "Q4_0", "--distill", *calibration, out)
+    assert "pp8" in run(LLAMA_CPP / "llama-bench", "-m", out, "-p", 8, "-n", 2, "-r", 1)
+
+
 def test_text_after_a_marker_has_the_folder_s_tokens(tmp_path):
     tokenizer = save_model(tmp_path, "llama-spm")
     tokenizer.normalizer = None

@@ -28,7 +28,7 @@ struct Args {
     side: usize,
     #[arg(long, default_value_t = 5)]
     rounds: usize,
-    #[arg(long, value_enum, default_value_t = DeviceName::Cpu)]
+    #[arg(long, default_value_t = DeviceName::Cpu)]
     device: DeviceName,
     /// All cores by default.
     #[arg(long, default_value_t = 0)]

@@ -168,7 +168,8 @@ fn launches_and_read_backs_do_not_grow_with_the_context(gpu: &Device) {
     // Only wgpu tells of its read-backs.
     let one = count(|| assert_eq!(Tensor::<1>::ones([1], gpu).into_scalar::<f32>(), 1.0))[1];
     assert!(one == 1 || cfg!(feature = "cuda"));
-    assert_eq!([plain[1], replayed[1]], [one; 2]);
+    // Beside the choice, a flag for values beyond f16 is read: for each cache, or once in a replay.
+    assert_eq!([plain[1], replayed[1]], [3 * one, 2 * one]);
 }
 
 /// Across an enlargement of the buffers, around a sliding cache's ring, and on our own device.
@@ -266,6 +267,70 @@ fn forgotten_tokens_leave_no_trace(gpu: &Device) {
     assert_close(run(gpu), run(&Device::flex()), 1e-5);
 }
 
+fn a_value_beyond_f16_is_refused_as_on_the_cpu(gpu: &Device) {
+    let heads = |seed| values([2, 2, 3, 16], seed, gpu);
+    let large = || heads(1).slice_fill([1..2, 0..1, 2..3, 5..6], -7e4);
+    let mut cache = KvCache::new(8, KvFormat::F16);
+    for [query, key, value] in [
+        [large(), heads(2), heads(3)],
+        [heads(1), large(), heads(3)],
+        [heads(1), heads(2), large()],
+    ] {
+        assert!(cache.attend(query, key, value).unwrap_err().to_string().contains("65504"));
+        assert_eq!((cache.len(), cache.size_in_bytes()), (0, 0));
+    }
+    cache.attend_padded(heads(1), large(), heads(3), &[3, 2]).expect("padding is not looked at");
+
+    let mut caches = [KvCache::new(4, KvFormat::F16).sliding()];
+    let step = |x: Tensor<4>, _: &[Rotation], caches: &mut [KvCache]| {
+        caches[0].attend(x.clone(), x.clone(), x)
+    };
+    let mut expected = caches.clone();
+    // SAFETY: the step reads only its arguments.
+    let mut replay = unsafe { Replay::new(&mut caches, step) };
+    for seed in 0..9 {
+        let token = |device: &Device| values([1, 2, 1, 16], seed, device);
+        if seed == 6 {
+            assert!(replay.is_captured());
+            assert!(replay.run(token(gpu) * 1e6, &[]).is_err() && replay.caches()[0].len() == 6);
+        }
+        let on_cpu = step(token(&Device::flex()), &[], &mut expected).unwrap();
+        assert_close(replay.run(token(gpu), &[]).unwrap(), on_cpu, 1e-5);
+    }
+}
+
+/// Heads that are not whole chunks, in groups, with one cube for a query and with several.
+fn attention_over_many_keys_gives_what_the_cpu_does(gpu: &Device) {
+    for size in [24, 80] {
+        let run = |device: &Device| {
+            let mut cache = KvCache::new(700, KvFormat::F16);
+            let mixed = [200, 1, 70, 1].map(|tokens| {
+                let heads = |heads, seed| {
+                    values([2, heads, tokens, size], seed + cache.len() as u64, device) * 4.0
+                };
+                let (query, key, value) = (heads(6, 1), heads(2, 2), heads(2, 3));
+                cache.attend(query, key, value).unwrap()
+            });
+            Tensor::cat(mixed.into(), 2)
+        };
+        assert_close(run(gpu), run(&Device::flex()), 1e-5);
+    }
+}
+
+fn the_kernel_for_a_large_product_is_measured_once(gpu: &Device) {
+    let weight = burn_quant::QTensor::quantize(values([512, 256], 1, gpu), Format::Q4_0).unwrap();
+    let input = values([2, 256], 2, gpu);
+    let multiply = || weight.linear(input.clone(), Compute::Int8).unwrap();
+    log::set_max_level(log::LevelFilter::Debug);
+    let outputs = [multiply(), multiply()];
+    log::set_max_level(log::LevelFilter::Warn);
+    let told = core::mem::take(&mut *WARNINGS.lock().unwrap());
+    assert!(matches!(&told[..], [one] if one.contains("is the fastest of")), "{told:?}");
+    for output in outputs {
+        assert_close(output, weight.linear(input.clone(), Compute::Exact).unwrap(), 1e-3);
+    }
+}
+
 fn steps_keep_a_half_type_and_take_views(gpu: &Device) {
     for dtype in [DType::F32, DType::F16].into_iter().filter(|&dtype| gpu.supports_dtype(dtype)) {
         let run = |device: &Device| {
@@ -305,6 +370,9 @@ fn main() {
         a_step_that_clones_a_cache_runs_without_a_graph_and_says_so,
         a_replay_in_a_rayon_job_keeps_to_one_stream,
         forgotten_tokens_leave_no_trace,
+        a_value_beyond_f16_is_refused_as_on_the_cpu,
+        attention_over_many_keys_gives_what_the_cpu_does,
+        the_kernel_for_a_large_product_is_measured_once,
         steps_keep_a_half_type_and_take_views
     ]]);
 }

@@ -48,7 +48,7 @@ struct Args {
     /// Keeps the activations in float.
     #[arg(long)]
     exact: bool,
-    #[arg(long, value_enum, default_value_t = DeviceName::Cpu)]
+    #[arg(long, default_value_t = DeviceName::Cpu)]
     device: DeviceName,
     /// On a GPU, takes f32 activations even if it has f16.
     #[arg(long)]

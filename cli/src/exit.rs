@@ -28,3 +28,8 @@ pub fn run<Command: clap::Parser>(command: impl FnOnce(Command) -> anyhow::Resul
 pub fn note(text: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
+
+/// Prints the `log`'s messages that pass this filter, or the one in `RUST_LOG`. The first call decides.
+pub fn show_log(filter: &str) {
+    env_logger::try_init_from_env(env_logger::Env::new().default_filter_or(filter)).ok();
+}

@@ -8,6 +8,11 @@ use crate::Compute;
 pub trait ComputeType: Clone + Debug + Default + Send + Sync + 'static {
     /// The mode.
     const COMPUTE: Compute;
+
+    /// Hears the shape of a result that may be far larger than its operands, before it is made.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn admit(_dims: impl FnOnce() -> Vec<usize>) {}
 }
 
 /// [`Compute::Exact`].

@@ -7,7 +7,7 @@ use burn::backend::distributed::{DistributedConfig, DistributedOps, DistributedP
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{
     Backend, BackendGraph, DType, DTypeUsage, DTypeUsageSet, MemoryPoolUsage, ProfileDuration,
-    ProfileOptions, ProfileToken, SlicedPoolReport,
+    ProfileOptions, ProfileToken, SlicedPoolReport, TensorMetadata,
 };
 use burn_quant_kernels::format::scheme;
 
@@ -15,15 +15,46 @@ use super::forward::names::*;
 use super::forward::{
     activation_ops, bool_ops, collective_ops, float_ops, forward, int_ops, module_ops,
 };
+use super::matmul::{float_matmul, output_shape};
 use super::{Packed, PackedBackend, compute::ComputeType};
 
-macro_rules! call {
-    (float_matmul $args:tt) => {
-        super::matmul::float_matmul::<B> $args
+/// Defines `call!`. The ops whose result may dwarf their operands tell `M` of its shape first.
+macro_rules! route {
+    ($d:tt given { $($given:ident)* } expanded { $($expanded:ident)* } repeated { $($repeated:ident)* } broadcast { $($broadcast:ident)* }) => {
+        macro_rules! call {
+            $(($given($d shape:ident $d($d rest:tt)*)) => {{
+                M::admit(|| $d shape.to_vec());
+                B::$given($d shape $d($d rest)*)
+            }};)*
+            $(($expanded($d tensor:ident, $d shape:ident)) => {{
+                M::admit(|| $d shape.to_vec());
+                B::$expanded($d tensor, $d shape)
+            }};)*
+            $(($repeated($d tensor:ident, $d axis:ident, $d times:ident)) => {{
+                M::admit(|| vec![$d tensor.shape().num_elements(), $d times]);
+                B::$repeated($d tensor, $d axis, $d times)
+            }};)*
+            $(($broadcast($d lhs:ident, $d rhs:ident)) => {{
+                M::admit(|| $d lhs.shape().iter().zip($d rhs.shape().iter()).map(|(&a, &b)| a.max(b)).collect());
+                B::$broadcast($d lhs, $d rhs)
+            }};)*
+            (float_matmul($d lhs:ident, $d rhs:ident)) => {{
+                M::admit(|| output_shape(&$d lhs.shape(), &$d rhs.shape()).to_vec());
+                float_matmul::<B>($d lhs, $d rhs)
+            }};
+            ($d name:ident $d args:tt) => { B::$d name $d args };
+        }
     };
-    ($name:ident $args:tt) => {
-        B::$name $args
-    };
+}
+
+route! { $
+    given {
+        float_empty float_zeros float_ones float_full float_random
+        int_empty int_zeros int_ones int_full int_random bool_empty bool_zeros bool_ones
+    }
+    expanded { float_expand int_expand bool_expand }
+    repeated { float_repeat_dim int_repeat_dim bool_repeat_dim }
+    broadcast { float_add float_sub float_mul float_div int_add int_sub int_mul int_div }
 }
 
 impl<B: PackedBackend, M: ComputeType> FloatTensorOps<Self> for Packed<B, M> {

@@ -69,7 +69,7 @@ pub fn float_matmul<B: PackedBackend>(lhs: FloatTensor<B>, rhs: FloatTensor<B>) 
     }
 }
 
-fn output_shape(lhs: &[usize], rhs: &[usize]) -> Shape {
+pub fn output_shape(lhs: &[usize], rhs: &[usize]) -> Shape {
     let fit = match (lhs, rhs) {
         ([lhs_batch @ .., _, k], [rhs_batch @ .., rows, _]) => {
             let broadcasts = |(&a, &b): (&usize, &usize)| a == b || a == 1 || b == 1;

@@ -9,8 +9,6 @@ pub(crate) mod matmul;
 mod moves;
 pub(crate) mod pieces;
 mod qtensor_ops;
-#[cfg(feature = "remote")]
-pub mod remote;
 mod source;
 mod tensor;
 

@@ -11,14 +11,15 @@ use core::ops::Range;
 
 use burn::backend::quantization::QuantScheme;
 use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{FloatDType, Shape, Slice, TensorMetadata, try_read_sync};
+use burn::backend::{FloatDType, Shape, Slice, TensorMetadata};
 use burn_quant_kernels::format::SchemeLayout;
 use burn_quant_kernels::format::scheme::{Axis, Picks, swap_order};
 
 use super::pieces::{Piece, Region, Scaling, grain, is_large, layout_of, regions};
 use super::source::Source;
 use super::{PackedBackend, PackedTensor};
-use crate::ops::Part;
+use crate::error::or_panic;
+use crate::ops::{Part, read_positions};
 
 impl<B: PackedBackend> PackedTensor<B> {
     /// Fills `layout` with sources that follow each other along `axis`.
@@ -117,9 +118,8 @@ impl<B: PackedBackend> PackedTensor<B> {
         source.picks[dim] =
             Picks { listed: true, ..Picks::in_order(indices.shape().num_elements()) };
         let matters = axis.block > 1 && axis.blocks() > 1 && is_large(&source.dims());
-        let read = || try_read_sync(B::int_into_data(indices.clone()))?.ok();
-        let known = matters.then(read).flatten();
-        let known_list = known.map(|data| data.iter::<i64>().map(|index| index as usize).collect());
+        let known = or_panic(read_positions::<B>(&indices, axis.len), "select");
+        let known_list = known.filter(|_| matters).map(Into::into);
         Self::take(Source { list: Some(indices), known_list, ..source }, &self.scheme())
     }
 

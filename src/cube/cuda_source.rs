@@ -16,7 +16,8 @@ use cubecl_cpp::cuda::mma::manual::contiguous_elements_cuda;
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler};
 use cubecl_cpp::target::Cuda;
 
-use super::attention::append::Append;
+use super::attention::append::{append::Append, flag_overflow::FlagOverflow};
+use super::attention::portable::{attend_parts::AttendParts, merge_parts::MergeParts};
 use super::decode::{Wanted, copy_word::CopyWord, decode_kernel::DecodeKernel};
 use super::encode::scales::{
     Rule, largest_scale::LargestScale, summarize::Summarize, write_scales::WriteScales,
@@ -329,8 +330,11 @@ pub fn cuda_sources(format: Format, llvm: Option<u32>) -> Vec<CudaSource> {
     // LLVM takes `exp` from the CUDA toolkit.
     if format == Format::F32 && llvm.is_none() {
         add!("gate_values", GateValues, BUFFER, BUFFER, BUFFER, (), f16);
+        add!("attend_parts", AttendParts, TENSOR, TENSOR, TENSOR, BUFFER, BUFFER, (), (), 128, f16);
+        add!("merge_parts", MergeParts, BUFFER, TENSOR, (), f32);
     }
     if format == Format::F32 {
+        add!("flag_overflow", FlagOverflow, TENSOR, TENSOR, TENSOR, BUFFER, f32);
         let slots = |fp8| SlotOptions { fp8, groups: 1, round: ROUND, units: UNITS };
         add!(
             "round_int8",

@@ -46,7 +46,7 @@ pub fn decode_kernel<F: Float>(
         let axis = axes.index(comptime!(rank - 1 - outward));
         let mut position = rest % axis.len;
         if comptime!(wanted.indexed && outward + 1 == rank) {
-            // A kernel cannot report a bad index, but it must not read outside the buffer.
+            // The host refuses a bad index wherever it can wait. Elsewhere none may read outside the buffer.
             position = min(usize::cast_from(indices[rest]), axis.len - 1);
         }
         rest /= axis.len;

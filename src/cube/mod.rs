@@ -27,7 +27,8 @@ pub use cuda_source::{CudaSource, cuda_sources};
 pub use decode::{decode, global_scale};
 pub use encode::{Scales, encode};
 pub use matmul::matmul;
+pub use matmul::tiled::abilities::{has_fp8_units, needs_libdevice};
 #[cfg(feature = "testing-gpu")]
-pub use matmul::{Kernel, float16, matches_portable, multiply, oriented, tiled};
+pub use matmul::{Kernel, choice::matches_portable, float16, multiply, oriented, tiled};
 pub use transfer::transfer;
-pub use trust::is_trusted;
+pub use trust::{can_wait, is_trusted};

@@ -16,6 +16,16 @@ pub type Read = Result<TensorData, ExecutionError>;
 /// For the hash of each device and kernel.
 static VERDICTS: RwLock<BTreeMap<u64, bool>> = RwLock::new(BTreeMap::new());
 
+/// Stands for something on one device.
+pub fn variant(client: &Client, what: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((client.service_id(), what))
+}
+
+/// A browser cannot wait for a result, and a graph that is being captured must not.
+pub fn can_wait(client: &Client) -> bool {
+    !cfg!(target_family = "wasm") && !client.is_capturing()
+}
+
 /// Whether `kernel` may run on a device. The first call compares the two results, and warns if they differ.
 ///
 /// `tolerance` is a share of the largest value. A rounding of the results' type comes on top.
@@ -27,12 +37,11 @@ pub fn is_trusted(
     portable: impl FnOnce() -> Read,
     fast: impl FnOnce() -> Read,
 ) -> bool {
-    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one((client.service_id(), kernel));
+    let key = variant(client, kernel);
     if let Some(&verdict) = VERDICTS.read().unwrap_or_else(PoisonError::into_inner).get(&key) {
         return verdict;
     }
-    // A browser cannot wait for a result, and a graph that is being captured must not.
-    if cfg!(target_family = "wasm") || client.is_capturing() {
+    if !can_wait(client) {
         return false;
     }
     // First, so that no reused memory holds the right result for a kernel that writes nothing.

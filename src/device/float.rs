@@ -101,7 +101,7 @@ impl TensorMetadata for Float {
     fn device(&self) -> DispatchDevice {
         match self {
             Self::Dense(tensor) | Self::Marked(tensor, _) => tensor.device(),
-            Self::Packed(view) => view.packed.words().device(),
+            Self::Packed(view) => view.packed.anchor().device(),
             Self::Factored(factored) => factored.factors[0].device(),
         }
     }

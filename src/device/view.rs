@@ -15,7 +15,8 @@ use super::ops::convolution::Prepared;
 use super::ops::views::swap_dims;
 use super::ops::{as_rows, matmul};
 use crate::PackedTensor;
-use crate::ops::{PackedMatrix, checked_indices, flex, float_tensor, from_flex};
+use crate::error::or_panic;
+use crate::ops::{PackedMatrix, checked_indices, flex, float_tensor, from_flex, read_positions};
 
 /// The columns that a GPU looks up at a time.
 const PICKED_AT_ONCE: usize = 64;
@@ -191,9 +192,9 @@ impl View {
         let uses_flex = is_scheme
             || self.update.is_some()
             || self.packed.needs_other_ops(Product::forward(self.compute));
-        // The words say where it runs, and the factors have to be there before it.
+        // The anchor says where it runs, and the factors have to be there before it.
         let others =
-            self.update.iter().flatten().cloned().chain([self.packed.words().clone().into()]);
+            self.update.iter().flatten().cloned().chain([self.packed.anchor().clone().into()]);
         Op::new(
             (kind, if uses_flex { Threads::Rayon } else { Threads::Own }),
             input.into_iter().chain(others).collect(),
@@ -274,11 +275,18 @@ impl View {
     /// Some rows or columns of the packed matrix.
     fn lines(&self, columns: bool, indices: &DispatchTensor) -> DispatchTensor {
         let (packed, dtype) = (&self.packed, self.dtype);
-        match packed.layout() {
-            _ if !columns => packed.rows(indices.clone(), dtype),
-            Layout::Scheme(layout) => {
+        let rows =
+            |packed: &PackedMatrix| or_panic(packed.try_rows(indices.clone(), dtype), "select");
+        // The CPU's kernel and a split matrix check the indices themselves.
+        if packed.on_host().is_none() && (columns || packed.split().is_none()) {
+            let len = packed.layout().matrix()[usize::from(columns)];
+            or_panic(read_positions::<Dispatch>(indices, len), "select");
+        }
+        match (packed.layout(), packed.whole()) {
+            _ if !columns => rows(packed),
+            (Layout::Scheme(layout), Some(buffer)) => {
                 let turned = layout.swapped(0, 1).expect("a block can have two axes");
-                packed.with_buffer(packed.buffer.with_layout(turned)).rows(indices.clone(), dtype)
+                rows(&packed.with_buffer(buffer.with_layout(turned)))
             }
             _ => match packed.on_host() {
                 Some(matrix) => {
@@ -292,7 +300,7 @@ impl View {
     /// Columns as the product with rows that hold a single one, which any backend has a kernel for.
     fn picked_columns(&self, indices: DispatchTensor) -> DispatchTensor {
         let (cols, device) =
-            (self.packed.layout().matrix()[1], Device::new(self.packed.words().device()));
+            (self.packed.layout().matrix()[1], Device::new(self.packed.anchor().device()));
         let indices = Tensor::<1, Int>::from_dispatch(indices);
         let all =
             Tensor::<1, Int>::arange(0..cols as i64, (&device, indices.dtype())).unsqueeze::<2>();

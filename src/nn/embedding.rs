@@ -101,7 +101,7 @@ impl QEmbedding {
         let flat = Tensor::<1, Int>::from_data(indices, &self.weight.device());
         let output = match self.table()? {
             Some(table) => {
-                self.weight.through_rows(&flat, table.checked_rows(flat.clone())).unsqueeze_dim(0)
+                self.weight.through_rows(&flat, table.checked_rows(flat.clone())?).unsqueeze_dim(0)
             }
             None => embedding(self.weight.to_float(), flat.clone().unsqueeze_dim(0)),
         };

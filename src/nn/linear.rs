@@ -121,15 +121,18 @@ impl QLinear {
         }
     }
 
-    /// The CPU's integer kernel for a product of `rows` rows, if there is one. The weight must be
-    /// packed on `device`, which is the CPU, and not be empty, watched or in training.
+    /// The packed weight and its mode, unless it is empty, watched or in training.
+    pub(crate) fn plain_weight(&self) -> Option<(&QTensor, Compute)> {
+        let is_plain = self.weight.tuning.is_none() && self.weight.watcher.is_none();
+        let packed =
+            self.weight.packed().filter(|packed| is_plain && !packed.dims().contains(&0))?;
+        Some((packed, self.weight.compute))
+    }
+
+    /// The CPU's integer kernel for a product of `rows` rows, if there is one and such a weight is on `device`.
     pub(crate) fn multiplier(&self, device: &Device, rows: usize) -> Option<Multiplier<'_>> {
-        let packed = self
-            .weight
-            .packed()
-            .filter(|packed| !packed.dims().contains(&0) && self.weight.tuning.is_none())?;
-        let matrix = packed.on_host(device).filter(|_| self.weight.watcher.is_none())?;
-        matrix.multiplier(AnyIsa::selected(), Product::forward(self.weight.compute), rows)
+        let (packed, compute) = self.plain_weight()?;
+        packed.on_host(device)?.multiplier(AnyIsa::selected(), Product::forward(compute), rows)
     }
 
     pub(crate) fn is_a_bare_product(&self) -> bool {

@@ -1,7 +1,9 @@
 //! The operations on the CubeCL GPU backend.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use burn::backend::ops::{FloatTensorOps, IntTensorOps};
-use burn::backend::{FloatDType, IntDType};
+use burn::backend::{FloatDType, IntDType, read_sync};
 use burn_cubecl::tensor::CubeTensor;
 use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_quant_kernels::format::scheme::Transfer;
@@ -17,6 +19,23 @@ const _: () = assert!(
     "Burn's `fusion` feature is on, so burn-quant needs its own `fusion` feature too"
 );
 
+/// Refuses a card whose kernels cannot be compiled here, which would otherwise show only when a result is read.
+pub fn check_toolkit(device: &CubeDevice) -> Result<()> {
+    static IS_FOUND: AtomicBool = AtomicBool::new(false);
+    let client = device.client();
+    if IS_FOUND.load(Relaxed) || !cube::needs_libdevice(&client) || !cube::can_wait(&client) {
+        return Ok(());
+    }
+    let one = CubeBackend::float_ones([1].into(), device, FloatDType::F32);
+    read_sync(CubeBackend::float_into_data(CubeBackend::float_exp(one))).map_err(|cause| {
+        Error::Device(format!(
+            "{device:?} cannot run a kernel, for which the `cuda` feature needs the CUDA toolkit's libdevice: {cause}"
+        ))
+    })?;
+    IS_FOUND.store(true, Relaxed);
+    Ok(())
+}
+
 /// Refuses a tensor that one buffer of the device cannot hold, or that kernels cannot index.
 pub fn check_buffer(device: &CubeDevice, layout: &Layout) -> Result<()> {
     let (needed, limit) =
@@ -29,7 +48,7 @@ pub fn check_buffer(device: &CubeDevice, layout: &Layout) -> Result<()> {
         values if values >= 1 << 31 => {
             format!("has {values} values, and a GPU kernel reaches {}", (1u64 << 31) - 1)
         }
-        _ => return Ok(()),
+        _ => return check_toolkit(device),
     };
     Err(Error::Device(format!("a {} tensor of {rows} x {cols} {problem}", layout.format())))
 }

@@ -15,9 +15,8 @@ use burn_quant_kernels::format::scheme::Transfer;
 use burn_quant_kernels::format::{Layout, Memo, Product, SchemeLayout};
 use burn_std::{Bytes, Shape};
 
-use super::{PackedOps, Part, as_bytes, filled_words};
+use super::{PackedOps, Part, as_bytes, filled_words, positions};
 use crate::error::or_panic;
-use crate::{Error, Result};
 
 /// The tensor of any kind, if it is on Flex.
 pub fn flex(tensor: &DispatchTensor) -> Option<&FlexTensor> {
@@ -61,13 +60,7 @@ pub fn host_tensor(values: Vec<f32>, shape: Shape, dtype: FloatDType) -> FlexTen
 
 /// Positions along an axis of length `len`.
 pub fn checked_indices(indices: FlexTensor, len: usize) -> Vec<usize> {
-    let checked = |index: i64| {
-        usize::try_from(index)
-            .ok()
-            .filter(|&position| position < len)
-            .ok_or(Error::index_out_of_range(index.into(), len))
-    };
-    or_panic(indices.into_data().iter().map(checked).collect::<Result<_>>(), "select")
+    or_panic(positions(&indices.into_data(), len), "select")
 }
 
 fn decode(words: &FlexTensor, layout: &Layout, rows: Option<&[usize]>, part: Part) -> FlexTensor {

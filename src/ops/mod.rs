@@ -7,8 +7,12 @@ mod cube;
 mod flex;
 mod fp8;
 mod host;
+mod indices;
 mod matrix;
 mod range;
+#[cfg(feature = "remote")]
+pub mod remote;
+mod split;
 #[cfg(feature = "cubecl")]
 mod steps;
 
@@ -19,11 +23,13 @@ use burn_quant_kernels::format::scheme::Transfer;
 use burn_quant_kernels::format::{Layout, Memo, Product, SchemeLayout};
 
 #[cfg(feature = "cubecl")]
-pub(crate) use cube::check_buffer;
+pub(crate) use cube::{check_buffer, check_toolkit};
 pub(crate) use flex::{as_f32, checked_indices, flex, float_tensor, from_flex, host_tensor};
 pub(crate) use host::{HostWords, as_bytes, filled_words, packed_words};
-pub(crate) use matrix::PackedMatrix;
+pub(crate) use indices::{positions, read_positions};
+pub(crate) use matrix::{Blocks, PackedMatrix};
 pub(crate) use range::largest_finite;
+pub(crate) use split::{Split, member_failed, split_products};
 #[cfg(feature = "cubecl")]
 pub(crate) use steps::StepOps;
 
@@ -36,7 +42,7 @@ pub enum Part {
     Scales,
 }
 
-#[cfg(any(feature = "cubecl", feature = "fusion"))]
+#[cfg(any(feature = "cubecl", feature = "fusion", feature = "remote"))]
 impl Part {
     pub(crate) fn dtype(self) -> burn::tensor::DType {
         match self {
@@ -53,6 +59,7 @@ impl Part {
 #[backend_extension(
     Flex,
     Cube: cfg(feature = "cubecl"),
+    Remote: cfg(feature = "remote"),
     Fusion: cfg(feature = "fusion"),
     Autodiff: cfg(feature = "autodiff")
 )]

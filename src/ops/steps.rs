@@ -42,6 +42,15 @@ pub trait StepOps: Backend {
         reach: Reach,
     ) -> FloatTensor<Self>;
 
+    /// As [`attention::note_overflow`].
+    #[fusion(dtype = flag, shape = flag)]
+    fn step_note_overflow(
+        query: FloatTensor<Self>,
+        key: FloatTensor<Self>,
+        value: FloatTensor<Self>,
+        flag: IntTensor<Self>,
+    ) -> IntTensor<Self>;
+
     /// As [`steps::overwrite`].
     #[fusion(dtype = target, shape = target)]
     fn step_overwrite(target: FloatTensor<Self>, source: FloatTensor<Self>) -> FloatTensor<Self>;
@@ -78,6 +87,15 @@ impl StepOps for CubeBackend {
         reach: Reach,
     ) -> CubeTensor {
         attention::attend([query, key, value], [keys, values], &starts, reach)
+    }
+
+    fn step_note_overflow(
+        query: CubeTensor,
+        key: CubeTensor,
+        value: CubeTensor,
+        flag: CubeTensor,
+    ) -> CubeTensor {
+        attention::note_overflow([query, key, value], flag)
     }
 
     fn step_overwrite(target: CubeTensor, source: CubeTensor) -> CubeTensor {

@@ -23,7 +23,7 @@ pub enum DeviceClass {
 pub struct Capabilities {
     /// Its kind.
     pub class: DeviceClass,
-    /// Whether it has matrix units for FP8 that this crate's kernels use. So far none does.
+    /// Whether it has matrix units for FP8 that this crate's kernels use.
     pub fp8_matrix: bool,
 }
 
@@ -57,9 +57,9 @@ impl Capabilities {
         if let burn::backend::DispatchDevice::Cube(device) =
             crate::device::member_of(device).without_autodiff().as_dispatch()
         {
-            let class = DeviceClass::of_card(&device.client().properties().identity.name);
-            // No kernel uses FP8 matrix units, and without them `fp8_dynamic` is the slowest mode.
-            return Self::new(class, false);
+            let client = device.client();
+            let class = DeviceClass::of_card(&client.properties().identity.name);
+            return Self::new(class, crate::cube::has_fp8_units(&client));
         }
         Self::new(DeviceClass::Cpu, false)
     }

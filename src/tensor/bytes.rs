@@ -48,6 +48,6 @@ impl<const D: usize> QTensor<D> {
 
     #[cfg(feature = "testing-gpu")]
     pub(crate) fn raw(&self) -> (burn::tensor::TensorData, &Layout) {
-        (self.words().to_data(), self.layout())
+        (self.anchor().to_data(), self.layout())
     }
 }

@@ -1,10 +1,11 @@
 //! What a packed matrix does as a weight.
 
-use burn::tensor::{DType, Device, Int, Tensor, module::linear};
+use burn::tensor::{Device, Int, Tensor, module::linear};
 use burn_quant_kernels::format::Product;
 
 use super::QTensor;
 use crate::device::{from_member, to_member};
+use crate::ops::{positions, split_products};
 use crate::{Compute, Error, Result};
 
 impl QTensor<2> {
@@ -14,7 +15,8 @@ impl QTensor<2> {
     ///
     /// # Errors
     ///
-    /// If the input's last axis is not the matrix's, or it is on another device.
+    /// If the input's last axis is not the matrix's, or it is on another device. Also if a
+    /// server that holds a part of the matrix fails.
     pub fn linear<const D: usize>(&self, input: Tensor<D>, compute: Compute) -> Result<Tensor<D>> {
         check_last_axis("input", &input.dims(), self.dims[1])?;
         self.check_same_device("input", input.device())?;
@@ -26,7 +28,7 @@ impl QTensor<2> {
             return Ok(linear(input, weight, None));
         }
         let (device, input) = (input.device(), to_member(input));
-        let output = self.packed.product(input.into_dispatch(), Product::forward(compute));
+        let output = self.packed.try_product(input.into_dispatch(), Product::forward(compute))?;
         Ok(from_member(Tensor::from_dispatch(output), &device))
     }
 
@@ -38,15 +40,15 @@ impl QTensor<2> {
     pub fn select_rows(&self, indices: Tensor<1, Int>) -> Result<Tensor<2>> {
         self.check_same_device("indices", indices.device())?;
         checked_indices(&indices, self.dims[0])?;
-        Ok(self.checked_rows(indices))
+        self.checked_rows(indices)
     }
 
     /// As [`QTensor::select_rows`], for indices that are known to be in range.
-    pub(crate) fn checked_rows(&self, indices: Tensor<1, Int>) -> Tensor<2> {
+    pub(crate) fn checked_rows(&self, indices: Tensor<1, Int>) -> Result<Tensor<2>> {
         let dtype = self.device().settings().float_dtype;
-        let indices = indices.to_device(&self.words().device()).into_dispatch();
-        let rows = self.packed.rows(indices, dtype);
-        from_member(Tensor::from_dispatch(rows), &self.device())
+        let indices = indices.to_device(&self.anchor().device()).into_dispatch();
+        let rows = self.packed.try_rows(indices, dtype)?;
+        Ok(from_member(Tensor::from_dispatch(rows), &self.device()))
     }
 
     pub(super) fn check_same_device(&self, operand: &str, device: Device) -> Result<()> {
@@ -57,6 +59,27 @@ impl QTensor<2> {
             ))),
         }
     }
+}
+
+/// Each weight's [`QTensor::linear`] in one exchange with the members, if all are split and no gradient is needed.
+pub(crate) fn split_linears<const D: usize>(
+    weights: &[(&QTensor, Compute)],
+    input: &Tensor<D>,
+) -> Option<Result<Vec<Tensor<D>>>> {
+    let (device, dims) = (input.device(), input.dims());
+    let matrices = weights.iter().map(|&(weight, compute)| {
+        let split = weight.packed.split()?;
+        let fits = weight.dims[1] == dims[D - 1] && weight.device() == device;
+        fits.then_some((split, weight.scale(), Product::forward(compute)))
+    });
+    let matrices: Vec<_> = matrices.collect::<Option<_>>()?;
+    (!device.is_autodiff() && !dims.contains(&0)).then(|| {
+        let outputs = split_products(&matrices, &to_member(input.clone()).into_dispatch())?;
+        Ok(outputs
+            .into_iter()
+            .map(|one| from_member(Tensor::from_dispatch(one), &device))
+            .collect())
+    })
 }
 
 /// Burn's `linear`, kept from Flex's batched product, which reads past the end of an empty operand.
@@ -85,14 +108,5 @@ pub(crate) fn checked_indices<const D: usize>(
     indices: &Tensor<D, Int>,
     rows: usize,
 ) -> Result<Vec<usize>> {
-    let data = indices.to_data();
-    let checked = |index: i128| {
-        let inside = usize::try_from(index).ok().filter(|&index| index < rows);
-        inside.ok_or(Error::index_out_of_range(index, rows))
-    };
-    match data.dtype() {
-        _ if data.num_elements() == 0 => Ok(Vec::new()),
-        DType::U64 => data.iter::<u64>().map(i128::from).map(checked).collect(),
-        _ => data.iter::<i64>().map(i128::from).map(checked).collect(),
-    }
+    positions(&indices.to_data(), rows)
 }

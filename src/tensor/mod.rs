@@ -4,24 +4,25 @@ mod bytes;
 mod matrix;
 mod rows;
 mod scheme;
+mod split;
 mod training;
 mod view;
 
 use core::fmt;
 use core::ops::Range;
 
-use burn::backend::{Dispatch, Flex, GroupDevice, ops::FloatTensorOps};
+use burn::backend::{Dispatch, DispatchTensor, Flex, GroupDevice, ops::FloatTensorOps};
 use burn::tensor::{Device, FloatDType, Int, Tensor, kind::Basic};
 use burn_flex::FlexTensor;
 use burn_quant_kernels::cpu::{self, AnyIsa};
 use burn_quant_kernels::format::Layout;
 
 use crate::buffer::Buffer;
-use crate::device::{check_kernels, from_member, group_of, member_of, to_member};
+use crate::device::{check_kernels, from_member, group_of, member_of, members_of, to_member};
 use crate::ops::{PackedMatrix, PackedOps, as_f32, packed_words};
 use crate::{Error, Format, Result};
 
-pub(crate) use matrix::{check_last_axis, checked_indices, float_linear};
+pub(crate) use matrix::{check_last_axis, checked_indices, float_linear, split_linears};
 pub(crate) use training::{spread, zeros_through};
 
 /// A tensor whose values stay packed in a [`Format`].
@@ -44,7 +45,7 @@ pub(crate) use training::{spread, zeros_through};
 /// ```
 #[derive(Clone)]
 pub struct QTensor<const D: usize = 2> {
-    /// On the device's member.
+    /// On the device's member, or split among its members.
     packed: PackedMatrix,
     dims: [usize; D],
     /// The device, if it is one of [`crate::device`]'s kind.
@@ -155,7 +156,7 @@ impl<const D: usize> QTensor<D> {
 
     /// Where the values are.
     pub fn device(&self) -> Device {
-        let member = self.words().device();
+        let member = self.anchor().device();
         self.group
             .map_or(member.clone(), |group| Device::new(group).with_autodiff_context_from(&member))
     }
@@ -169,9 +170,26 @@ impl<const D: usize> QTensor<D> {
     pub fn to_device(self, device: &Device) -> Self {
         crate::error::or_panic(check_device(device, self.layout()), "QTensor::to_device");
         let member = member_of(device);
-        let leaves_its_buffer = self.layout().is_window() && self.words().device() != member;
+        let leaves_its_buffer = self.layout().is_window() && self.anchor().device() != member;
         let this = if leaves_its_buffer { self.own_rows() } else { self };
-        Self { group: group_of(device), ..this.map_words(|words| words.to_device(&member)) }
+        this.arranged_for(device).map_words(|words| words.to_device(&member))
+    }
+
+    /// Whole or in parts, as `device` holds its weights. Its anchor has yet to move there.
+    fn arranged_for(self, device: &Device) -> Self {
+        let group = group_of(device);
+        let this = match self.packed.split() {
+            Some(_) if self.group == group => return self,
+            Some(_) => self.gathered(),
+            None => self,
+        };
+        let this = match members_of(device) {
+            Some(members) => {
+                crate::error::or_panic(this.split_among(&members), "splitting a weight")
+            }
+            None => this,
+        };
+        Self { group, ..this }
     }
 
     /// On the device that holds the buffer.
@@ -183,8 +201,9 @@ impl<const D: usize> QTensor<D> {
         self.packed.layout()
     }
 
-    fn words(&self) -> Tensor<1, Int> {
-        Tensor::from_dispatch(self.packed.words().clone())
+    /// As [`PackedMatrix::anchor`].
+    fn anchor(&self) -> Tensor<1, Int> {
+        Tensor::from_dispatch(self.packed.anchor().clone())
     }
 
     /// Takes a buffer on the host that `layout` describes.
@@ -202,7 +221,7 @@ impl<const D: usize> QTensor<D> {
     pub(crate) fn moved_to(self, device: &Device) -> Self {
         let moved =
             |words: Tensor<1, Int>| with_autodiff_of(words.to_device(&member_of(device)), device);
-        Self { group: group_of(device), ..self.map_words(moved) }
+        self.arranged_for(device).map_words(moved)
     }
 
     /// The matrix, if it is on `device`, which is the CPU without autodiff.
@@ -212,14 +231,21 @@ impl<const D: usize> QTensor<D> {
 
     /// The words on the host, which are shared if they are there already.
     pub(crate) fn host_words(&self) -> FlexTensor {
-        let words = self.words().without_autodiff().to_device(&Device::flex());
+        let words = self.gathered().anchor().without_autodiff().to_device(&Device::flex());
         words.try_into_primitive::<Flex>().expect("the words are on Flex")
     }
 
+    /// Maps its words, or what stands for them if it is split.
     pub(crate) fn map_words(self, map: impl FnOnce(Tensor<1, Int>) -> Tensor<1, Int>) -> Self {
-        let buffer =
-            self.packed.buffer.map_words(|words| map(Tensor::from_dispatch(words)).into_dispatch());
-        Self { packed: PackedMatrix { buffer, ..self.packed }, ..self }
+        let packed =
+            self.packed.map_anchor(|words| map(Tensor::from_dispatch(words)).into_dispatch());
+        Self { packed, ..self }
+    }
+
+    /// Its one buffer, which is on the host if it was split. It is outside autodiff.
+    fn buffer(&self) -> Buffer<DispatchTensor> {
+        let packed = self.gathered().map_words(Tensor::without_autodiff).packed;
+        packed.whole().expect("it has been gathered").clone()
     }
 }
 
@@ -265,8 +291,11 @@ fn holds<const D: usize>(format: Format, tensor: &Tensor<D>) -> bool {
         && format.limit().is_ok_and(|(limit, _)| magnitudes.max().into_scalar::<f32>() <= limit)
 }
 
-#[cfg_attr(not(feature = "cubecl"), allow(unused_variables))]
 pub(crate) fn check_device(device: &Device, layout: &Layout) -> Result<()> {
+    if let Some(members) = members_of(device) {
+        let share = split::largest_share(layout, members.len())?;
+        return members.iter().try_for_each(|member| check_device(member, &share));
+    }
     #[cfg(feature = "cubecl")]
     if let burn::backend::DispatchDevice::Cube(device) =
         member_of(device).without_autodiff().as_dispatch()

@@ -4,12 +4,13 @@ use core::ops::Range;
 
 use burn::backend::ops::QTensorOps;
 use burn::backend::{Dispatch, Slice};
-use burn::tensor::{Device, Tensor};
+use burn::tensor::Device;
 use burn_flex::FlexTensor;
 use burn_quant_kernels::cpu::{self, AnyIsa};
 use burn_quant_kernels::format::{Absmax, AbsmaxLayout, Family, Layout};
 
 use super::{QTensor, check_device, check_last_axis};
+use crate::device::members_of;
 use crate::error::or_panic;
 use crate::ops::{as_bytes, filled_words, packed_words};
 use crate::{Error, Packed, PackedTensor, Result};
@@ -42,12 +43,8 @@ impl QTensor<2> {
         if rows.start > rows.end || rows.end > len {
             return Err(Error::InvalidData(format!("{rows:?} is no range of {len} rows")));
         }
-        match self.packed.buffer.rows(rows.clone()) {
-            Some(buffer) => Ok(Self {
-                packed: self.packed.with_buffer(buffer),
-                dims: [rows.len(), cols],
-                group: self.group,
-            }),
+        match self.packed.window(rows.clone()) {
+            Some(packed) => Ok(Self { packed, dims: [rows.len(), cols], group: self.group }),
             None => join(&[(self, rows)]),
         }
     }
@@ -91,7 +88,7 @@ impl QTensor<3> {
     pub(crate) fn matrix(&self, index: usize) -> Result<QTensor> {
         let [count, rows, cols] = self.dims;
         if let Layout::Scheme(_) = self.layout() {
-            let buffer = self.clone().map_words(Tensor::without_autodiff).packed.buffer;
+            let buffer = self.buffer();
             let one = Packed::<Dispatch>::q_slice(
                 PackedTensor { buffer },
                 &[Slice::from(index..index + 1)],
@@ -115,7 +112,7 @@ impl<const D: usize> QTensor<D> {
     }
 }
 
-fn join(parts: &[Rows<'_>]) -> Result<QTensor> {
+pub(super) fn join(parts: &[Rows<'_>]) -> Result<QTensor> {
     let (first, rows) = (parts[0].0, parts.iter().map(|(_, rows)| rows.len()).sum());
     let (dims, device) = ([rows, first.dims[1]], first.device());
     if let [(whole, _)] = parts
@@ -126,6 +123,15 @@ fn join(parts: &[Rows<'_>]) -> Result<QTensor> {
     }
     let layout = Layout::new(first.format().for_other_rows(), &dims)?;
     check_device(&device, &layout)?;
+    // One of them that is split would otherwise be fetched several times, or meet one that is elsewhere.
+    let is_split = members_of(&device).is_some();
+    let near = |&(tensor, _): &Rows<'_>| match is_split {
+        true => tensor.gathered().moved_to(&Device::flex()),
+        false => tensor.clone(),
+    };
+    let tensors = Vec::from_iter(parts.iter().map(near));
+    let parts =
+        &Vec::from_iter(tensors.iter().zip(parts).map(|(own, (_, rows))| (own, rows.clone())));
     let joined = match first.format().family() {
         Family::Scheme(_) => join_schemes(parts, dims),
         Family::Absmax(format) => join_absmax(parts, format, dims)?,
@@ -137,7 +143,7 @@ fn join(parts: &[Rows<'_>]) -> Result<QTensor> {
 
 fn join_schemes(parts: &[Rows<'_>], dims: [usize; 2]) -> QTensor {
     let sliced = |(tensor, rows): &Rows<'_>| {
-        let buffer = QTensor::clone(tensor).map_words(Tensor::without_autodiff).packed.buffer;
+        let buffer = tensor.buffer();
         match rows.len() == tensor.dims[0] {
             true => PackedTensor { buffer },
             false => {
@@ -149,7 +155,7 @@ fn join_schemes(parts: &[Rows<'_>], dims: [usize; 2]) -> QTensor {
 }
 
 /// For the formats whose rows a file stores one by one.
-fn join_separate_rows(parts: &[Rows<'_>], layout: Layout) -> Result<QTensor> {
+pub(super) fn join_separate_rows(parts: &[Rows<'_>], layout: Layout) -> Result<QTensor> {
     let words = packed_words(layout.words(), |out| {
         let mut done = 0;
         for (index, (tensor, rows)) in parts.iter().filter(|_| layout.file_bytes() > 0).enumerate()
@@ -222,7 +228,7 @@ fn encode_again(parts: &[Rows<'_>], layout: Layout) -> Result<QTensor> {
     Ok(on_host(words, layout))
 }
 
-fn on_host(words: FlexTensor, layout: Layout) -> QTensor {
+pub(super) fn on_host(words: FlexTensor, layout: Layout) -> QTensor {
     let dims = layout.matrix();
     QTensor::from_words(words, layout, dims, &Device::flex())
 }

@@ -72,7 +72,7 @@ impl<const D: usize> QTensor<D> {
 }
 
 impl QTensor<2> {
-    /// Swaps the axes of a matrix in a scheme, without a copy. The scheme follows.
+    /// Swaps the axes of a matrix in a scheme, without a copy unless it is split among devices. The scheme follows.
     ///
     /// It turns the `[inputs, outputs]` weight of Burn's `Linear` into one with a row for each output.
     ///
@@ -80,14 +80,12 @@ impl QTensor<2> {
     ///
     /// If the format is not a [`Format::Scheme`]: the blocks of the others can only run along rows.
     pub fn transpose(&self) -> Result<Self> {
-        let Layout::Scheme(layout) = self.layout() else {
+        if !matches!(self.layout(), Layout::Scheme(_)) {
             return Err(Error::NotAScheme(self.format().to_string()));
-        };
-        let layout = layout.swapped(0, 1).expect("a block can have two axes");
-        Ok(Self {
-            packed: self.packed.with_buffer(self.packed.buffer.with_layout(layout)),
-            dims: [self.dims[1], self.dims[0]],
-            ..self.clone()
-        })
+        }
+        let buffer = self.buffer();
+        let Layout::Scheme(layout) = buffer.layout() else { unreachable!("it is in a scheme") };
+        let buffer = buffer.with_layout(layout.swapped(0, 1).expect("a block can have two axes"));
+        Ok(Self::new(buffer, [self.dims[1], self.dims[0]]).moved_to(&self.device()))
     }
 }

@@ -129,7 +129,14 @@ impl QTensor<2> {
         );
         let [output, input] = [(output, rows), (input, cols)]
             .map(|(tensor, len)| tensor.reshape([-1, len as isize]).into_dispatch());
-        let (words, layout) = self.clone().moved_to(&device).packed.buffer.into_parts();
+        let (words, layout) = self
+            .clone()
+            .moved_to(&device)
+            .packed
+            .whole()
+            .expect("no bare device splits it")
+            .clone()
+            .into_parts();
         let output =
             Dispatch::packed_through(output, input, param.into_dispatch(), words, layout, group);
         Ok(Tensor::<2>::from_dispatch(output).reshape(dims))

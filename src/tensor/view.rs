@@ -2,9 +2,9 @@
 
 use burn::tensor::{FloatDType, Tensor};
 
-use super::QTensor;
+use super::{QTensor, with_autodiff_of};
 use crate::Compute;
-use crate::device::{View, from_view, to_view};
+use crate::device::{View, from_view, group_of, to_view};
 
 /// What a packed float tensor is made of.
 pub struct Behind {
@@ -52,7 +52,9 @@ impl QTensor<2> {
         let view = to_view(tensor).filter(View::is_bare)?;
         view.matrix().filter(|matrix| matrix[0] == view.shape[0])?;
         let dims = view.packed.layout().matrix();
-        let matrix = Self::new(view.packed, dims).moved_to(&tensor.device());
+        let (device, matrix) = (tensor.device(), Self::new(view.packed, dims));
+        let matrix = matrix.map_words(|words| with_autodiff_of(words, &device));
+        let matrix = Self { group: group_of(&device), ..matrix };
         Some(Behind { matrix, transposed: view.transposed, compute: view.compute })
     }
 }

@@ -3,8 +3,11 @@
 
 #[cfg(feature = "testing-gpu")]
 mod gpu;
+#[cfg(feature = "remote")]
+pub mod remote;
 
-use burn::backend::Flex;
+use burn::backend::{DispatchTensor, Flex, TensorMetadata};
+use burn::tensor::Device;
 use burn_flex::FlexTensor;
 use burn_quant_kernels::format::SchemeLayout;
 
@@ -12,9 +15,10 @@ use burn_quant_kernels::format::SchemeLayout;
 pub use self::gpu::*;
 pub use crate::backend::matmul::matmul_under;
 pub use crate::backend::pieces::{PIECE_SIZE, Scaling, VALUES, layout_of};
+use crate::buffer::Buffer;
 pub use crate::checkpoint::room_in;
 use crate::ops::{Part, as_bytes};
-use crate::{Mode, PackedTensor, Policy, Result};
+use crate::{Mode, PackedTensor, Policy, QTensor, Result};
 
 /// The mode that a request comes to under a ladder and a probe, with each fallback on the way.
 pub fn resolve(
@@ -23,6 +27,14 @@ pub fn resolve(
     probe: impl Fn(Mode) -> Result<()>,
 ) -> Result<(Mode, Vec<String>)> {
     Policy::default().resolve(asked, ladder, false, probe)
+}
+
+/// The device and the bytes of each part of a tensor.
+pub fn parts<const D: usize>(tensor: &QTensor<D>) -> Vec<(Device, usize)> {
+    let size = |part: &Buffer<DispatchTensor>| {
+        (Device::new(part.words().device()), 4 * part.layout().words())
+    };
+    tensor.parts().iter().map(size).collect()
 }
 
 /// What a packed tensor is made of.

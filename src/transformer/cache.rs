@@ -13,7 +13,7 @@ use crate::{Error, Format, Result};
 
 /// How a [`KvCache`] stores keys and values on the CPU.
 ///
-/// A GPU stores f16 if it has that, and clamps them and the queries to its range. Under autodiff they keep their type.
+/// A GPU stores f16 if it has that. Under autodiff, and on a server, they keep their type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(non_camel_case_types)]
 #[non_exhaustive]
@@ -173,7 +173,9 @@ impl KvCache {
     /// # Errors
     ///
     /// If the shapes do not fit each other or the earlier tokens, the device has changed, the cache
-    /// is full, or on the CPU a key or value is beyond its format's range. The cache is then unchanged.
+    /// is full, or a key or value is beyond its format's range. A GPU holds queries to that range too. The cache is then unchanged.
+    ///
+    /// To know the range of values that are not in f16, it waits for a GPU. A [`Replay`](super::Replay) waits only once for all layers.
     pub fn attend(
         &mut self,
         query: Tensor<4>,
@@ -271,6 +273,10 @@ impl KvCache {
             }
             #[cfg(feature = "cubecl")]
             (Contents::Slots(slots), None) if slots.takes(&query) => {
+                if let Err(error) = slots.check_range(&runs, [&query, &key, &value]) {
+                    self.stored.take_if(|_| self.lengths.is_empty());
+                    return Err(error);
+                }
                 slots.attend(&runs, [query, key, value])
             }
             (Contents::Tensors(device, pasts), None) if *device == query.device() => {
@@ -333,9 +339,12 @@ impl KvCache {
         has_room && slots.holders() == holders
     }
 
-    pub(super) fn count_a_token(&mut self) {
-        self.lengths.iter_mut().for_each(|len| *len += 1);
-        self.written.clone_from(&self.lengths);
+    /// A graph has written a token. One that is not `kept` may still have replaced the oldest.
+    pub(super) fn count_a_token(&mut self, kept: bool) {
+        self.written = self.lengths.iter().map(|len| len + 1).collect();
+        if kept {
+            self.lengths.clone_from(&self.written);
+        }
     }
 }
 

@@ -2,16 +2,15 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use burn::backend::Dispatch;
-use burn::tensor::{Graph, Int, Tensor, capture};
+use burn::tensor::{Graph, Tensor, capture};
 
-use super::gpu::{Pin, gpu_of, overwrite, positions};
+use super::gpu::{Overflow, Pin, gpu_of, overwrite, positions};
 use super::step::Step;
 use super::{KvCache, Rotation};
-use crate::device::{from_member, to_member};
+use crate::device::{from_member, members_of, to_member};
 use crate::ops::StepOps;
 
 type Recorded<'a, const D: usize> = Box<dyn FnMut() -> Option<Tensor<D>> + 'a>;
@@ -20,7 +19,7 @@ pub struct Captured<'a, const D: usize> {
     graph: Graph<Option<Tensor<D>>, Recorded<'a, D>>,
     /// The input, and then the tables of each rotation.
     arguments: Vec<Tensor<4>>,
-    starts: Tensor<4, Int>,
+    pin: Arc<Pin>,
 }
 
 fn flat<const D: usize>(tensor: &Tensor<D>) -> Tensor<4> {
@@ -48,10 +47,15 @@ impl<'a, const D: usize> Captured<'a, D> {
         rotations: &[Rotation],
     ) -> Option<Self> {
         let (gpu, device) = (gpu_of(input)?, input.device());
+        // A graph holds the work of one device.
+        if members_of(&device).is_some() {
+            return None;
+        }
         let arguments = Vec::from_iter(arguments(input, rotations).into_iter().map(copy));
         let starts = positions(caches[0].lengths().iter().copied(), &gpu);
         let caches = caches.to_vec();
-        let pin = Arc::new(Pin { starts: starts.clone(), is_cloned: AtomicBool::new(false) });
+        let (is_cloned, may_overflow) = Default::default();
+        let pin = Arc::new(Pin { starts, is_cloned, overflow: Overflow::new(&gpu), may_overflow });
         let input = from_member(arguments[0].clone().reshape(input.dims()), &device);
         let (mut rotations, mut stable) = (rotations.to_vec(), arguments[1..].iter());
         for table in rotations.iter_mut().flat_map(|rotation| &mut rotation.tables) {
@@ -73,13 +77,14 @@ impl<'a, const D: usize> Captured<'a, D> {
             _ if pin.is_cloned.load(Relaxed) => "it clones a cache".to_owned(),
             Some(error) => error.to_string(),
             None if graph.output().is_none() => "it returned an error".to_owned(),
-            None => return Some(Self { graph, arguments, starts }),
+            None => return Some(Self { graph, arguments, pin }),
         };
         log::warn!("a step is not replayed as a graph on {gpu:?}, and so runs slower: {cause}");
         None
     }
 
-    /// Runs the step on arguments of the recorded shapes, for sequences of these lengths.
+    /// Runs the step on arguments of the recorded shapes, for sequences of these lengths. It gives
+    /// nothing if a value was too large for a cache.
     ///
     /// # Safety
     ///
@@ -89,16 +94,17 @@ impl<'a, const D: usize> Captured<'a, D> {
         lengths: &[usize],
         input: &Tensor<D>,
         rotations: &[Rotation],
-    ) -> Tensor<D> {
+    ) -> Option<Tensor<D>> {
         for (stable, new) in self.arguments.iter().zip(arguments(input, rotations)) {
             overwrite(stable.clone(), new);
         }
-        let starts = positions(lengths.iter().copied(), &self.starts.device()).into_dispatch();
-        Dispatch::step_overwrite_int(self.starts.clone().into_dispatch(), starts);
+        let starts = positions(lengths.iter().copied(), &self.pin.starts.device()).into_dispatch();
+        Dispatch::step_overwrite_int(self.pin.starts.clone().into_dispatch(), starts);
         // SAFETY: the graph's closure holds the arguments and the caches' buffers, and the caller vouches
         // for the rest. Its `Rc` keeps all this on one thread, and so on one stream.
         let output = unsafe { self.graph.replay() }.clone().expect("the step gave a tensor");
         // The next replay writes to the same buffer.
-        from_member(copy(flat(&output)).reshape(output.dims()), &input.device())
+        let output = from_member(copy(flat(&output)).reshape(output.dims()), &input.device());
+        (!(self.pin.may_overflow.load(Relaxed) && self.pin.overflow.is_set())).then_some(output)
     }
 }

@@ -4,10 +4,11 @@ use burn_quant_kernels::cpu::{self, AnyIsa, Projection};
 use crate::device::{from_host, on_host};
 use crate::nn::Routing;
 use crate::ops::as_f32;
-use crate::tensor::check_last_axis;
+use crate::tensor::{check_last_axis, split_linears};
 use crate::{Error, QExperts, QLinear, Result};
 
-/// Each layer's `forward` of one input. On the CPU that is rounded once and handed to the threads once.
+/// Each layer's `forward` of one input. On the CPU that is rounded once and handed to the threads once,
+/// and on [several devices](crate::device_across) it travels once.
 ///
 /// # Errors
 ///
@@ -16,14 +17,19 @@ pub fn project<const D: usize, const N: usize>(
     layers: [&QLinear; N],
     input: Tensor<D>,
 ) -> Result<[Tensor<D>; N]> {
-    let outputs: Result<Vec<_>> = match fused(&layers, false, &input) {
-        Some(products) => Ok(layers
-            .iter()
-            .zip(products)
-            .map(|(layer, product)| layer.finish(&input, product))
-            .collect()),
-        None => layers.iter().map(|layer| layer.try_forward(input.clone())).collect(),
+    let split = || {
+        let weights: Option<Vec<_>> = layers.iter().map(|layer| layer.plain_weight()).collect();
+        split_linears(&weights?, &input)
     };
+    let outputs: Result<Vec<_>> =
+        match fused(&layers, false, &input).map(Ok).or_else(split).transpose()? {
+            Some(products) => Ok(layers
+                .iter()
+                .zip(products)
+                .map(|(layer, product)| layer.finish(&input, product))
+                .collect()),
+            None => layers.iter().map(|layer| layer.try_forward(input.clone())).collect(),
+        };
     Ok(outputs?.try_into().unwrap_or_else(|_| unreachable!("there is an output for each layer")))
 }
 
@@ -46,6 +52,11 @@ pub fn project_gated<const D: usize>(
         return Ok(products.remove(0));
     }
     let [gate, up] = project([gate, up], input)?;
+    // As the integer kernel does it, so that a result does not depend on where the weights are.
+    if let (Some(gates), Some(values)) = (on_host(&gate), on_host(&up)) {
+        let out = cpu::elementwise::gated(AnyIsa::selected(), &as_f32(&gates), &as_f32(&values));
+        return Ok(from_host(out, up.dims(), &up));
+    }
     #[cfg(feature = "cubecl")]
     if let Some(output) = super::gpu::gate(&gate, &up) {
         return Ok(output);

@@ -143,8 +143,10 @@ impl<'a, const D: usize, E: 'a> Replay<'a, D, E> {
         let captured = self.captured.as_mut()?;
         // SAFETY: the caller of `new` has vouched for the step's tensors.
         let output = unsafe { captured.run(self.caches[0].lengths(), input, rotations) };
-        self.caches.iter_mut().for_each(KvCache::count_a_token);
-        Some(output)
+        self.caches.iter_mut().for_each(|cache| cache.count_a_token(output.is_some()));
+        // An ordinary run then gives the step's own error.
+        self.captured.take_if(|_| output.is_none());
+        output
     }
 }
 

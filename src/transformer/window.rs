@@ -6,9 +6,6 @@ use burn::tensor::activation::softmax;
 use burn::tensor::{Bool, DType, Tensor, TensorData};
 use burn_quant_kernels::cpu::AnyIsa;
 use burn_quant_kernels::cpu::attention::Heads;
-use half::f16;
-
-const LARGEST: f32 = f16::MAX.to_f32_const();
 
 /// The keys and values of the last tokens, if there are any.
 pub type Past = Option<[Tensor<4>; 2]>;
@@ -63,15 +60,6 @@ impl Window {
     /// For sequences of one length, in Burn's own ops.
     pub fn composed(self, past: &mut Past, query: Tensor<4>, new: [Tensor<4>; 2]) -> Tensor<4> {
         let (dims @ [batch, heads, tokens, size], dtype) = (query.dims(), query.dtype());
-        let new = new.map(|one| {
-            // A cast would round the gradients too.
-            match one.device().supports_dtype(DType::F16) && !one.device().is_autodiff() {
-                true if one.dtype() != DType::F16 => {
-                    one.cast(DType::F32).clamp(-LARGEST, LARGEST).cast(DType::F16)
-                }
-                _ => one,
-            }
-        });
         let [key, value] = match past.take() {
             None => new,
             Some(past) => [0, 1].map(|which| {

@@ -21,8 +21,6 @@ mod peft;
 mod pieces;
 mod policy;
 mod refusals;
-#[cfg(feature = "remote")]
-mod remote;
 mod rows;
 mod schemes;
 mod splits;

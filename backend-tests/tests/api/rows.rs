@@ -10,12 +10,12 @@ use crate::support::{
 
 const ROWS: usize = 70;
 
-fn packed(name: &str, dims: [usize; 2], seed: u64) -> QTensor {
+pub fn packed(name: &str, dims: [usize; 2], seed: u64) -> QTensor {
     QTensor::quantize(uneven(dims, seed), name.parse().unwrap()).unwrap()
 }
 
 /// Matrices whose blocks stay within rows. Those that cannot be encoded repeat a file's rows.
-fn matrices() -> Vec<QTensor> {
+pub fn matrices() -> Vec<QTensor> {
     let others = [
         "NF4",
         "FP4:block=32:zero",

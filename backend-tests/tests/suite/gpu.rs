@@ -74,6 +74,7 @@ pub fn trials() -> Vec<Trial> {
     add("large_moves".into(), Box::new(crate::moves::large_moves), false);
     add("rows".into(), Box::new(crate::moves::rows), false);
     add("bad_input".into(), Box::new(bad_input), false);
+    add("across".into(), Box::new(across), false);
     add("modes".into(), Box::new(modes), false);
     add("transformer".into(), Box::new(transformer), false);
     add("experts".into(), Box::new(experts), false);
@@ -184,6 +185,26 @@ fn checkpoints_and_gradients(gpu: &Device) {
     );
 }
 
+/// The GPU leads, and then the CPU does.
+fn across(gpu: &Device) {
+    let weight = packed(&uneven([80, 256], 1), Format::Q4_K);
+    let run = |device: &Device| {
+        let layer = QLinear::from_packed(weight.clone().to_device(device), None).unwrap();
+        let input =
+            uneven([3, 256], 2).to_device(&device.clone().autodiff()).autodiff().require_grad();
+        let output = layer.with_compute(Compute::Exact).train().forward(input.clone());
+        let gradient = input.grad(&output.clone().square().sum().backward()).unwrap();
+        let rows = weight.clone().to_device(device).select_rows(Tensor::from_data([79, 0], device));
+        [host(output), host(gradient), host(rows.unwrap())]
+    };
+    for members in [[gpu.clone(), Device::flex()], [Device::flex(), gpu.clone()]] {
+        let device = burn_quant::device_across(&members).unwrap();
+        for (actual, expected) in run(&device).into_iter().zip(run(&Device::flex())) {
+            assert!(relative_error(actual, expected) < 1e-11);
+        }
+    }
+}
+
 fn bad_input(gpu: &Device) {
     let spoilt = Tensor::<1>::from_data([1.0, f32::NAN, 2.0, 3.0], gpu);
     assert!(matches!(
@@ -195,6 +216,22 @@ fn bad_input(gpu: &Device) {
         weight.linear(uneven([1, 32], 9).to_device(gpu), Compute::Int8),
         Err(Error::Device(_))
     ));
+
+    let ours = burn_quant::device_on(gpu).unwrap();
+    let mut table = nn::EmbeddingConfig::new(4, 32).init(&ours);
+    table.quantize(Format::Q4_0).unwrap();
+    let quantized = uneven([4, 32], 8).to_device(&ours).quantize_dynamic(&Default::default());
+    for index in [4, -1] {
+        let indices = Tensor::<1, Int>::from_data([0, index], &ours);
+        let lookups: [&dyn Fn() -> TensorData; 2] =
+            [&|| table.forward(indices.clone().unsqueeze()).into_data(), &|| {
+                quantized.clone().select(0, indices.clone()).into_data()
+            }];
+        for lookup in lookups {
+            let panic = catch_unwind(std::panic::AssertUnwindSafe(lookup)).unwrap_err();
+            assert!(panic.downcast::<String>().unwrap().contains(&format!("index {index}")));
+        }
+    }
 
     // The size is refused before the bytes are looked at.
     let limit = cube_device().client().properties().memory.max_page_size;

@@ -60,6 +60,8 @@ fn main() {
             .iter()
             .any(|name| trial.name().contains(&format!("::{name}::")))
     };
+    #[cfg(feature = "remote")]
+    let server = burn_quant::remote::Server::start("token").unwrap();
     run([
         with_all_extensions::<Packed<Flex>>("packed_flex", Default::default()),
         with_all_extensions::<Autodiff<Packed<Flex>>>("autodiff_packed_flex", Default::default())
@@ -67,6 +69,8 @@ fn main() {
             .filter(forwarded)
             .collect(),
         on_device("device", &burn_quant::device()),
+        #[cfg(feature = "remote")]
+        on_device("served", &burn_quant::device_on(&server.device().unwrap()).unwrap()),
         #[cfg(feature = "gpu")]
         gpu::trials(),
     ]);

@@ -13,3 +13,4 @@ mod prompts;
 mod quantizing;
 mod run;
 mod sampling;
+mod serving;

@@ -2,7 +2,7 @@
 
 use super::family::{CpuFamily, Floats, Move, Rounder, Row, Subject};
 use super::isa::AnyIsa;
-use crate::format::{Layout, with_family};
+use crate::format::{Format, Layout, with_family};
 use crate::{Error, Result};
 
 /// Encodes a matrix into a buffer of zeros, asking `values` for a few rows at a time.
@@ -36,16 +36,18 @@ pub fn place_rows(layout: &Layout, mut rows: Vec<Row<'_>>, buffer: &mut [u8]) ->
 
 /// Copies rows, and any order of their inputs, from a matrix with the same columns, whose format
 /// [for other rows](crate::Format::for_other_rows) is this one. No block may cross rows.
+///
+/// Trellis codes may also go to any row of their own grade.
 pub fn copy_rows(
     (source, bytes): (&Layout, &[u8]),
     mut rows: Vec<Move>,
     layout: &Layout,
     buffer: &mut [u8],
 ) {
-    assert_eq!(
-        (source.format().for_other_rows(), source.matrix()[1]),
-        (layout.format(), layout.matrix()[1])
-    );
+    let formats = [source.format(), layout.format()];
+    let are_trellis = formats.iter().all(|format| matches!(format, Format::Trellis(_)));
+    assert!(are_trellis || formats[0].for_other_rows() == formats[1], "{formats:?} differ");
+    assert_eq!(source.matrix()[1], layout.matrix()[1]);
     rows.sort_unstable();
     with_family!(Layout: layout, layout => {
         let source = source.try_into().expect("one format has one family");

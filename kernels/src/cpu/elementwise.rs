@@ -3,7 +3,7 @@
 use super::AnyIsa;
 use super::float::Vector;
 use super::isa::{Isa, sum, with_isa};
-use super::threads::{for_each_patch, threads_for};
+use super::threads::{for_each_item, for_each_patch, threads_for};
 use crate::format::{LANES, lanes};
 
 /// The values that one thread takes at a time.
@@ -41,6 +41,29 @@ pub fn gate<I: Isa>(isa: I, gates: &[Vector], values: &mut [Vector]) {
             }
         },
     );
+}
+
+/// As [`gate`], for any number of values.
+pub fn gated(isa: AnyIsa, gates: &[f32], values: &[f32]) -> Vec<f32> {
+    let mut out = values.to_vec();
+    let mut patches = Vec::from_iter(gates.chunks(PATCH).zip(out.chunks_mut(PATCH)));
+    let threads = threads_for(8 * values.len());
+    for_each_item(
+        &mut patches,
+        threads,
+        || (),
+        |(), (gates, values)| {
+            let vectors = |values: &[f32]| {
+                let mut vectors = vec![Vector([0.0; LANES]); values.len().div_ceil(LANES)];
+                bytemuck::cast_slice_mut(&mut vectors)[..values.len()].copy_from_slice(values);
+                vectors
+            };
+            let mut own = vectors(values);
+            with_isa!(isa, isa => gate(isa, &vectors(gates), &mut own));
+            values.copy_from_slice(&bytemuck::cast_slice(&own)[..values.len()]);
+        },
+    );
+    out
 }
 
 /// Calls `fill` with the index and the values of each row of `out`.

@@ -29,6 +29,6 @@ pub use convert::{
 };
 pub use family::{Floats, Rounder, Subject, TileRounder, absmax, scheme};
 pub use float::cut;
-pub use int8::{Expert, Multiplier, Projection, expert_products, products};
+pub use int8::{Columns, Expert, Multiplier, Projection, expert_products, products};
 pub use isa::AnyIsa;
 pub use matmul::Matrix;

@@ -16,6 +16,7 @@ mod product;
 mod range;
 pub mod rotated;
 pub mod scheme;
+mod sent;
 pub mod trellis;
 
 pub mod codecs {
@@ -40,6 +41,7 @@ pub use plain::{PlainCodec, PlainLayout};
 pub use product::{Compute, Product, ROUNDING_ERROR, ROUNDING_TOLERANCE};
 pub use rotated::RotatedLayout;
 pub use scheme::SchemeLayout;
+pub use sent::SentLayout;
 pub use trellis::TrellisLayout;
 
 pub use crate::catalog::{

@@ -45,7 +45,7 @@ impl Compute {
 }
 
 /// A product of an input's rows with a packed matrix `W`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Product {
     /// `input · W` if set, and otherwise `input · Wᵀ`, as a layer computes it.
     pub sums_rows: bool,

@@ -2,8 +2,8 @@
 
 use burn::tensor::Device;
 
-use super::{Plan, host_available};
-use crate::device::member_of;
+use super::{Plan, Target, host_available};
+use crate::device::{member_of, members_of};
 use crate::{Error, Result};
 
 impl Plan {
@@ -25,10 +25,16 @@ impl Plan {
 
         let mut by_device: Vec<(Device, u64)> = vec![(Device::flex(), self.scratch_bytes())];
         for output in outputs() {
-            let device = member_of(&output.device).without_autodiff();
-            match by_device.iter_mut().find(|(known, _)| *known == device) {
-                Some((_, bytes)) => *bytes += output.bytes as u64,
-                None => by_device.push((device, output.bytes as u64)),
+            let members =
+                members_of(&output.device).filter(|_| matches!(output.target, Target::Packed(..)));
+            let holders =
+                members.unwrap_or_else(|| [member_of(&output.device).without_autodiff()].into());
+            let share = output.bytes.div_ceil(holders.len()) as u64;
+            for device in holders.iter() {
+                match by_device.iter_mut().find(|(known, _)| known == device) {
+                    Some((_, bytes)) => *bytes += share,
+                    None => by_device.push((device.clone(), share)),
+                }
             }
         }
         hold(

@@ -10,7 +10,7 @@ use super::slots::{Slot, SlotKind, slots};
 use super::target::{Method, Target, matrix};
 use super::{Loader, Output, Plan, Source, Transform};
 use crate::checkpoint::file::{Checkpoint, Entry};
-use crate::device::member_of;
+use crate::device::{member_of, members_of};
 use crate::nn::{Role, refuse_dropped};
 use crate::policy::{Destination, Layer};
 use crate::tensor::check_device;
@@ -337,7 +337,9 @@ fn scratch(checkpoint: &Checkpoint, source: &Source) -> u64 {
         Method::of(entry, &output.route, output.target, output.statistics.is_some())
     };
     let held = |output: &Output| {
-        let staged = if member_of(&output.device) == Device::flex() { 0 } else { output.bytes };
+        let stays =
+            member_of(&output.device) == Device::flex() && members_of(&output.device).is_none();
+        let staged = if stays { 0 } else { output.bytes };
         match (method(output), output.target) {
             (Method::Gather(dtype), Target::Packed(..)) => {
                 staged + output.shape.iter().product::<usize>() * dtype.size()

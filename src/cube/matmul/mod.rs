@@ -1,7 +1,8 @@
-//! Picks and launches the kernel for a product.
+//! Launches the kernel for a product.
 
 pub(super) mod any_layout;
 pub(super) mod band;
+pub mod choice;
 pub mod float16;
 pub(super) mod fp8;
 pub(super) mod grid;
@@ -10,43 +11,31 @@ mod quarter;
 pub(super) mod stream;
 pub mod tiled;
 
-use core::fmt::Display;
-
+use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::ops::FloatTensorOps;
-use burn::backend::{TensorData, TensorMetadata, read_sync};
 use burn_cubecl::CubeBackend;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::tensor::CubeTensor;
-use burn_quant_kernels::format::{Compute, LANES, Layout, Levels, Product, STEP};
+use burn_quant_kernels::format::{Compute, LANES, Layout, Product, STEP};
 use burn_std::DType;
-use cubecl::prelude::Client;
 
 use self::any_layout::{Quads, SIDE, few_rows, many_rows, matrix_arg};
 use self::band::{BandOptions, ExtentLaunch, FLOAT_BAND};
+use self::choice::choose;
 use self::float16::Float16Kernel;
-use self::float16::choice::Reading;
-use self::float16::twins::Float16;
 use self::grid::launches;
 use self::panels::by_panel;
 use self::stream::stream_tiles;
 use self::tiled::Tiled;
-use self::tiled::abilities::has_planes;
 use super::family::rotated::rotated;
 use super::family::view_of;
 use super::launch::{buffer, cube_dim, empty, padded};
-use super::trust::is_trusted;
 use super::view::{Decoder, KernelView, Strides};
 use crate::buffer::Buffer;
 
 /// The most rows for which reading the weight again and again beats staging it.
 const FEW_ROWS: usize = 16;
-
-/// The most bytes of a weight that are ever decoded at once.
-const PANEL_BYTES: usize = 64 << 20;
-
-/// The outputs of a weight that a tiled kernel is first checked on.
-const CHECKED_OUTPUTS: usize = 200;
 
 /// A way to multiply. The first three are portable, and take every layout and shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -99,95 +88,21 @@ pub fn matmul(input: CubeTensor, packed: &Buffer<CubeTensor>, product: Product) 
 
 /// The product, which is not empty, with the values that the layout's view gives.
 fn with_stored(input: CubeTensor, packed: &Buffer<CubeTensor>, product: Product) -> CubeTensor {
+    product_by(choose(&input, packed, product), input, packed, product)
+}
+
+fn product_by(
+    kernel: Kernel,
+    input: CubeTensor,
+    packed: &Buffer<CubeTensor>,
+    product: Product,
+) -> CubeTensor {
     let (words, layout) = (packed.words(), packed.layout());
-    let shape = burn_std::Shape::from(product.output_dims(&input.shape(), layout));
-    let rows = shape.num_elements() / product.lengths(layout.matrix()).1;
-    let view = oriented(layout, product);
-    let mut fast = fast_kernels(&words.client, &view, product, rows, input.dtype);
-    let kernel = match product.compute {
-        _ if let Some(kernel) =
-            fast.find(|&kernel| matches_portable(kernel, packed, product, input.dtype)) =>
-        {
-            kernel
-        }
-        _ if rows <= FEW_ROWS => Kernel::Stream { planes: has_planes(&words.client) },
-        Compute::Exact | Compute::Fp8 => Kernel::Staged,
-        _ => Kernel::Panels { bytes: PANEL_BYTES },
-    };
+    let (shape, view) = (product.output_dims(&input.shape(), layout), oriented(layout, product));
     let is_rounded_apart = product.compute == Compute::Fp8 && !matches!(kernel, Kernel::Tiled(_));
     let input = if is_rounded_apart { fp8::rounded(&input) } else { input };
     let out = empty(words, shape, input.dtype);
     multiply(kernel, input, packed, &view, product.sums_rows, out)
-}
-
-/// The kernels that the device may have for a product, the fastest first.
-fn fast_kernels(
-    client: &Client,
-    view: &KernelView,
-    product: Product,
-    rows: usize,
-    dtype: DType,
-) -> impl Iterator<Item = Kernel> + use<> {
-    let reading = Reading::of(view, product, rows, dtype);
-    let in_float16 = |method| Some(Kernel::Float16(reading?.kernel(client, method)));
-    let tuned = reading.and_then(|reading| reading.tuned(client, rows, view.axes[0].len));
-    let cooperative =
-        reading.filter(|_| rows > FEW_ROWS).and_then(|reading| reading.cooperative(client));
-    let in_bytes = Tiled::choose(client, view, product, rows).map(Kernel::Tiled);
-    let mut kernels = [tuned.and_then(in_float16), in_bytes, cooperative.and_then(in_float16)];
-    // With few rows, looking up a table's bytes is faster by a third than looking up its floats.
-    if let (Some(float16::Method::Streaming(_)), Some(reading)) = (tuned, reading)
-        && matches!(reading.tiling.spec.levels, Levels::Table(_))
-    {
-        kernels.swap(0, 1);
-    }
-    kernels.into_iter().flatten()
-}
-
-/// Tries a kernel on the first outputs of the first weight that it is wanted for.
-pub fn matches_portable(
-    kernel: Kernel,
-    packed: &Buffer<CubeTensor>,
-    product: Product,
-    dtype: DType,
-) -> bool {
-    let (tiling, rows, method): (_, _, &dyn Display) = match &kernel {
-        Kernel::Tiled(tiled) => (tiled.tiling, tiled.method.rows(), &tiled.method),
-        Kernel::Float16(own) => (own.tiling, own.method.patch()[0], &own.method),
-        _ => return true,
-    };
-    let (words, layout) = (packed.words(), packed.layout());
-    let run = |kernel| {
-        let view = oriented(layout, product);
-        let view = view.window(0, 0, view.axes[0].len.min(CHECKED_OUTPUTS));
-        let input = tiling.sample(rows + 3, view.axes[1].len).convert_dtype(dtype);
-        // Reused memory may hold the result of another kernel's check.
-        let out =
-            TensorData::full([input.shape()[0], view.axes[0].len], f32::NAN).convert_dtype(dtype);
-        let [input, out] =
-            [input, out].map(|data| CubeBackend::float_from_data(data, &words.device));
-        let out = into_contiguous(out);
-        // What is learned about a window does not hold for the weight.
-        let window = Buffer::new(words.clone(), layout.clone());
-        let out = multiply(kernel, input, &window, &view, product.sums_rows, out);
-        read_sync(CubeBackend::float_into_data(out))
-    };
-    // As bytes NF4's levels are rounded, and FP8 units keep fewer bits of a sum.
-    let tolerance = match kernel {
-        Kernel::Float16(own) if own.twins.float == Float16::F16 => 2e-3,
-        Kernel::Float16(_) => 1e-2,
-        _ if tiling.fp8 => 1e-3,
-        _ if matches!(tiling.decoder, Decoder::Absmax(_)) => 2e-2,
-        _ => 1e-4,
-    };
-    is_trusted(
-        &words.client,
-        (kernel, dtype),
-        format_args!("{} by {} rows, {method}", layout.format(), dtype.name()),
-        tolerance,
-        || run(Kernel::Staged),
-        || run(kernel),
-    )
 }
 
 /// Multiplies by an [`oriented`] view, into a contiguous `out`. No dimension is zero.

@@ -1,5 +1,6 @@
 //! The steps as kernels of their own on a GPU. Each gives `None` where Burn's ops must do the work.
 
+mod overflow;
 mod slots;
 
 use burn::backend::{Dispatch, DispatchDevice};
@@ -8,6 +9,7 @@ use burn::nn::RmsNorm;
 use burn::tensor::activation::silu;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
+pub use self::overflow::Overflow;
 pub use self::slots::{Pin, Slots, overwrite, positions};
 use crate::cube::is_trusted;
 use crate::device::{from_member, member_of, to_member};

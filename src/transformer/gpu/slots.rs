@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
-use super::{gpu_of, matches_burn, sample};
+use super::{Overflow, gpu_of, matches_burn, sample};
 use crate::cube::attention::Reach;
 use crate::device::{from_member, to_member};
 use crate::ops::StepOps;
 use crate::transformer::window::{Run, Window};
+use crate::{Error, Result};
 
 /// The fewest tokens that buffers are made for. Their number doubles from there.
 const FEWEST: usize = 256;
@@ -30,6 +31,10 @@ pub struct Pin {
     pub starts: Tensor<4, Int>,
     /// Whether the step has cloned a cache, which a graph could not do again.
     pub is_cloned: AtomicBool,
+    /// It is read once for each replay.
+    pub overflow: Overflow,
+    /// Whether any cache can set that.
+    pub may_overflow: AtomicBool,
 }
 
 impl Clone for Slots {
@@ -79,6 +84,25 @@ impl Slots {
     /// Whether a query is where the cache is. One under autodiff is not, since no gradient would pass.
     pub fn takes(&self, query: &Tensor<4>) -> bool {
         query.device() == self.device && gpu_of(query).is_some()
+    }
+
+    /// Refuses what f16 cannot hold. While a graph is recorded, that is left to each replay.
+    pub fn check_range(&self, runs: &[Run], operands: [&Tensor<4>; 3]) -> Result<()> {
+        let Some(gpu) = Overflow::may_be_on(operands) else { return Ok(()) };
+        if let Some(pin) = &self.pinned {
+            pin.may_overflow.store(true, Relaxed);
+            pin.overflow.note(runs, operands);
+            return Ok(());
+        }
+        let overflow = Overflow::new(&gpu);
+        overflow.note(runs, operands);
+        match overflow.is_set() {
+            true => Err(Error::InvalidData(
+                "a query, key or value is too large for a GPU's cache, whose f16 ends at 65504"
+                    .to_owned(),
+            )),
+            false => Ok(()),
+        }
     }
 
     /// The tokens that each sequence has room for.

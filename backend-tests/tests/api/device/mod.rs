@@ -1,5 +1,6 @@
 //! Burn's own layers on `burn_quant::device()`.
 
+mod across;
 mod comparing;
 mod float_ops;
 mod images;
@@ -7,8 +8,11 @@ mod limits;
 mod loading;
 mod modules;
 mod own_layers;
+mod placement;
 mod policy;
 mod programs;
+#[cfg(feature = "remote")]
+mod remote;
 mod saving;
 mod schemes;
 mod threads;

@@ -10,7 +10,7 @@ use crate::support::{Scratch, assert_refused, values};
 
 type Layers = Vec<nn::Linear>;
 
-fn layers(device: &Device, width: usize, compute: Compute) -> Layers {
+pub fn layers(device: &Device, width: usize, compute: Compute) -> Layers {
     let config = nn::LinearConfig::new(width, width);
     let layers = vec![config.init(device), config.with_layout(nn::LinearLayout::Col).init(device)];
     packed(layers, Format::NF4, compute)
@@ -20,12 +20,12 @@ fn forward(layers: &Layers, input: Tensor<2>) -> Tensor<2> {
     layers.iter().fold(input, |x, layer| layer.forward(x).tanh())
 }
 
-fn loss(layers: &Layers) -> Tensor<1> {
+pub fn loss(layers: &Layers) -> Tensor<1> {
     let ([width, _], device) = (layers[0].weight.dims(), layers[0].weight.device());
     (forward(layers, on(&device, [4, width], 1)) - on(&device, [4, width], 2)).square().mean()
 }
 
-fn trained(mut layers: Layers, steps: usize) -> Layers {
+pub fn trained(mut layers: Layers, steps: usize) -> Layers {
     let mut optimizer = AdamConfig::new().init();
     for _ in 0..steps {
         let grads = GradientsParams::from_grads(loss(&layers).backward(), &layers);
@@ -34,13 +34,13 @@ fn trained(mut layers: Layers, steps: usize) -> Layers {
     layers
 }
 
-fn with_ours(layers: Layers) -> Layers {
+pub fn with_ours(layers: Layers) -> Layers {
     let mut layers = layers.train();
     assert_eq!(layers.attach_adapters(&AdapterConfig::new("", 4)).unwrap(), ["0", "1"]);
     layers
 }
 
-fn with_burns(layers: Layers) -> Layers {
+pub fn with_burns(layers: Layers) -> Layers {
     layers.train().apply_lora(Lora::new(4, 8.0))
 }
 

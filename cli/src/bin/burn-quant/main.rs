@@ -8,7 +8,7 @@ mod text;
 use std::process::ExitCode;
 
 use crate::commands::{
-    bench, dequantize, finetune, generate, inspect, perplexity, prompt, quantize,
+    bench, dequantize, finetune, generate, inspect, perplexity, prompt, quantize, serve,
 };
 
 const AFTER_HELP: &str = "\
@@ -43,6 +43,8 @@ enum Command {
     Bench(bench::Bench),
     /// Trains LoRA adapters on a text, by default over NF4 weights.
     Finetune(finetune::Finetune),
+    /// Offers a device to other processes, which name it in `--device`.
+    Serve(serve::Serve),
 }
 
 fn main() -> ExitCode {
@@ -55,5 +57,6 @@ fn main() -> ExitCode {
         Command::Perplexity(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Finetune(command) => command.run(),
+        Command::Serve(command) => command.run(),
     })
 }

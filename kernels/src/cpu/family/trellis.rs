@@ -68,6 +68,7 @@ impl CpuFamily for TrellisLayout {
     fn copy_rows(&self, (source, bytes): (&Self, &[u8]), rows: &[Move], buffer: &mut [u8]) {
         fill_tiles(self.tiles_mut(buffer), rows, self.cols / 8, &|rows, tile| {
             for &(to, from) in rows {
+                assert_eq!(self.format_of(to), source.format_of(from), "a row keeps its grade");
                 let mut row = Vec::new();
                 source.read_row(bytes, from, &mut row);
                 Self::write_row(tile, to % LANES, &row);

@@ -38,6 +38,7 @@ use crate::format::{LANES, STEP};
 
 pub use experts::{Expert, expert_products};
 pub use kernel::{IntegerKernel, kernel};
+pub use outliers::Columns;
 pub use projection::{Multiplier, Projection};
 pub use step::Step;
 pub use sums::{Operand, SPAN, Totals, add_step, add_to};

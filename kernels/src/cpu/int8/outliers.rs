@@ -54,6 +54,7 @@ impl Outliers {
 }
 
 /// How much each input of a weight counts in its outputs. The squares add up to one.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Columns {
     /// In the inputs' order.
     norms: Vec<f32>,

@@ -31,6 +31,11 @@ impl<'a> Multiplier<'a> {
         self.kernel.extent()
     }
 
+    /// What decides which activations stay float.
+    pub fn columns(&self) -> &Columns {
+        &self.columns
+    }
+
     /// As [`set_apart`].
     pub(super) fn set_outliers_apart<'r, I: Isa>(
         &self,

@@ -20,7 +20,7 @@ pub const CODES_PADDED_TO: usize = 4 * LANES;
 const ALIGNED_FROM: usize = 20 * LANES;
 
 /// One axis of a view.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Axis {
     pub len: usize,
     /// The positions that share a scale.
@@ -45,7 +45,9 @@ impl Axis {
 }
 
 /// The indices of a value's code and scale.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct Place {
     pub code: usize,
     pub scale: usize,
@@ -71,7 +73,7 @@ impl Place {
 }
 
 /// A view of a buffer in a `QuantScheme`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct SchemeLayout {
     /// The scheme as it applies to the view's axes.
     pub scheme: QuantScheme,

@@ -11,7 +11,7 @@ use super::layout::{Axis, SchemeLayout};
 ///
 /// The `k`th is `first + step * k`, which starts again at the source's length. If they are
 /// `listed`, that number is a place in a list of positions instead.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Picks {
     pub len: usize,
     pub first: usize,
@@ -55,7 +55,7 @@ impl Picks {
 }
 
 /// Fills a box of a new buffer. Each block that starts in the box takes the scale of its first value.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Transfer {
     pub from: SchemeLayout,
     /// For each axis. None of them is empty.

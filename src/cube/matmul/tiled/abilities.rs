@@ -20,7 +20,7 @@ pub struct Abilities {
     pub mma: bool,
     /// NVIDIA's `prmt`, which only NVRTC lets a kernel name.
     pub permute: Support,
-    /// Whether `dp4a` is the best that there is for few rows. Under LLVM it is a dozen instructions.
+    /// Whether `dp4a` is worth trying for few rows. Under LLVM it is a dozen instructions.
     pub dp4a: bool,
     /// Whether f16 can be loaded and converted.
     pub halves: bool,
@@ -56,6 +56,17 @@ impl Abilities {
 pub fn has_planes(client: &Client) -> bool {
     let properties = client.properties();
     properties.features.plane.contains(Plane::Ops) && properties.hardware.plane_size_min >= 4
+}
+
+/// On the cards from sm_90 to sm_110, NVIDIA's assembler turns our FP8 instruction into f16 ones.
+pub fn has_fp8_units(client: &Client) -> bool {
+    let card = client.properties().identity.fingerprint.strip_prefix("ptx_sm");
+    Abilities::of(client, true).mma && matches!(card.map(str::parse), Some(Ok(89 | 120..130)))
+}
+
+/// LLVM takes functions such as `exp` from the CUDA toolkit.
+pub fn needs_libdevice(client: &Client) -> bool {
+    client.name() == "cuda" && !compiles_by_nvrtc()
 }
 
 /// Any crate in the build can switch CubeCL to it.

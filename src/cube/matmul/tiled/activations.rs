@@ -219,6 +219,15 @@ pub fn in_stored_order(
     arranged
 }
 
+fn slots_for(len: usize) -> usize {
+    len.div_ceil(STEP).next_multiple_of(ROUND * MOST_SPLITS)
+}
+
+/// The units that round a row of `len` values.
+pub fn rounding_units(len: usize) -> usize {
+    if slots_for(len) < UNITS { ROUND * MOST_SPLITS } else { UNITS }
+}
+
 impl Activations {
     /// Integers need the `squares` of the weight's columns.
     pub fn new(
@@ -234,12 +243,11 @@ impl Activations {
         let (rows, pitch) = (input.shape().num_elements() / len, len.next_multiple_of(STEP));
         let input = in_stored_order(input, words, view, tiling);
         let row_scales = if tiling.fp8 { fp8::scales(&input) } else { words.clone() };
-        let slots = (pitch / STEP).next_multiple_of(ROUND * MOST_SPLITS);
+        let (slots, units) = (slots_for(len), rounding_units(len));
         let places = rows.next_multiple_of(BAND) * slots;
         let bytes = empty(words, [places * STEP / 4], DType::U32);
         let numbers = empty(words, [places * NUMBERS], DType::F32);
         let outliers = empty(words, [if tiling.fp8 { 1 } else { rows * (1 + pitch) }], DType::U32);
-        let units = if slots < UNITS { ROUND * MOST_SPLITS } else { UNITS };
         let cube = CubeDim::new_1d(units as u32);
         round_slots::launch(
             client,

@@ -33,7 +33,7 @@ impl Bench {
             (1..=count).map(|i| (i * 7919 % model.config.vocab_size) as u32).collect()
         };
         // A GPU records its graph during these.
-        let untimed = if options.device == DeviceName::Cpu { 0 } else { 3 };
+        let untimed = if options.device == [DeviceName::Cpu] { 0 } else { 3 };
         let bar = progress::bar("timing", 2 * (SAMPLES as u64 + 1));
 
         // The median speed of reading `tokens`, all at once or one by one, after a run that warms up.

@@ -9,3 +9,4 @@ pub mod options;
 pub mod perplexity;
 pub mod prompt;
 pub mod quantize;
+pub mod serve;

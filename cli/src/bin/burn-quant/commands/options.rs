@@ -35,9 +35,10 @@ pub struct Options {
     /// The threads to use. The default is one for each core.
     #[arg(long)]
     threads: Option<NonZero<usize>>,
-    /// Where the model runs.
-    #[arg(long, value_enum, default_value_t = DeviceName::Cpu)]
-    pub device: DeviceName,
+    /// Where the model runs: cpu, wgpu, cuda, a card such as cuda:1, or the URL of a server. Several,
+    /// with commas between them, each hold a share of every weight.
+    #[arg(long, value_delimiter = ',', default_value = "cpu")]
+    pub device: Vec<DeviceName>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -66,7 +67,11 @@ impl Options {
     }
 
     pub fn open_device(&self) -> Result<Device> {
-        burn_quant_cli::open_device!(self.device)
+        let devices = self.device.iter().map(|name| burn_quant_cli::open_device!(name));
+        match &devices.collect::<Result<Vec<_>>>()?[..] {
+            [only] => Ok(only.clone()),
+            several => Ok(burn_quant::device_across(several)?),
+        }
     }
 
     /// Unless the options say otherwise, float safetensors get the `usual` format.

@@ -210,13 +210,13 @@ impl Llama {
 
     /// `[tokens, vocab_size]`.
     pub fn logits(&self, hidden: Tensor<2>) -> Result<Tensor<2>> {
-        Ok(self.lm_head.forward(rms_norm(&self.model.norm, hidden)?))
+        Ok(self.lm_head.try_forward(rms_norm(&self.model.norm, hidden)?)?)
     }
 }
 
 impl Mlp {
     fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
-        Ok(self.down_proj.forward(project_gated(&self.gate_proj, &self.up_proj, x)?))
+        Ok(self.down_proj.try_forward(project_gated(&self.gate_proj, &self.up_proj, x)?)?)
     }
 }
 
@@ -238,7 +238,7 @@ impl Attention {
         let (query, key) = (by_head(query, &self.q_norm)?, by_head(key, &self.k_norm)?);
         let value = by_head(value, &None)?;
         let mixed = cache.attend(rotation.apply(query)?, rotation.apply(key)?, value)?;
-        Ok(self.o_proj.forward(mixed.swap_dims(1, 2).reshape([rows, -1])))
+        Ok(self.o_proj.try_forward(mixed.swap_dims(1, 2).reshape([rows, -1]))?)
     }
 }
 

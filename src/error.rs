@@ -10,9 +10,3 @@ pub(crate) fn or_panic<T>(result: Result<T>, operation: &str) -> T {
         Err(error) => panic!("{operation}: {error}"),
     }
 }
-
-/// What a panic said.
-pub(crate) fn panic_message(payload: &(dyn core::any::Any + Send)) -> String {
-    let text = payload.downcast_ref::<String>().map(String::as_str);
-    text.or(payload.downcast_ref().copied()).unwrap_or("an op panicked").to_owned()
-}

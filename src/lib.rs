@@ -46,7 +46,7 @@ pub use calibration::Prediction;
 pub use calibration::{Calibration, Statistics};
 pub use device::{device, device_across, device_on, from_backend, to_backend};
 #[cfg(feature = "autodiff")]
-pub use distillation::{Distillation, Distilled};
+pub use distillation::{Distillation, Distilled, Refit};
 pub use nn::{QEmbedding, QEmbeddingConfig, QExperts, QExpertsConfig, QLinear, QLinearConfig};
 pub use policy::{
     AnyModule, Capabilities, Comparison, DeviceClass, Kept, LayerComparison, LayerReport, Mode,

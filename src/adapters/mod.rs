@@ -116,10 +116,8 @@ fn attach<M: Module>(
 ) -> Result<M> {
     edit_weights(&module.clone().no_grad(), |path, weight| {
         let adapter = new(path, weight)?.or(weight.adapter.take());
-        if adapter.is_some() && weight.is_reparameterized() {
-            let problem =
-                "it has Burn's LoRA or another reparameterization; materialize that first";
-            return Err(Error::InvalidData(problem.to_owned()));
+        if adapter.is_some() {
+            weight.check_plain()?;
         }
         weight.adapter =
             adapter.map(|adapter| adapter.map_factors(|factor| factor.set_require_grad(true)));

@@ -66,9 +66,7 @@ impl Calibration {
         mut run: impl FnMut(&M, B) -> Result<super::Prediction, E>,
     ) -> Result<Statistics, E> {
         let mut recording = Recording::new(self, settled(module)?)?;
-        // Tensors in one op must share their way of checkpointing, so the batches' own is taken.
-        let devices = module.devices();
-        let strategy = devices.iter().find_map(|device| device.gradient_checkpointing_strategy());
+        let strategy = crate::nn::checkpointing_of(module);
         let mut rng = fastrand::Rng::with_seed(self.seed);
         for batch in batches {
             let prediction =

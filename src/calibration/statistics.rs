@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use burn_quant_kernels::calibration::{LayerStatistics, Moments, of_another_model};
+use burn_quant_kernels::calibration::{LayerStatistics, of_another_model};
 
 use crate::{Error, Result};
 
@@ -81,16 +81,8 @@ impl Statistics {
             if found.clone().next().is_none() {
                 return Err(of_another_model("this one has no such layer").in_layer(&paths[0]));
             }
-            for (path, [outputs, inputs]) in found {
-                let own = [
-                    layer.outputs.as_ref().map_or(outputs.max(1), Moments::len),
-                    layer.inputs.len(),
-                ];
-                if own != [outputs, inputs] {
-                    let why =
-                        format!("their weight is {own:?}, and this one [{outputs}, {inputs}]");
-                    return Err(of_another_model(&why).in_layer(path));
-                }
+            for (path, dims) in found {
+                layer.check_dims(dims).map_err(|error| error.in_layer(path))?;
             }
         }
         Ok(())

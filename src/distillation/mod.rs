@@ -1,6 +1,7 @@
 //! Tunes a quantized module toward the outputs of its float one.
 
 mod adam;
+mod refit;
 
 use burn::module::Module;
 
@@ -8,6 +9,7 @@ use crate::nn::walk::Weights;
 use crate::nn::{clone_apart, with_frozen_matrices, with_trained_scales};
 use crate::{Error, Prediction, QuantizeModule, Result};
 use adam::{Adam, Setter};
+pub use refit::Refit;
 
 /// One sample in so many is held out.
 const HELD_OUT: usize = 8;
@@ -96,8 +98,7 @@ impl Distillation {
             clone_apart(module)
         };
         let student = if is_light { with_frozen_matrices(&start.valid()) } else { start.valid() };
-        let strategy =
-            module.devices().iter().find_map(|device| device.gradient_checkpointing_strategy());
+        let strategy = crate::nn::checkpointing_of(module);
         let mut adam = Adam::default();
         let mut student = adam.track(student, strategy.unwrap_or_default());
 

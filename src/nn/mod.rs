@@ -130,3 +130,11 @@ macro_rules! layer_module {
     };
 }
 use layer_module;
+
+/// Tensors in one op must share their way of checkpointing, so a copy under autodiff takes the module's own.
+#[cfg(feature = "autodiff")]
+pub(crate) fn checkpointing_of(
+    module: &impl burn::module::Module,
+) -> Option<burn::tensor::GradientCheckpointingStrategy> {
+    module.devices().iter().find_map(|device| device.gradient_checkpointing_strategy())
+}

@@ -324,6 +324,12 @@ impl Weight {
         }
     }
 
+    /// Refuses one that has a reparameterization of Burn's, since it can hold only one.
+    pub fn check_plain(&self) -> Result<()> {
+        let problem = "it has Burn's LoRA or another reparameterization; materialize that first";
+        if self.is_reparameterized() { Err(Error::InvalidData(problem.to_owned())) } else { Ok(()) }
+    }
+
     /// Refuses to go on without the gradients that were asked for.
     pub(super) fn check_frozen(&self) -> Result<()> {
         match self.is_unfrozen && self.tuning.is_none() && self.device().is_autodiff() {

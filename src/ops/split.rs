@@ -25,20 +25,19 @@ pub struct Split {
     pub layout: Layout,
     /// In the order of their rows. None is empty.
     pub parts: Arc<[Buffer<DispatchTensor>]>,
-    /// Double-quantized scales cannot be cut. The parts have them decoded, so they are kept for saving.
+    /// Double-quantized scales cannot be cut. The parts have them decoded, so they and their table are kept for saving.
     pub scales: Arc<[u8]>,
 }
 
 pub fn member_failed(member: &DispatchDevice, cause: &ExecutionError) -> Error {
-    Error::Device(format!("{}, which holds a part of a weight, failed: {cause}", name_of(member)))
-}
-
-fn name_of(member: &DispatchDevice) -> String {
     #[cfg(feature = "remote")]
     if let DispatchDevice::Remote(server) = member {
-        return super::remote::name_of(server);
+        let name = super::remote::name_of(server);
+        return Error::Remote(format!(
+            "{name}, which holds a part of a weight, has gone or has refused a request: {cause}"
+        ));
     }
-    format!("{member:?}")
+    Error::Device(format!("{member:?}, which holds a part of a weight, has failed: {cause}"))
 }
 
 fn is_cpu(device: &DispatchDevice) -> bool {

@@ -104,6 +104,9 @@ impl Policy {
         format: Option<Format>,
         trains: bool,
     ) -> Result<Option<Errors>> {
+        if trains && format.is_some() {
+            weight.check_plain()?;
+        }
         let is_new = |format: &Format| weight.format().or(weight.trained_format()) != Some(*format);
         let statistics = format
             .and_then(|format| self.statistics_for(path, format))
@@ -111,12 +114,6 @@ impl Policy {
         let encode = |format| quantize(weight.to_float().detach(), format, weight.role, statistics);
         let (packed, errors) = format.filter(is_new).map(encode).transpose()?.unzip();
         match (format.filter(|_| trains), packed) {
-            (Some(_), _) if weight.is_reparameterized() => {
-                return Err(Error::InvalidData(
-                    "it has Burn's LoRA or another reparameterization; materialize that first"
-                        .to_owned(),
-                ));
-            }
             (Some(format), Some(packed)) => {
                 weight.train_floats(format, packed, statistics.is_none())
             }

@@ -43,10 +43,20 @@ pub fn quantize_blocks(
         let errors = Errors::of_weights(relative_error(&values, &packed));
         return Ok((packed, errors));
     };
+    quantize_guided(values, format, role, &Guide::new(statistics)?)
+}
+
+/// The same, for a format that [it helps](Guide::helps).
+pub fn quantize_guided(
+    values: Tensor<2>,
+    format: Format,
+    role: Role,
+    guide: &Guide<'_>,
+) -> Result<(QTensor, Errors)> {
     let (layout, turned, device) =
         (role.layout(format, values.dims())?, role.turns(format), values.device());
     check_device(&device, &layout)?;
-    let (guide, values) = (Guide::new(statistics)?, to_host(to_member(values)));
+    let values = to_host(to_member(values));
     let rows =
         |rows: Range<usize>| Ok(as_f32(&values.narrow(0, rows.start, rows.len())).into_owned());
     let mut errors = Errors::of_weights(0.0);
@@ -54,7 +64,7 @@ pub fn quantize_blocks(
         guide.encode((&layout, turned, role.taps()), &rows, buffer).map(|found| errors = found)
     })?;
     let dims = layout.matrix();
-    let packed = QTensor::from_words(words, layout, dims, &device);
+    let packed = QTensor::from_words(words, layout, dims, &device)?;
     Ok((if turned { packed.transpose()? } else { packed }, errors))
 }
 

@@ -33,6 +33,8 @@ pub use progress::Progress;
 pub use report::{Kept, LayerReport, Report};
 
 pub(crate) use choose::{Choice, Destination, Layer};
+#[cfg(feature = "autodiff")]
+pub(crate) use encode::quantize_guided;
 pub(crate) use encode::{MEASURED, Packer, quantize, quantize_blocks};
 pub(crate) use pattern::Pattern;
 

@@ -1,19 +1,15 @@
 //! Checks a client's request against its tensors, and runs it.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use burn::backend::ir::{CustomOpIr, HandleContainer, HandleKind, TensorError};
+use burn::backend::ir::{CustomOpIr, HandleContainer, HandleKind};
 use burn::backend::ops::IntTensorOps;
-use burn::backend::{
-    DType, Dispatch, DispatchDevice, DispatchTensor, ExecutionError, IntDType, TensorMetadata,
-};
+use burn::backend::{DType, Dispatch, DispatchDevice, DispatchTensor, TensorData, TensorMetadata};
 use burn::tensor::Device;
 use burn_quant_kernels::format::{Layout, SchemeLayout};
 
 use super::room::{Guarded, check_room};
 use crate::buffer::Buffer;
-use crate::error::panic_message;
-use crate::ops::remote::{RELEASE, Request};
+use crate::error::or_panic;
+use crate::ops::remote::{Request, release_digest};
 use crate::ops::{PackedMatrix, PackedOps, Part, read_positions};
 use crate::tensor::check_device;
 use crate::{Error, Packed, PackedTensor, Result};
@@ -21,26 +17,14 @@ use crate::{Error, Packed, PackedTensor, Result};
 pub type Served = Packed<Dispatch, Guarded>;
 type Handle = HandleKind<Served>;
 
-/// A request that is refused leaves the reason in place of its result, and the client gets it when it reads that.
+/// A refusal is a panic. Burn logs its reason, and ends the session of that client alone.
 pub fn answer(handles: &mut HandleContainer<Handle>, op: &CustomOpIr, device: &DispatchDevice) {
-    let inputs = Vec::from_iter(op.inputs.iter().map(|input| match handles.take_error(input) {
-        Some(error) => Err(error.propagated()),
-        None => Ok(handles.get_handle(&input.id, &input.status)),
-    }));
-    let result = inputs.into_iter().collect::<Result<Vec<_>, _>>().and_then(|inputs| {
-        let run = || run(Request::from_scalars(&op.scalars)?, inputs, device);
-        let reason = match catch_unwind(AssertUnwindSafe(run)) {
-            Ok(Ok(result)) => return Ok(result),
-            Ok(Err(error)) => error.to_string(),
-            Err(payload) => panic_message(&*payload),
-        };
-        Err(TensorError::new(ExecutionError::generic(reason)))
-    });
     let [output] = &op.outputs[..] else { panic!("a request has one result") };
-    match result {
-        Ok(handle) => handles.register_handle(output.id, handle),
-        Err(error) => handles.set_error(output.id, error),
-    }
+    let inputs =
+        op.inputs.iter().map(|input| handles.get_handle(&input.id, &input.status)).collect();
+    let result =
+        Request::from_scalars(&op.scalars).and_then(|request| run(request, inputs, device));
+    handles.register_handle(output.id, or_panic(result, "a request is refused"));
 }
 
 fn require(holds: bool, problem: &str) -> Result<()> {
@@ -72,17 +56,14 @@ fn check_encoding(layout: &SchemeLayout, floats: &[(&DispatchTensor, usize)]) ->
     check_room(&layout.dims())
 }
 
-fn run(request: Request, inputs: Vec<Handle>, device: &DispatchDevice) -> Result<Handle> {
+pub fn run(request: Request, inputs: Vec<Handle>, device: &DispatchDevice) -> Result<Handle> {
     use HandleKind::{Float, Int, Quantized};
 
     let count = |layout: &SchemeLayout| layout.dims().into_iter().fold(1, usize::saturating_mul);
     let mut inputs = inputs.into_iter();
     Ok(match (request, [(); 4].map(|()| inputs.next())) {
-        (Request::Greet(release), [None, ..]) => {
-            if release != RELEASE {
-                return Err(Error::Remote(format!("it is of release {RELEASE}")));
-            }
-            Int(Dispatch::int_zeros([1].into(), device, IntDType::U32))
+        (Request::Greet, [None, ..]) => {
+            Int(Dispatch::int_from_data(TensorData::from([release_digest()]), device))
         }
         (Request::Hold(layout, columns), [Some(Int(words)), None, ..]) => {
             let layout = layout.checked()?;

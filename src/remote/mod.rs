@@ -19,7 +19,7 @@
 //! # Ok::<(), burn_quant::Error>(())
 //! ```
 
-mod answer;
+pub(crate) mod answer;
 mod client;
 mod network;
 mod room;

@@ -1,5 +1,7 @@
 //! Packed tensors as the bytes that files hold.
 
+use std::sync::Arc;
+
 use burn::tensor::Device;
 use burn_quant_kernels::cpu;
 use burn_quant_kernels::format::Layout;
@@ -28,7 +30,7 @@ impl<const D: usize> QTensor<D> {
         check_device(device, &layout)?;
         layout.check_file(bytes, &dims)?;
         let words = packed_words(layout.words(), |buffer| cpu::from_file(&layout, bytes, buffer))?;
-        Ok(Self::from_words(words, layout, dims, device))
+        Self::from_words(words, layout, dims, device)
     }
 
     /// The bytes that [`QTensor::from_bytes`] takes.
@@ -40,6 +42,14 @@ impl<const D: usize> QTensor<D> {
         (self.layout(), self.scale(), self.device())
             == (other.layout(), other.scale(), other.device())
             && match self.layout().is_window() {
+                _ if self
+                    .packed
+                    .split()
+                    .zip(other.packed.split())
+                    .is_some_and(|(a, b)| Arc::ptr_eq(&a.parts, &b.parts)) =>
+                {
+                    true
+                }
                 true => self.to_bytes() == other.to_bytes(),
                 // A table is large, and this takes no copy of it.
                 false => as_bytes(&self.host_words()) == as_bytes(&other.host_words()),

@@ -19,6 +19,7 @@ use burn_quant_kernels::format::Layout;
 
 use crate::buffer::Buffer;
 use crate::device::{check_kernels, from_member, group_of, member_of, members_of, to_member};
+use crate::error::or_panic;
 use crate::ops::{PackedMatrix, PackedOps, as_f32, packed_words};
 use crate::{Error, Format, Result};
 
@@ -84,7 +85,7 @@ impl<const D: usize> QTensor<D> {
             && holds(format, &tensor)
         {
             let words = Dispatch::packed_encode(tensor.into_dispatch(), layout.clone(), false);
-            return Ok(Self::new(Buffer::new(words, layout.clone()), dims).moved_to(&device));
+            return Self::new(Buffer::new(words, layout.clone()), dims).moved_to(&device);
         }
         let matrix = to_host(with_dims(tensor, layout.matrix()));
         // A few rows at a time, so that a half-precision or transposed tensor is never copied whole.
@@ -98,7 +99,7 @@ impl<const D: usize> QTensor<D> {
             }
             _ => cpu::encode(AnyIsa::selected(), &layout, &values, buffer),
         })?;
-        Ok(Self::from_words(words, layout, dims, &device))
+        Self::from_words(words, layout, dims, &device)
     }
 
     /// The values, in the device's default float type.
@@ -165,31 +166,30 @@ impl<const D: usize> QTensor<D> {
     ///
     /// # Panics
     ///
-    /// If the device has no kernels in this build, or no buffer large enough.
+    /// If the device has no kernels in this build, or no buffer large enough, or a server fails.
     #[must_use]
     pub fn to_device(self, device: &Device) -> Self {
-        crate::error::or_panic(check_device(device, self.layout()), "QTensor::to_device");
+        or_panic(check_device(device, self.layout()), "QTensor::to_device");
         let member = member_of(device);
         let leaves_its_buffer = self.layout().is_window() && self.anchor().device() != member;
         let this = if leaves_its_buffer { self.own_rows() } else { self };
-        this.arranged_for(device).map_words(|words| words.to_device(&member))
+        or_panic(this.arranged_for(device), "QTensor::to_device")
+            .map_words(|words| words.to_device(&member))
     }
 
     /// Whole or in parts, as `device` holds its weights. Its anchor has yet to move there.
-    fn arranged_for(self, device: &Device) -> Self {
+    fn arranged_for(self, device: &Device) -> Result<Self> {
         let group = group_of(device);
         let this = match self.packed.split() {
-            Some(_) if self.group == group => return self,
+            Some(_) if self.group == group => return Ok(self),
             Some(_) => self.gathered(),
             None => self,
         };
         let this = match members_of(device) {
-            Some(members) => {
-                crate::error::or_panic(this.split_among(&members), "splitting a weight")
-            }
+            Some(members) => this.split_among(&members)?,
             None => this,
         };
-        Self { group, ..this }
+        Ok(Self { group, ..this })
     }
 
     /// On the device that holds the buffer.
@@ -212,16 +212,16 @@ impl<const D: usize> QTensor<D> {
         layout: Layout,
         dims: [usize; D],
         device: &Device,
-    ) -> Self {
+    ) -> Result<Self> {
         let words = Tensor::<1, Int>::from_primitive::<Flex>(words).into_dispatch();
         Self::new(Buffer::new(words, layout), dims).moved_to(device)
     }
 
-    /// Moves a tensor from the host to a device that has been checked.
-    pub(crate) fn moved_to(self, device: &Device) -> Self {
+    /// Moves a tensor from the host to a device that has been checked. Only one that splits it can fail.
+    pub(crate) fn moved_to(self, device: &Device) -> Result<Self> {
         let moved =
             |words: Tensor<1, Int>| with_autodiff_of(words.to_device(&member_of(device)), device);
-        self.arranged_for(device).map_words(moved)
+        Ok(self.arranged_for(device)?.map_words(moved))
     }
 
     /// The matrix, if it is on `device`, which is the CPU without autodiff.

@@ -94,7 +94,7 @@ impl QTensor<3> {
                 &[Slice::from(index..index + 1)],
             );
             let PackedTensor { buffer } = Packed::<Dispatch>::q_reshape(one, [rows, cols].into());
-            return Ok(QTensor::new(buffer, [rows, cols]).moved_to(&self.device()));
+            return QTensor::new(buffer, [rows, cols]).moved_to(&self.device());
         }
         let all =
             QTensor { packed: self.packed.clone(), dims: [count * rows, cols], group: self.group };
@@ -127,9 +127,9 @@ pub(super) fn join(parts: &[Rows<'_>]) -> Result<QTensor> {
     let is_split = members_of(&device).is_some();
     let near = |&(tensor, _): &Rows<'_>| match is_split {
         true => tensor.gathered().moved_to(&Device::flex()),
-        false => tensor.clone(),
+        false => Ok(tensor.clone()),
     };
-    let tensors = Vec::from_iter(parts.iter().map(near));
+    let tensors = parts.iter().map(near).collect::<Result<Vec<_>>>()?;
     let parts =
         &Vec::from_iter(tensors.iter().zip(parts).map(|(own, (_, rows))| (own, rows.clone())));
     let joined = match first.format().family() {
@@ -138,7 +138,7 @@ pub(super) fn join(parts: &[Rows<'_>]) -> Result<QTensor> {
         Family::Rotated(_) if !share_rotation(parts) => encode_again(parts, layout)?,
         _ => join_separate_rows(parts, layout)?,
     };
-    joined.moved_to(&device).with_scale(first.scale())
+    joined.moved_to(&device)?.with_scale(first.scale())
 }
 
 fn join_schemes(parts: &[Rows<'_>], dims: [usize; 2]) -> QTensor {
@@ -230,5 +230,5 @@ fn encode_again(parts: &[Rows<'_>], layout: Layout) -> Result<QTensor> {
 
 pub(super) fn on_host(words: FlexTensor, layout: Layout) -> QTensor {
     let dims = layout.matrix();
-    QTensor::from_words(words, layout, dims, &Device::flex())
+    QTensor::from_words(words, layout, dims, &Device::flex()).expect("it is there already")
 }

@@ -86,6 +86,6 @@ impl QTensor<2> {
         let buffer = self.buffer();
         let Layout::Scheme(layout) = buffer.layout() else { unreachable!("it is in a scheme") };
         let buffer = buffer.with_layout(layout.swapped(0, 1).expect("a block can have two axes"));
-        Ok(Self::new(buffer, [self.dims[1], self.dims[0]]).moved_to(&self.device()))
+        Self::new(buffer, [self.dims[1], self.dims[0]]).moved_to(&self.device())
     }
 }

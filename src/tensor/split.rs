@@ -3,7 +3,8 @@
 use core::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use burn::backend::{Backend, Dispatch, DispatchTensor};
+use burn::backend::ops::QTensorOps;
+use burn::backend::{Backend, Dispatch, DispatchTensor, Slice};
 use burn::tensor::{Device, Int, Tensor};
 use burn_quant_kernels::cpu::{AnyIsa, Columns};
 use burn_quant_kernels::format::rotated::LevelsLayout;
@@ -14,7 +15,7 @@ use super::{QTensor, with_autodiff_of};
 use crate::buffer::Buffer;
 use crate::error::or_panic;
 use crate::ops::{Blocks, PackedMatrix, Split, as_bytes, filled_words, member_failed};
-use crate::{Format, Result};
+use crate::{Format, Packed, PackedTensor, Result};
 
 /// Counts the cuts, so that what is left over goes to each member in turn.
 static TURN: AtomicUsize = AtomicUsize::new(0);
@@ -57,13 +58,28 @@ pub fn largest_share(layout: &Layout, count: usize) -> Result<Layout> {
     }
 }
 
+/// Some rows in a buffer of their own, in the `format` of their run.
+fn cut(whole: &QTensor, rows: Range<usize>, format: Format) -> Result<QTensor> {
+    let dims = [rows.len(), whole.dims[1]];
+    match whole.layout() {
+        Layout::Rotated(_) => join_separate_rows(&[(whole, rows)], Layout::new(format, &dims)?),
+        // It stays the same way round in memory, and so keeps its kernel.
+        Layout::Scheme(own) if own.axes[0].code_stride < own.axes[1].code_stride => {
+            let turned = PackedTensor { buffer: whole.transpose()?.buffer() };
+            let columns = Packed::<Dispatch>::q_slice(turned, &[Slice::full(), rows.into()]);
+            QTensor::new(columns.buffer, [dims[1], dims[0]]).transpose()
+        }
+        _ => join(&[(whole, rows)]),
+    }
+}
+
 /// A part on its member. Its products round their inputs as those of a matrix with these `columns` do.
 fn place(
     part: QTensor,
     member: &Device,
     columns: Option<&Columns>,
 ) -> Result<Buffer<DispatchTensor>> {
-    let packed = part.moved_to(member).packed;
+    let packed = part.moved_to(member)?.packed;
     if let Some((matrix, columns)) = packed.on_host().zip(columns) {
         matrix.share_columns(columns);
     }
@@ -103,19 +119,13 @@ impl<const D: usize> QTensor<D> {
             for (share, member) in
                 shares.into_iter().zip(turns).filter(|(share, _)| !share.is_empty())
             {
-                let rows = [(&whole, run.start + share.start..run.start + share.end)];
-                let part = match format {
-                    Format::Trellis(_) => {
-                        join_separate_rows(&rows, Layout::new(format, &[share.len(), cols])?)
-                    }
-                    _ => join(&rows),
-                };
+                let part = cut(&whole, run.start + share.start..run.start + share.end, format);
                 parts.push(place(part?, member, columns)?);
             }
         }
         let scales = match self.layout() {
             Layout::Absmax(own) if own.format != own.format.with_f32_scales() => {
-                &as_bytes(&words)[own.scales_at()..]
+                &as_bytes(&words)[own.tables_at()..]
             }
             _ => &[],
         };

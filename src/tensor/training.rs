@@ -35,7 +35,7 @@ impl QTensor<2> {
             buffer.copy_from_slice(as_bytes(&whole.host_words()));
             edit(&whole, buffer)
         })?;
-        Self::from_words(words, whole.layout().clone(), self.dims, &self.device())
+        Self::from_words(words, whole.layout().clone(), self.dims, &self.device())?
             .with_scale(self.scale())
     }
 
@@ -131,7 +131,7 @@ impl QTensor<2> {
             .map(|(tensor, len)| tensor.reshape([-1, len as isize]).into_dispatch());
         let (words, layout) = self
             .clone()
-            .moved_to(&device)
+            .moved_to(&device)?
             .packed
             .whole()
             .expect("no bare device splits it")

@@ -1,19 +1,22 @@
-//! Sends a server requests that no client of this crate's would.
+//! Gives a server's handler requests that no client of this crate's would make.
 
+use burn::backend::ir::HandleKind;
 use burn::backend::ops::IntTensorOps;
-use burn::backend::{DType, DispatchDevice, Remote, TensorData, read_sync};
+use burn::backend::{Dispatch, TensorData};
 use burn::tensor::Device;
 pub use burn_quant_kernels::format::scheme::Transfer;
 pub use burn_quant_kernels::format::{SchemeLayout, SentLayout};
 
+use crate::Result;
 pub use crate::ops::remote::Request;
-use crate::ops::remote::send;
+use crate::remote::answer::run;
 
-/// Why a request is refused, if it is. It gets buffers of so many words of zeros.
-pub fn refusal(device: &Device, request: &Request, buffers: &[usize]) -> Option<String> {
-    let DispatchDevice::Remote(server) = device.as_dispatch() else { panic!("it is no server's") };
-    let zeros = |&len: &usize| Remote::int_from_data(TensorData::zeros::<u32, _>([len]), server);
-    let result =
-        send(server, request, buffers.iter().map(zeros).collect(), ([1].into(), DType::U32));
-    read_sync(Remote::int_into_data(result)).err().map(|error| error.to_string())
+/// The request arrives as it would from a client, with buffers of so many words of zeros.
+pub fn answer(request: &Request, buffers: &[usize]) -> Result<()> {
+    let device = Device::flex().as_dispatch().clone();
+    let zeros = |&len: &usize| {
+        HandleKind::Int(Dispatch::int_from_data(TensorData::zeros::<u32, _>([len]), &device))
+    };
+    run(Request::from_scalars(&request.to_scalars())?, buffers.iter().map(zeros).collect(), &device)
+        .map(drop)
 }

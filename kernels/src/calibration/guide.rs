@@ -11,7 +11,7 @@ use faer::{Accum, MatMut, MatRef, Par};
 use super::errors::{Errors, share};
 use super::factor::Side;
 use super::feedback::{Feedback, RoundTile, Rounded, round};
-use super::{LayerStatistics, Moments};
+use super::{LayerStatistics, Moments, Regression};
 use crate::{Format, Result};
 
 /// The rows that a thread takes at a time, where rows do not make up for each other.
@@ -29,6 +29,9 @@ struct Damping {
 // Chosen on SmolLM2-135M and technical prose.
 const INPUTS: Damping = Damping { own: 0.03, by_chance: 0.5, floor: 0.02 };
 const OUTPUTS: Damping = Damping { own: 0.1, by_chance: 3.0, floor: 0.05 };
+
+/// The plain inputs that one of a calibration's counts for.
+const WEIGHED_WORTH: u64 = 3;
 
 pub struct Guide<'a> {
     pub(super) statistics: &'a LayerStatistics,
@@ -48,23 +51,44 @@ impl<'a> Guide<'a> {
     }
 
     pub fn new(statistics: &'a LayerStatistics) -> Result<Self> {
+        Self::with_inputs(statistics, &statistics.inputs, statistics.count)
+    }
+
+    /// With the inputs that a regression has seen too. Those are more, but no gradient has weighed them.
+    pub fn with_regression(statistics: &'a LayerStatistics, seen: &Regression) -> Result<Self> {
+        let share = seen.count as f32 / (seen.count + WEIGHED_WORTH * statistics.count) as f32;
+        if !(seen.inputs.trace() * statistics.inputs.trace()).is_normal() || share == 0.0 {
+            return Self::new(statistics);
+        }
+        // As many samples of one weight would be as noisy.
+        let noise = |share: f32, count: u64| share * share / count.max(1) as f32;
+        let count = (noise(share, seen.count) + noise(1.0 - share, statistics.count)).recip();
+        Self::with_inputs(
+            statistics,
+            &seen.inputs.blended(share, &statistics.inputs)?,
+            count as u64,
+        )
+    }
+
+    fn with_inputs(statistics: &'a LayerStatistics, inputs: &Moments, count: u64) -> Result<Self> {
         // The fewer the samples, the more of a correlation is chance. Lookups are not counted.
-        let side = |moments: &Moments, damping: Damping| {
-            let chance = match statistics.count {
+        let side = |moments: &Moments, count: u64, damping: Damping| {
+            let chance = match count {
                 0 => 0.1,
                 count => (moments.span as f32 / count as f32).min(1.0),
             };
             // With few samples some always weigh more than others, which leaves fewer still.
-            let noise = match statistics.count {
+            let noise = match count {
                 0 => 0.0,
                 count => (1.0 + (moments.len() as f32 / count as f32).min(1.0)) / count as f32,
             };
             Side::new(moments, damping.own + damping.by_chance * chance, damping.floor, noise)
         };
         let outputs =
-            statistics.outputs.as_ref().map(|outputs| side(outputs, OUTPUTS)).transpose()?;
+            statistics.outputs.as_ref().map(|outputs| side(outputs, statistics.count, OUTPUTS));
+        let outputs = outputs.transpose()?;
         let held_out = statistics.held_out.read(statistics.inputs.len())?;
-        Ok(Self { statistics, inputs: side(&statistics.inputs, INPUTS)?, outputs, held_out })
+        Ok(Self { statistics, inputs: side(inputs, count, INPUTS)?, outputs, held_out })
     }
 
     pub(super) fn feedback(&self, format: Format, is_on: bool) -> Result<Feedback> {

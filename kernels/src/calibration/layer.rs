@@ -62,6 +62,17 @@ impl LayerStatistics {
         Err(Error::Statistics(format!("its {what} hold a NaN, or values too large to square")))
     }
 
+    /// Refuses a weight with other outputs or inputs.
+    pub fn check_dims(&self, [outputs, inputs]: [usize; 2]) -> Result<()> {
+        let own = [self.outputs.as_ref().map_or(outputs.max(1), Moments::len), self.inputs.len()];
+        if own == [outputs, inputs] {
+            return Ok(());
+        }
+        Err(of_another_model(&format!(
+            "their weight is {own:?}, and this one [{outputs}, {inputs}]"
+        )))
+    }
+
     /// Refuses a weight that is not the one that was watched, however coarsely that was packed.
     pub fn check_first_row(&self, row: &[f32]) -> Result<()> {
         let dot = |a: &[f32], b: &[f32]| {

@@ -103,6 +103,18 @@ impl Moments {
         })
     }
 
+    /// Some `share` of these, and the rest of `other`, with the trace of `other`. If that has another span, all is of these.
+    pub fn blended(&self, share: f32, other: &Self) -> Result<Self> {
+        let share = if other.span == self.span { share } else { 1.0 };
+        let own = share * (other.trace() / self.trace()) as f32;
+        let blend = |these: &[f32], others: &[f32]| {
+            let others = others.iter().chain(core::iter::repeat(&0.0));
+            these.iter().zip(others).map(|(a, b)| own * a + (1.0 - share) * b).collect()
+        };
+        let products = Store::Memory(blend(&self.products.read()?, &other.products.read()?));
+        Ok(Self { diagonal: blend(&self.diagonal, &other.diagonal), span: self.span, products })
+    }
+
     /// The squares along the diagonal, whole and divided by `unit`. A span of one has none.
     pub fn squares(&self, unit: f32) -> Result<Vec<Mat<f32>>> {
         let (products, mut squares) = (self.products.read()?, Vec::new());

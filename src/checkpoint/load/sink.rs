@@ -224,7 +224,7 @@ impl<'a> Sink<'a> {
         Ok(match (self.store, self.target) {
             (Store::Packed(buffer, layout), _) => {
                 let dims = layout.matrix();
-                streamed(QTensor::from_words(buffer.into_tensor(), layout, dims, self.device))?
+                streamed(QTensor::from_words(buffer.into_tensor(), layout, dims, self.device)?)?
             }
             // Whole blocks are the same bytes however many of them make a row.
             (Store::Joined(bytes, _), Target::Packed(format, role)) => {
@@ -237,7 +237,7 @@ impl<'a> Sink<'a> {
                 let values = Tensor::<2>::from_data(data, (&Device::flex(), dtype));
                 let values = if role == Role::Columns { values.transpose() } else { values };
                 let (packed, errors) = pack(values, format, role, self.statistics)?;
-                Made::Packed(packed.moved_to(self.device), Some(errors))
+                Made::Packed(packed.moved_to(self.device)?, Some(errors))
             }
             (Store::Dense(mut bytes, dtype), Target::Dense(_)) => {
                 if dtype.is_bool() {

@@ -134,7 +134,13 @@ impl Node {
                 self.finish(State::Ready(value));
             }
             Err(payload) => {
-                self.finish(State::Failed(crate::error::panic_message(&*payload)));
+                let message = payload
+                    .downcast_ref()
+                    .cloned()
+                    .or(payload.downcast_ref().map(|&text: &&str| text.to_owned()));
+                self.finish(State::Failed(
+                    message.unwrap_or_else(|| "an earlier op panicked".to_owned()),
+                ));
                 resume_unwind(payload);
             }
         }

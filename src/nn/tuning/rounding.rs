@@ -12,7 +12,7 @@ use crate::{Error, Format, QTensor, Result};
 
 /// The changes of the floats after which the scales are looked at again.
 const CHECK_EVERY: u32 = 16;
-/// They are searched again once the error is so many times what their search left.
+/// They are searched again once the error is so many times what their search left, or the floats so many times their codes.
 const WORN: f32 = 1.5;
 const VERSION: u32 = 1;
 /// The version, the three numbers of [`Codes`], and the scale of the whole tensor.
@@ -26,7 +26,7 @@ struct Codes {
     digest: u32,
     /// The changes since the scales were looked at.
     age: u32,
-    /// The relative squared error that the last search left. It is infinite for scales that are to stay.
+    /// The relative squared error that the last search left. It is infinite for scales that stay until the floats outgrow them.
     error: f32,
 }
 
@@ -49,6 +49,25 @@ fn error(values: &[f32], packed: &QTensor) -> f32 {
     sum.relative() as f32
 }
 
+/// As [`Codes::error`], after a plain search.
+fn searched_error(values: &[f32], packed: &QTensor) -> f32 {
+    // Floats drift to make up for a trellis code's path, and a new path would expose that.
+    if matches!(packed.format(), Format::Trellis(_)) {
+        f32::INFINITY
+    } else {
+        error(values, packed)
+    }
+}
+
+fn is_worn(values: &[f32], packed: &QTensor, last_error: f32) -> bool {
+    if last_error.is_finite() {
+        return error(values, packed) > WORN * last_error;
+    }
+    let size = |values: &[f32]| values.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
+    let [own, held] = [size(values), size(&floats(packed.dequantize()))];
+    own.max(held) > f64::from(WORN) * own.min(held)
+}
+
 impl Rounding {
     /// Starts from the codes of `rows`. Unless a plain search made them, a new one could only do worse.
     pub fn new(
@@ -58,9 +77,7 @@ impl Rounding {
         is_plain: bool,
     ) -> Self {
         let (packed, values) = (packed.map_words(Tensor::without_autodiff), floats(rows));
-        // Floats drift to make up for a trellis code's path, and a new path would expose that.
-        let is_plain = is_plain && !matches!(format, Format::Trellis(_));
-        let error = if is_plain { error(&values, &packed) } else { f32::INFINITY };
+        let error = if is_plain { searched_error(&values, &packed) } else { f32::INFINITY };
         let last = Codes { packed, digest: digest(&values), age: 0, error };
         Self { format, id: ParamId::from(id.val().rotate_left(1)), last, current: Arc::default() }
     }
@@ -84,11 +101,11 @@ impl Rounding {
             return Ok(Codes { packed: role.quantize(rows, self.format)?, digest, ..*last });
         }
         let packed = last.packed.rounded_again(&values)?;
-        if age > 0 || last.error.is_infinite() || error(&values, &packed) <= WORN * last.error {
+        if age > 0 || !is_worn(&values, &packed, last.error) {
             return Ok(Codes { packed, digest, age, ..*last });
         }
         let packed = role.quantize(rows, self.format)?;
-        Ok(Codes { error: error(&values, &packed), packed, digest, age })
+        Ok(Codes { error: searched_error(&values, &packed), packed, digest, age })
     }
 
     fn newest(&self) -> &Codes {

@@ -39,7 +39,7 @@ impl Weight {
 
     /// Packs it as it computes now. A stock layer that has left the device gets those values as floats.
     pub fn finish_training(&mut self) -> Result<()> {
-        match self.tuned()?.map(|packed| packed.clone().moved_to(&self.device())) {
+        match self.tuned()?.map(|packed| packed.clone().moved_to(&self.device())).transpose()? {
             Some(packed) if self.obstacle().is_none() => self.set_packed(packed),
             Some(packed) => self.set_float(packed.dequantize_as(self.to_float().dtype().into())),
             None if self.tuning.is_some() => self.set_float(self.to_float().detach()),

@@ -13,7 +13,8 @@ use burn_quant_kernels::format::scheme::Transfer;
 use burn_quant_kernels::format::{Layout, Memo, Product, SchemeLayout};
 use burn_remote::{CustomOpClient, RemoteDevice};
 
-pub use self::request::{OP, RELEASE, Request};
+use self::request::RELEASE;
+pub use self::request::{OP, Request, release_digest};
 use super::{PackedOps, Part};
 use crate::{Error, Result};
 
@@ -23,7 +24,7 @@ type Handle = FloatTensor<Remote>;
 /// The servers that are known to answer requests, each with what errors call it.
 static GREETED: Mutex<Vec<(RemoteDevice, String)>> = Mutex::new(Vec::new());
 
-pub fn send(
+fn send(
     server: &RemoteDevice,
     request: &Request,
     inputs: Vec<Handle>,
@@ -55,12 +56,13 @@ pub fn greet(server: &RemoteDevice, name: impl FnOnce() -> String) -> Result<()>
     if known_name(server).is_some() {
         return Ok(());
     }
-    let answer =
-        send(server, &Request::Greet(RELEASE.into()), Vec::new(), ([1].into(), DType::U32));
-    let name = name();
-    read_sync(Remote::int_into_data(answer)).map_err(|cause| {
-        Error::Remote(format!("{name} does not serve burn-quant {RELEASE}: {cause}"))
-    })?;
+    let (answer, name) =
+        (send(server, &Request::Greet, Vec::new(), ([1].into(), DType::U32)), name());
+    // Any other server ends the session.
+    let answer = read_sync(Remote::int_into_data(answer));
+    if !answer.is_ok_and(|answer| answer.iter::<u32>().eq([release_digest()])) {
+        return Err(Error::Remote(format!("{name} has gone, or is not of burn-quant {RELEASE}")));
+    }
     GREETED.lock().unwrap_or_else(PoisonError::into_inner).push((server.clone(), name));
     Ok(())
 }

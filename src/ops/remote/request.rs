@@ -17,11 +17,15 @@ pub const OP: &str = "burn-quant";
 /// Layouts in memory change between releases, so both ends must be of one.
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
+pub fn release_digest() -> u32 {
+    crc32fast::hash(RELEASE.as_bytes())
+}
+
 /// The tensors that each takes are those of its op in [`PackedOps`](crate::ops::PackedOps).
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub enum Request {
-    /// With the client's release.
-    Greet(String),
+    /// Gives the server's [`release_digest`].
+    Greet,
     /// Takes words, and gives a weight for products. It keeps its layout and all that those learn of it.
     Hold(SentLayout, Option<Columns>),
     /// Takes the input and such a weight.

@@ -28,6 +28,7 @@ fn matrices() -> Vec<QTensor> {
     ];
     let mut all = rows::matrices();
     all.extend(names.map(|name| rows::packed(name, [300, 96], 6)));
+    all.push(rows::packed("Q4S:block=32x1", [320, 80], 4).transpose().unwrap());
     all.push(rows::packed("Q4_0", [5, 32], 7));
     all
 }
@@ -66,9 +67,15 @@ pub fn assert_as_on_the_cpu(device: &Device) {
                     .linear(with_outliers(rows, cols).to_device(&weight.device()), compute)
                     .unwrap()
             });
-            // The parts of a scheme may lie another way round, which changes the order of a sum.
-            let bound = if matches!(format, Format::Scheme(_)) { EXACT } else { 0.0 };
-            assert_close(actual, expected, bound, (format, rows, compute));
+            // The integer kernel takes a scheme that lies turned only if it has whole tiles, which a part may have.
+            let may_round =
+                matches!(format, Format::Scheme(_)) && len % 16 != 0 && compute == Compute::Int8;
+            assert_close(
+                actual,
+                expected,
+                if may_round { INT8 } else { 0.0 },
+                (format, rows, compute),
+            );
         }
         assert_eq!(moved.to_device(&Device::flex()).to_bytes(), matrix.to_bytes(), "{format}");
     }

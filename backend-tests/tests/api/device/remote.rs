@@ -5,7 +5,7 @@ use burn::tensor::DType;
 use burn::tensor::quantization::Calibration;
 use burn_quant::remote::{Server, connect};
 use burn_quant::testing::parts;
-use burn_quant::testing::remote::{Request, SchemeLayout, SentLayout, Transfer, refusal};
+use burn_quant::testing::remote::{Request, SchemeLayout, SentLayout, Transfer, answer};
 use burn_quant::{QLinear, device_across, device_on};
 
 use super::across::{assert_adapters_train, assert_as_on_the_cpu, assert_stock_layers_run};
@@ -103,20 +103,16 @@ fn a_server_needs_a_token_and_a_free_address_and_may_keep_its_key() {
 
 #[test]
 fn a_layout_that_does_not_fit_its_buffer_is_refused() {
-    let (_server, served) = start();
-    let refused = |request, buffers: &[usize], words: &str| {
-        let reason = refusal(&served, &request, buffers).unwrap();
-        assert!(reason.contains(words), "{reason:?} should have {words:?}");
-    };
+    let refused =
+        |request, buffers: &[usize], words| assert_refused(answer(&request, buffers), &[words]);
     let decode = |layout| Request::Decode(layout, Some(DType::F32));
     let matrix = |dims, rows| SentLayout::Matrix(Format::Q4_0, dims, rows);
-    assert_eq!(refusal(&served, &decode(matrix([16, 32], [0, 16])), &[72]), None);
+    answer(&decode(matrix([16, 32], [0, 16])), &[72]).unwrap();
     refused(decode(matrix([16, 32], [0, 16])), &[71], "needs 72 words");
     refused(Request::Hold(matrix([32, 32], [0, 32]), None), &[72], "needs 144 words");
     refused(decode(matrix([16, 32], [16, 16])), &[72], "rows that its buffer does not have");
     refused(decode(matrix([usize::MAX, 32], [0, 1])), &[72], "too large");
     refused(decode(matrix([16, 32], [0, 16])), &[], "other tensors");
-    refused(Request::Greet("0.0.1".into()), &[], "of release");
 
     let layout = SchemeLayout::new(&scheme("Q4S:block=32"), &[4, 64]).unwrap();
     let (words, changed) = (layout.words(), |change: fn(&mut SchemeLayout)| {
@@ -124,7 +120,7 @@ fn a_layout_that_does_not_fit_its_buffer_is_refused() {
         change(&mut layout);
         decode(SentLayout::Scheme(layout))
     });
-    assert_eq!(refusal(&served, &changed(|_| {}), &[words]), None);
+    answer(&changed(|_| {}), &[words]).unwrap();
     refused(changed(|layout| layout.axes[0].len += 1), &[words], "beyond its buffer");
     refused(changed(|layout| layout.origin.scale += 1), &[words], "beyond its buffer");
     refused(
@@ -140,10 +136,9 @@ fn a_layout_that_does_not_fit_its_buffer_is_refused() {
     refused(endless, &[words], "free");
 
     let mut transfer = Transfer::of_all(layout.clone());
-    assert_eq!(refusal(&served, &Request::Transfer(transfer.clone().into()), &[words; 3]), None);
+    answer(&Request::Transfer(transfer.clone().into()), &[words; 3]).unwrap();
     transfer.at[0] = 1;
     refused(Request::Transfer(transfer.into()), &[words; 3], "does not hold");
-    assert!(works(&served));
 }
 
 #[test]
@@ -172,5 +167,7 @@ fn a_server_that_stops_is_named() {
         layer.try_forward(on(&device, [1, 32], 2)),
         &[&address.to_string(), "part of a weight"],
     );
+    let refused = burn_quant::QTensor::quantize(on(&device, [64, 32], 1), Format::Q4_0);
+    assert_refused(refused, &[&address.to_string()]);
     assert!(works(&one));
 }

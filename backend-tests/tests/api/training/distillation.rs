@@ -95,3 +95,44 @@ fn running_statistics_stay_as_they_are() {
     assert!(result.loss_after < result.loss_before);
     assert_eq!(values(model.1.running_mean.value_sync()), [0.0; 8]);
 }
+
+/// The first layer has more outputs than inputs, so the second can undo most of its error.
+#[test]
+fn a_refitted_layer_makes_up_for_the_one_before_it() {
+    use burn_quant::{Calibration, QLinear, Refit};
+
+    use crate::support::{assert_refused, bare_layer, relative_error, uneven, values};
+
+    let (float, cpu) = ([bare_layer(32, 128), bare_layer(128, 16)], Device::flex());
+    let run = |model: &[QLinear; 2], x: Tensor<2>| model[1].forward(model[0].forward(x));
+    let watch = |model: &[QLinear; 2], x| model[1].try_forward(model[0].forward(x)).map(drop);
+    let statistics = Calibration::new().collect(&float, [uneven([512, 32], 0)], watch).unwrap();
+    let mut model = float.clone();
+    model[0].quantize(Format::TRELLIS2).unwrap();
+    let error = |model: &[QLinear; 2]| {
+        relative_error(run(model, uneven([64, 32], 99)), run(&float, uneven([64, 32], 99)))
+    };
+    let before = error(&model);
+
+    let (mut refit, mut chance) = (Refit::new(128, 16).unwrap(), Refit::new(128, 16).unwrap());
+    for seed in 1..12 {
+        let (x, given) = (uneven([128, 32], seed), model[0].forward(uneven([128, 32], seed)));
+        refit.add(given.clone(), run(&float, x) - float[1].forward(given.clone())).unwrap();
+        chance.add(given, uneven([128, 16], 100 + seed)).unwrap();
+    }
+    let weight = float[1].float_weight().transpose() + refit.correction(&cpu).unwrap();
+    let packed = refit.quantize(weight.clone(), Format::Q5_0, &statistics, "1").unwrap();
+    model[1] = QLinear::from_packed(packed, None).unwrap();
+    assert!(error(&model) < before / 10.0, "{} against {before}", error(&model));
+
+    let fitted = model[0]
+        .forward(uneven([128, 32], 50))
+        .matmul(chance.correction(&cpu).unwrap().transpose());
+    let size = |tensor: Tensor<2>| values(tensor.square().mean())[0];
+    assert!(size(fitted) < size(uneven([128, 16], 50)) / 200.0, "it has fitted noise");
+
+    assert_refused(refit.add(uneven([2, 127], 1), uneven([2, 16], 1)), &["127"]);
+    assert_refused(refit.add(uneven([2, 128], 1), uneven([3, 16], 1)), &["outputs"]);
+    assert_refused(refit.add(uneven([2, 128], 1) * f32::NAN, uneven([2, 16], 1)), &["not finite"]);
+    assert_refused(refit.quantize(weight, Format::Q5_0, &statistics, "0"), &["another model"]);
+}

@@ -166,3 +166,25 @@ fn floats_that_are_not_finite_are_refused_by_their_layer() {
     let mut net = SgdConfig::new().init().step(1.0, net, gradients);
     assert_refused(net.quantize(Format::Q4_0), &["table", "NaN"]);
 }
+
+#[test]
+fn floats_that_outgrow_a_trellis_codes_scales_get_new_ones() {
+    struct Grow;
+    impl burn::module::ModuleMapper for Grow {
+        fn map_float<const D: usize>(
+            &mut self,
+            param: burn::module::Param<Tensor<D>>,
+        ) -> burn::module::Param<Tensor<D>> {
+            param.map(|weight| weight * 1.2)
+        }
+    }
+    let (mut layer, input) =
+        (crate::support::bare_layer(128, 32), crate::support::uneven([4, 128], 1));
+    let expected = layer.forward(input.clone()) * 1.2f32.powi(16);
+    layer.quantize_trainable(Format::TRELLIS4).unwrap();
+    for _ in 0..16 {
+        layer = layer.map(&mut Grow);
+        layer.forward(input.clone());
+    }
+    assert!(crate::support::relative_error(layer.forward(input), expected) < 0.02);
+}

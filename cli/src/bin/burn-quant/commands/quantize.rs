@@ -144,15 +144,19 @@ impl Quantize {
         )?;
         bar.finish_and_clear();
         report.warnings.iter().for_each(|warning| exit::note(format!("warning: {warning}")));
-        drop(policy);
         let filled = folder.as_ref().map(|folder| folder.fill(&files)).transpose()?;
         let mut losses = String::new();
         if let Some(path) = draft.as_deref().or(filled.as_deref()).filter(|_| distills) {
             let written = ModelFiles::find(&path.to_string_lossy())?;
             // It stays open without its name, so that a run that is killed leaves nothing.
             drop(draft);
-            let result =
-                self.distillation.run(&files, self.calibration.source(), &written, &output)?;
+            let statistics = policy.statistics.as_ref().expect("it has calibrated, or read them");
+            let result = self.distillation.run(
+                (&files, statistics),
+                self.calibration.source(),
+                &written,
+                &output,
+            )?;
             losses = format!(
                 " loss_before={:.5} loss_after={:.5}",
                 result.loss_before, result.loss_after

@@ -36,7 +36,7 @@ pub struct Settings {
 }
 
 /// What the files call each of the model's layers.
-fn stored_names(files: &ModelFiles) -> Result<HashMap<String, String>> {
+pub fn stored_names(files: &ModelFiles) -> Result<HashMap<String, String>> {
     let (_, plan) = load::plan(files, None, load::stored_pairing(files), &Device::flex())?;
     let (layer, mut names) =
         (|name: &str| name.trim_end_matches(".weight").to_owned(), HashMap::new());

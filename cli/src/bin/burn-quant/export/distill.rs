@@ -1,31 +1,35 @@
-//! Tunes the scales, norms and biases of a model that has been written, and writes it again.
+//! Brings a model that has been written closer to its float one, and writes it again.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Int, Tensor};
 use burn_quant::checkpoint::{Entry, Plan, Stored, Transform, Writer};
-use burn_quant::{Distillation, Distilled, Format, QTensor};
+use burn_quant::{Distillation, Distilled, Format, QTensor, Statistics};
 use burn_quant_cli::files::ModelFiles;
 use burn_quant_cli::{exit, progress};
 
 use super::calibrate::MOST_WRITTEN;
+use super::refit::refit;
 use super::samples::{Samples, Source, predict};
 use crate::llama::load;
+use crate::llama::model::Llama;
 
 /// Most scales serve few weights, so their gradients are noisy.
 const LEARNING_RATE: f64 = 1e-3;
 const WINDOWS_PER_STEP: usize = 2;
+/// One window in so many is for tuning, which takes far longer for each than refitting does.
+const TUNED_ON: usize = 7;
 
 #[derive(clap::Args)]
 #[group(id = "distillation")]
 pub struct Settings {
-    /// Calibrates, and then tunes scales, norms and biases toward the float model's predictions.
+    /// Calibrates, fits each block to the quantized ones before it, and then tunes scales, norms and biases.
     #[arg(long)]
     pub distill: bool,
-    /// The most tokens to distil on. The default is four times the calibration's.
+    /// The most tokens to distil on. The default is seven times the calibration's.
     #[arg(long, requires = "distill")]
     distill_tokens: Option<usize>,
 }
@@ -111,7 +115,7 @@ impl Settings {
     /// Tunes the model in `draft` toward the one in `files`, and writes its weights to `output`.
     pub fn run(
         &self,
-        files: &ModelFiles,
+        (files, statistics): (&ModelFiles, &Statistics),
         source: Source<'_>,
         draft: &ModelFiles,
         output: &Path,
@@ -120,23 +124,38 @@ impl Settings {
         let (_, plan) = load::plan(draft, None, pairing, &device)?;
         let parts = parts(&plan)?;
         // The calibration has fitted its own text already.
-        let tokens = self.distill_tokens.unwrap_or(source.tokens.saturating_mul(4));
+        let tokens = self.distill_tokens.unwrap_or(source.tokens.saturating_mul(TUNED_ON));
         let source = Source { tokens, seed: source.seed.wrapping_add(1), ..source };
         let Samples { model: teacher, windows, .. } = source.samples(files)?;
-        let mut student = load::load(draft, None, pairing, &device)?;
-
+        let start = load::load(draft, None, pairing, &device)?;
         exit::note(format!("distilling on {} tokens", windows.concat().len()));
+        // Tuning needs two windows, and holds out some that the refit has not seen either.
+        let (tuned_on, fitted_on) =
+            windows.split_at((windows.len() / TUNED_ON).max(2).min(windows.len()));
         let mut distillation = Distillation::new();
         (distillation.learning_rate, distillation.seed) = (LEARNING_RATE, source.seed);
-        distillation.samples_per_step = WINDOWS_PER_STEP;
-        let (bar, mut seen) =
-            (progress::bar("distilling", windows.len() as u64), std::collections::HashSet::new());
+        (distillation.samples_per_step, distillation.epochs) = (WINDOWS_PER_STEP, 0);
+        let run = |model: &Llama, window: &Vec<u32>| predict(model, window);
+        // With no epoch, it only measures.
+        let loss = |model: &mut Llama| {
+            anyhow::Ok(
+                distillation
+                    .tune(model, tuned_on, |window| run(&teacher, window), run)?
+                    .loss_before,
+            )
+        };
+        let (loss_before, mut student) = (loss(&mut start.clone())?, start.clone());
+        refit(&mut student, &teacher, (files, statistics), fitted_on)?;
+        let mut student = if loss(&mut student)? < loss_before { student } else { start };
+
+        distillation.epochs = 1;
+        let (bar, mut seen) = (progress::bar("tuning", tuned_on.len() as u64), HashSet::new());
         let expected = |window: &Vec<u32>| {
             bar.inc(seen.insert(window.as_ptr()).into());
-            predict(&teacher, window)
+            run(&teacher, window)
         };
-        let result = distillation
-            .tune(&mut student, &windows, expected, |model, window| predict(model, window))?;
+        let mut result = distillation.tune(&mut student, tuned_on, expected, run)?;
+        result.loss_before = loss_before;
         bar.finish_and_clear();
 
         let (checkpoint, mut tensors) = (draft.checkpoint()?, Tensors::default());

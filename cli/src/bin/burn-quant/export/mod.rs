@@ -6,5 +6,6 @@ pub mod distill;
 mod draft;
 pub mod folder;
 pub mod paths;
+mod refit;
 mod samples;
 mod vocabulary;

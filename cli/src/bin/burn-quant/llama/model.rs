@@ -7,13 +7,11 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use burn::nn::{RmsNorm, RmsNormConfig};
 use burn::prelude::*;
-use burn_quant::transformer::{
-    KvCache, KvFormat, Pairing, Replay, Rotation, project, project_gated, rms_norm,
-};
+use burn_quant::transformer::{KvCache, KvFormat, Pairing, Replay, Rotation, rms_norm};
 use burn_quant::{QEmbedding, QEmbeddingConfig, QLinear, QLinearConfig};
 
+use super::block::{Attention, Block, Branch, Mlp};
 use super::config::{Config, Family};
-use super::mixture::Routed;
 
 /// The tokens read in one pass, which bounds the memory for activations.
 const PASS: usize = 256;
@@ -38,34 +36,6 @@ struct Body {
     embed_tokens: QEmbedding,
     layers: Vec<Block>,
     norm: RmsNorm,
-}
-
-#[derive(Module, Debug)]
-struct Block {
-    input_layernorm: RmsNorm,
-    self_attn: Attention,
-    post_attention_layernorm: RmsNorm,
-    /// A block has one of these two.
-    mlp: Option<Mlp>,
-    moe: Option<Routed>,
-}
-
-#[derive(Module, Debug)]
-struct Attention {
-    q_proj: QLinear,
-    k_proj: QLinear,
-    v_proj: QLinear,
-    o_proj: QLinear,
-    /// Qwen3 has these, for each head.
-    q_norm: Option<RmsNorm>,
-    k_norm: Option<RmsNorm>,
-}
-
-#[derive(Module, Debug)]
-struct Mlp {
-    gate_proj: QLinear,
-    up_proj: QLinear,
-    down_proj: QLinear,
 }
 
 /// What some models of the family have and others lack.
@@ -158,7 +128,7 @@ impl Llama {
     ) -> Result<Tensor<2>> {
         let first = cache.first().map_or(0, KvCache::len);
         let rotation = self.rotation(first..first + tokens.len() / texts);
-        self.blocks(self.model.embed_tokens.look_up(tokens)?, texts, &rotation, cache)
+        self.blocks(self.embed(tokens)?, texts, &rotation, cache)
     }
 
     /// As [`Llama::next_logits`] for one token after another, which a GPU runs as a graph.
@@ -174,12 +144,24 @@ impl Llama {
         let mut replay = unsafe { Replay::new(cache, step) };
         Box::new(move |token| {
             let position = replay.caches().first().map_or(0, KvCache::len);
-            let x = self.model.embed_tokens.look_up(&[token])?;
+            let x = self.embed(&[token])?;
             replay.run(x, &[self.rotation(position..position + 1)])
         })
     }
 
-    fn rotation(&self, positions: Range<usize>) -> Rotation {
+    pub fn embed(&self, tokens: &[u32]) -> Result<Tensor<2>> {
+        Ok(self.model.embed_tokens.look_up(tokens)?)
+    }
+
+    pub fn block(&self, index: usize) -> &Block {
+        &self.model.layers[index]
+    }
+
+    pub fn block_mut(&mut self, index: usize) -> &mut Block {
+        &mut self.model.layers[index]
+    }
+
+    pub fn rotation(&self, positions: Range<usize>) -> Rotation {
         Rotation::new(&self.frequencies, positions, self.pairing, &self.model.norm.gamma.device())
     }
 
@@ -191,19 +173,16 @@ impl Llama {
         cache: &mut [KvCache],
     ) -> Result<Tensor<2>> {
         for (block, cache) in self.model.layers.iter().zip(cache) {
-            x = block.self_attn.forward(
-                rms_norm(&block.input_layernorm, x.clone())?,
-                [texts, self.config.head_size()],
-                rotation,
-                cache,
-            )? + x;
-            let normed = rms_norm(&block.post_attention_layernorm, x.clone())?;
-            x = match (&block.mlp, &block.moe) {
-                (Some(mlp), _) => mlp.forward(normed)?,
-                (_, moe) => {
-                    moe.as_ref().context("a block has an MLP or experts")?.forward(normed)?
-                }
-            } + x;
+            for branch in Branch::BOTH {
+                let normed = block.normed(branch, x.clone())?;
+                let inner = block.inner(
+                    branch,
+                    normed,
+                    ([texts, self.config.head_size()], rotation),
+                    cache,
+                )?;
+                x = block.output(branch, inner)? + x;
+            }
         }
         Ok(x)
     }
@@ -211,34 +190,6 @@ impl Llama {
     /// `[tokens, vocab_size]`.
     pub fn logits(&self, hidden: Tensor<2>) -> Result<Tensor<2>> {
         Ok(self.lm_head.try_forward(rms_norm(&self.model.norm, hidden)?)?)
-    }
-}
-
-impl Mlp {
-    fn forward(&self, x: Tensor<2>) -> Result<Tensor<2>> {
-        Ok(self.down_proj.try_forward(project_gated(&self.gate_proj, &self.up_proj, x)?)?)
-    }
-}
-
-impl Attention {
-    fn forward(
-        &self,
-        x: Tensor<2>,
-        [texts, head_size]: [usize; 2],
-        rotation: &Rotation,
-        cache: &mut KvCache,
-    ) -> Result<Tensor<2>> {
-        let [rows, texts, head_size] = [x.dims()[0], texts, head_size].map(|len| len as isize);
-        let by_head = |x: Tensor<2>, norm: &Option<RmsNorm>| {
-            let x = x.reshape([texts, rows / texts, -1, head_size]);
-            let x = if let Some(norm) = norm { rms_norm(norm, x)? } else { x };
-            anyhow::Ok(x.swap_dims(1, 2))
-        };
-        let [query, key, value] = project([&self.q_proj, &self.k_proj, &self.v_proj], x)?;
-        let (query, key) = (by_head(query, &self.q_norm)?, by_head(key, &self.k_norm)?);
-        let value = by_head(value, &None)?;
-        let mixed = cache.attend(rotation.apply(query)?, rotation.apply(key)?, value)?;
-        Ok(self.o_proj.try_forward(mixed.swap_dims(1, 2).reshape([rows, -1]))?)
     }
 }
 

@@ -44,6 +44,7 @@ impl Sampler {
 
     /// As [`Sampler::pick`] for `[1, vocab_size]` logits. From a GPU, only the token is read.
     pub fn choose(&mut self, logits: Tensor<2>) -> Result<u32> {
+        let logits = burn_quant::to_backend(logits);
         let (device, [_, count]) = (logits.device(), logits.dims());
         if device == Device::flex() {
             return self.pick(&Vec::from_iter(logits.into_data().iter()));
@@ -68,12 +69,20 @@ impl Sampler {
             scores = scores - (-uniform.log()).log();
         }
         let token: Tensor<1, Int> = scores.argmax(0).mask_fill(is_finite.bool_not(), -1);
-        u32::try_from(token.into_scalar::<i64>()).context(NOT_FINITE)
+        let token = token
+            .try_into_scalar::<i64>()
+            .context("the device has failed, or its server is gone")?;
+        u32::try_from(token).context(NOT_FINITE)
     }
 
     pub fn pick(&mut self, logits: &[f32]) -> Result<u32> {
         ensure!(logits.iter().all(|logit| logit.is_finite()), NOT_FINITE);
-        let allowed = (0..).zip(logits).filter(|(token, _)| !self.suppressed.contains(token));
+        // Asking the set about every token would take longer than all the rest.
+        let mut is_allowed = vec![true; logits.len()];
+        self.suppressed
+            .range(..logits.len() as u32)
+            .for_each(|&token| is_allowed[token as usize] = false);
+        let allowed = (0..).zip(logits).filter(|&(token, _)| is_allowed[token as usize]);
         let best = allowed.clone().reduce(|best, next| if next.1 > best.1 { next } else { best });
         let (best, most) = best.context(NONE_LEFT)?;
         let Sampling { temperature, top_p, .. } = self.settings;

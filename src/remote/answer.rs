@@ -4,6 +4,7 @@ use burn::backend::ir::{CustomOpIr, HandleContainer, HandleKind};
 use burn::backend::ops::IntTensorOps;
 use burn::backend::{DType, Dispatch, DispatchDevice, DispatchTensor, TensorData, TensorMetadata};
 use burn::tensor::Device;
+use burn_quant_kernels::cpu::AnyIsa;
 use burn_quant_kernels::format::{Layout, SchemeLayout};
 
 use super::room::{Guarded, check_room};
@@ -65,17 +66,17 @@ pub fn run(request: Request, inputs: Vec<Handle>, device: &DispatchDevice) -> Re
         (Request::Greet, [None, ..]) => {
             Int(Dispatch::int_from_data(TensorData::from([release_digest()]), device))
         }
-        (Request::Hold(layout, columns), [Some(Int(words)), None, ..]) => {
+        (Request::Hold(layout, measures), [Some(Int(words)), None, ..]) => {
             let layout = layout.checked()?;
             check_words(&words, &layout)?;
             let dims = layout.dims();
             let is_matrix = dims.len() >= 2 && dims[..dims.len() - 2].iter().all(|&len| len == 1);
             require(is_matrix, "to multiply has no matrix")?;
             let buffer = Buffer::new(words, layout);
-            if let Some((matrix, columns)) =
-                PackedMatrix::from(buffer.clone()).on_host().zip(columns)
+            if let Some((matrix, measures)) =
+                PackedMatrix::from(buffer.clone()).on_host().zip(measures)
             {
-                matrix.share_columns(&columns);
+                matrix.take_measures(AnyIsa::selected(), &measures);
             }
             // No other kind of handle holds a layout.
             Quantized(PackedTensor { buffer })

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use burn::backend::ops::QTensorOps;
 use burn::backend::{Backend, Dispatch, DispatchTensor, Slice};
 use burn::tensor::{Device, Int, Tensor};
-use burn_quant_kernels::cpu::{AnyIsa, Columns};
+use burn_quant_kernels::cpu::{AnyIsa, Measures};
 use burn_quant_kernels::format::rotated::LevelsLayout;
-use burn_quant_kernels::format::{Compute, LANES, Layout, Product};
+use burn_quant_kernels::format::{LANES, Layout};
 
 use super::rows::{join, join_separate_rows, on_host};
 use super::{QTensor, with_autodiff_of};
@@ -73,22 +73,22 @@ fn cut(whole: &QTensor, rows: Range<usize>, format: Format) -> Result<QTensor> {
     }
 }
 
-/// A part on its member. Its products round their inputs as those of a matrix with these `columns` do.
+/// A part on its member. Its products round their inputs as those of a matrix with these `measures` do.
 fn place(
     part: QTensor,
     member: &Device,
-    columns: Option<&Columns>,
+    measures: Option<&Measures>,
 ) -> Result<Buffer<DispatchTensor>> {
     let packed = part.moved_to(member)?.packed;
-    if let Some((matrix, columns)) = packed.on_host().zip(columns) {
-        matrix.share_columns(columns);
+    if let Some((matrix, measures)) = packed.on_host().zip(measures) {
+        matrix.take_measures(AnyIsa::selected(), measures);
     }
     let buffer = packed.whole().expect("a member does not split it").clone();
     #[cfg(feature = "remote")]
     if let Ok(words) = Tensor::<1, Int>::from_dispatch(buffer.words().clone())
         .try_into_primitive::<burn::backend::Remote>()
     {
-        crate::ops::remote::held(words, buffer.layout(), buffer.memo(), columns);
+        crate::ops::remote::held(words, buffer.layout(), buffer.memo(), measures);
     }
     // Otherwise a whole model could wait in the host's memory to be sent.
     let member = member.as_dispatch();
@@ -104,12 +104,8 @@ impl<const D: usize> QTensor<D> {
         }
         let words = self.host_words();
         let whole = on_host(words.clone(), self.layout().clone());
-        let matrix = whole.packed.on_host().expect("it is on the host");
-        // Some formats have an integer kernel only for few rows, or only for many.
-        let kernel =
-            |rows| matrix.multiplier(AnyIsa::selected(), Product::forward(Compute::Int8), rows);
-        let multiplier = kernel(1).or_else(|| kernel(64));
-        let columns = multiplier.as_ref().map(|multiplier| multiplier.columns());
+        let measures =
+            whole.packed.on_host().expect("it is on the host").measures(AnyIsa::selected());
 
         let mut parts = Vec::new();
         for (run, format) in runs(self.layout()) {
@@ -120,7 +116,7 @@ impl<const D: usize> QTensor<D> {
                 shares.into_iter().zip(turns).filter(|(share, _)| !share.is_empty())
             {
                 let part = cut(&whole, run.start + share.start..run.start + share.end, format);
-                parts.push(place(part?, member, columns)?);
+                parts.push(place(part?, member, measures.as_ref())?);
             }
         }
         let scales = match self.layout() {

@@ -38,6 +38,8 @@ pub struct Guide<'a> {
     pub(super) inputs: Side,
     pub(super) outputs: Option<Side>,
     held_out: Vec<f32>,
+    /// Whether the weight must be the one that was watched. A regression has changed it.
+    checks_weight: bool,
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
@@ -57,17 +59,18 @@ impl<'a> Guide<'a> {
     /// With the inputs that a regression has seen too. Those are more, but no gradient has weighed them.
     pub fn with_regression(statistics: &'a LayerStatistics, seen: &Regression) -> Result<Self> {
         let share = seen.count as f32 / (seen.count + WEIGHED_WORTH * statistics.count) as f32;
-        if !(seen.inputs.trace() * statistics.inputs.trace()).is_normal() || share == 0.0 {
-            return Self::new(statistics);
-        }
         // As many samples of one weight would be as noisy.
         let noise = |share: f32, count: u64| share * share / count.max(1) as f32;
         let count = (noise(share, seen.count) + noise(1.0 - share, statistics.count)).recip();
-        Self::with_inputs(
-            statistics,
-            &seen.inputs.blended(share, &statistics.inputs)?,
-            count as u64,
-        )
+        let guide = match (seen.inputs.trace() * statistics.inputs.trace()).is_normal() {
+            true => Self::with_inputs(
+                statistics,
+                &seen.inputs.blended(share, &statistics.inputs)?,
+                count as u64,
+            ),
+            false => Self::new(statistics),
+        };
+        Ok(Self { checks_weight: false, ..guide? })
     }
 
     fn with_inputs(statistics: &'a LayerStatistics, inputs: &Moments, count: u64) -> Result<Self> {
@@ -88,7 +91,13 @@ impl<'a> Guide<'a> {
             statistics.outputs.as_ref().map(|outputs| side(outputs, statistics.count, OUTPUTS));
         let outputs = outputs.transpose()?;
         let held_out = statistics.held_out.read(statistics.inputs.len())?;
-        Ok(Self { statistics, inputs: side(inputs, count, INPUTS)?, outputs, held_out })
+        Ok(Self {
+            statistics,
+            inputs: side(inputs, count, INPUTS)?,
+            outputs,
+            held_out,
+            checks_weight: true,
+        })
     }
 
     pub(super) fn feedback(&self, format: Format, is_on: bool) -> Result<Feedback> {
@@ -207,7 +216,9 @@ impl<'a> Guide<'a> {
         values: Floats<'_>,
         [plain, fed]: [RoundTile<'_>; 2],
     ) -> Result<(Vec<u8>, Errors)> {
-        self.statistics.check_first_row(&values(0..1)?)?;
+        if self.checks_weight {
+            self.statistics.check_first_row(&values(0..1)?)?;
+        }
         let outputs = self.outputs.as_ref().filter(|outputs| !outputs.squares.is_empty());
         let encode = |_, rows: Range<usize>| {
             let (values, indices) = (values(rows.clone())?, Vec::from_iter(rows.clone()));

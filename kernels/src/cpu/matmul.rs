@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::family::{CpuFamily, SourceUser};
-use super::int8::{self, Columns, Multiplier, Projection};
+use super::int8::{self, Multiplier, Projection};
 use super::isa::{AnyIsa, Isa, with_dots, with_isa};
 use super::rotated::RotatedMatrix;
 use super::{float, order};
@@ -72,16 +72,6 @@ impl<'a> Matrix<'a> {
             out.iter_mut().for_each(|value| *value *= scale);
         }
         out
-    }
-
-    /// Has its forward products keep the same activations float as those of a matrix with these `columns`.
-    ///
-    /// Some of that matrix's rows then give exactly their part of its result.
-    pub fn share_columns(self, columns: &Columns) {
-        // A rotated matrix keeps other things in its memo, and no activation float.
-        if let Some(memo) = self.memo.filter(|_| !self.layout.format().is_rotated()) {
-            memo.get(self.layout, false, || columns.clone());
-        }
     }
 
     /// The integer kernel for a product of `rows` rows, if it allows one and there is one.

@@ -16,6 +16,7 @@ mod int8;
 pub(crate) mod isa;
 mod known;
 mod matmul;
+mod measures;
 mod order;
 pub mod rotated;
 pub mod threads;
@@ -29,6 +30,7 @@ pub use convert::{
 };
 pub use family::{Floats, Rounder, Subject, TileRounder, absmax, scheme};
 pub use float::cut;
-pub use int8::{Columns, Expert, Multiplier, Projection, expert_products, products};
+pub use int8::{Expert, Multiplier, Projection, expert_products, products};
 pub use isa::AnyIsa;
 pub use matmul::Matrix;
+pub use measures::Measures;

@@ -8,7 +8,7 @@ use burn::backend::ir::{CustomOpIr, TensorIr};
 use burn::backend::ops::IntTensorOps;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{DType, Remote, Shape, TensorMetadata, read_sync};
-use burn_quant_kernels::cpu::Columns;
+use burn_quant_kernels::cpu::Measures;
 use burn_quant_kernels::format::scheme::Transfer;
 use burn_quant_kernels::format::{Layout, Memo, Product, SchemeLayout};
 use burn_remote::{CustomOpClient, RemoteDevice};
@@ -67,10 +67,10 @@ pub fn greet(server: &RemoteDevice, name: impl FnOnce() -> String) -> Result<()>
     Ok(())
 }
 
-/// The server's weight for these words, which lasts as long as the memo. The first call may give it `columns`.
-pub fn held(words: Handle, layout: &Layout, memo: &Memo, columns: Option<&Columns>) -> Handle {
+/// The server's weight for these words, which lasts as long as the memo. The first call may give it `measures`.
+pub fn held(words: Handle, layout: &Layout, memo: &Memo, measures: Option<&Measures>) -> Handle {
     let hold = || {
-        ask(Request::Hold(layout.clone().into(), columns.cloned()), vec![words], [1], DType::U32)
+        ask(Request::Hold(layout.clone().into(), measures.cloned()), vec![words], [1], DType::U32)
     };
     Handle::clone(&memo.get(layout, false, hold))
 }

@@ -6,7 +6,7 @@
 
 use burn::backend::DType;
 use burn::backend::ir::ScalarIr;
-use burn_quant_kernels::cpu::Columns;
+use burn_quant_kernels::cpu::Measures;
 use burn_quant_kernels::format::scheme::Transfer;
 use burn_quant_kernels::format::{Product, SchemeLayout, SentLayout};
 
@@ -27,7 +27,7 @@ pub enum Request {
     /// Gives the server's [`release_digest`].
     Greet,
     /// Takes words, and gives a weight for products. It keeps its layout and all that those learn of it.
-    Hold(SentLayout, Option<Columns>),
+    Hold(SentLayout, Option<Measures>),
     /// Takes the input and such a weight.
     Matmul(Product),
     /// With the type of the values, or none for their scales.

@@ -77,6 +77,11 @@ impl<'a> RotatedMatrix<'a> {
         }
     }
 
+    /// As [`rounding::known_longest_half`].
+    pub(super) fn longest_half(&self, isa: AnyIsa, least: f32) -> f32 {
+        with_dots!(isa, dots => rounding::known_longest_half(dots, self, least))
+    }
+
     /// The windows have as many taps as the matrix.
     pub fn convolve(&self, isa: AnyIsa, convolution: &Convolution<'_>, out: &mut [f32]) {
         with_dots!(isa, dots => kernel::convolve(isa, dots, self, convolution, out));

@@ -101,6 +101,18 @@ fn longest_half<I: Isa>(isa: I, matrix: &RotatedMatrix<'_>, segments: &[Segment]
     (longest.into_iter().fold(1, i32::max) as f32).sqrt()
 }
 
+/// What limits the activations where sums have 16 bits. The first call measures it, and may raise it to `least`.
+pub fn known_longest_half<D: Dots>(dots: D, matrix: &RotatedMatrix<'_>, least: f32) -> f32 {
+    if !D::NARROW_SUMS {
+        return least;
+    }
+    let segments = || segments(matrix.rotation.factors.len(), LONGEST_SEGMENT / 2);
+    *matrix
+        .rotation
+        .longest_half
+        .get_or_init(|| longest_half(dots.isa(), matrix, &segments()).max(least))
+}
+
 impl Records {
     pub fn new<D: Dots>(
         dots: D,
@@ -113,14 +125,7 @@ impl Records {
         let (mut segments, mut len) = (segments(channels, longest), 0);
         // Rounding makes a half at most two longer.
         let room = match D::NARROW_SUMS {
-            true => {
-                32_700.0
-                    / matrix
-                        .rotation
-                        .longest_half
-                        .get_or_init(|| longest_half(dots.isa(), matrix, &segments))
-                    - 2.0
-            }
+            true => 32_700.0 / known_longest_half(dots, matrix, 0.0) - 2.0,
             false => f32::INFINITY,
         };
         for segment in &mut segments {

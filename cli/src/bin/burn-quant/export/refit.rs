@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use burn::tensor::{Device, Tensor};
 use burn_quant::transformer::KvCache;
-use burn_quant::{QLinear, Refit, Statistics};
+use burn_quant::{Format, QLinear, QTensor, Refit, Statistics};
 use burn_quant_cli::files::ModelFiles;
 use burn_quant_cli::progress;
 
@@ -40,10 +40,12 @@ impl Encoder<'_> {
         refit: &Refit,
         change: impl FnOnce(Tensor<2>) -> Tensor<2>,
     ) -> Result<()> {
-        // A file's scale for a whole tensor is written already.
-        let Some(packed) = layer.packed().filter(|packed| packed.scale() == 1.0) else {
-            return Ok(());
+        // The file's scale for a whole tensor is written already, and it has a scheme another way round than a layer.
+        let can_replace = |packed: &&QTensor| {
+            let format = packed.format();
+            packed.scale() == 1.0 && format.can_encode() && !matches!(format, Format::Scheme(_))
         };
+        let Some(packed) = layer.packed().filter(can_replace) else { return Ok(()) };
         let name = &self.names[&format!("model.layers.{block}.{path}")];
         let floats = self.files.checkpoint()?.read_floats(&format!("{name}.weight"))?;
         let weight = change(Tensor::from_data(floats, &packed.device()));

@@ -94,8 +94,12 @@ impl Model {
 
     fn write(&self, start: impl FnOnce(Vec<Entry>) -> burn_quant::Result<Writer>) {
         let entry = |(name, values): (&String, &Vec<f32>)| {
-            let shape =
-                if values.len() == WIDTH { vec![WIDTH] } else { vec![values.len() / WIDTH, WIDTH] };
+            let shape = match values.len() / WIDTH {
+                1 => vec![WIDTH],
+                // Only a stack of experts has no `.weight`.
+                rows if name.ends_with("_proj") => vec![rows / WIDTH, WIDTH, WIDTH],
+                rows => vec![rows, WIDTH],
+            };
             Entry::new(name, shape, Format::F32)
         };
         let mut writer = start(self.tensors.iter().map(entry).collect()).unwrap();

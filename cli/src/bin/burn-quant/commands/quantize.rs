@@ -89,6 +89,7 @@ impl Quantize {
         ensure!(asked.is_some() || !self.is_a_file(), "give one of --format, --bits and --policy");
         let statistics = self.imatrix.as_ref().map(Statistics::open).transpose()?;
         self.calibration.check()?;
+        self.distillation.check()?;
         use_threads(self.threads)?;
         let files = ModelFiles::find_any(&self.model)?;
         let obstacle = Config::obstacle(&files)?;
@@ -98,9 +99,6 @@ impl Quantize {
             bail!("a calibration runs the model, and burn-quant cannot run this one: {why}");
         }
         self.check_outputs(&files)?;
-        if distills {
-            self.distillation.check(&files, for_burn)?;
-        }
         let beside = std::path::absolute(&self.output)?.with_file_name("");
         let (mut policy, folder) = match asked {
             Some(policy) if self.is_a_file() => (policy, None),

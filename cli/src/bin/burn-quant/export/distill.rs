@@ -78,17 +78,21 @@ impl Tensors {
     }
 }
 
-/// For each of the file's tensors, the parameters that lie in it one after another.
+/// Only in GGUF's formats are a stack's bytes those of its experts, one after another.
+fn is_indivisible_stack(entry: &Entry) -> bool {
+    let joins = matches!(entry.stored, Stored::Format(format) if Format::GGUF.contains(&format));
+    entry.shape.len() > 2 && !joins
+}
+
+/// For each of the file's tensors that may change, the parameters that lie in it one after another.
 fn parts(plan: &Plan) -> Result<HashMap<&str, Vec<&str>>> {
     let mut parts = HashMap::new();
-    for source in plan.sources() {
+    for source in plan.sources().iter().filter(|source| !is_indivisible_stack(&source.entry)) {
         let (entry, mut names) = (&source.entry, Vec::new());
-        let joins =
-            matches!(entry.stored, Stored::Format(format) if Format::GGUF.contains(&format));
         for output in &source.outputs {
             match output.transforms[..] {
                 [] => names.push((0, output.name.as_str())),
-                [Transform::Select(expert)] if joins => names.push((expert, &output.name)),
+                [Transform::Select(expert)] => names.push((expert, &output.name)),
                 _ => bail!("{:?} is several layers in one, which cannot be distilled", entry.name),
             }
         }
@@ -98,17 +102,21 @@ fn parts(plan: &Plan) -> Result<HashMap<&str, Vec<&str>>> {
     Ok(parts)
 }
 
+/// A copy with the mixtures of `from`, or with none.
+fn with_mixtures(model: &Llama, from: Option<&Llama>) -> Llama {
+    let mut model = model.clone();
+    for block in 0..model.config.num_hidden_layers {
+        model.block_mut(block).moe = from.and_then(|from| from.block(block).moe.clone());
+    }
+    model
+}
+
 impl Settings {
-    /// Finds out before the work whether the model can be distilled.
-    pub fn check(&self, files: &ModelFiles, for_burn: bool) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         ensure!(
             self.distill_tokens.is_none_or(|tokens| (1..=MOST_WRITTEN).contains(&tokens)),
             "--distill-tokens must be from 1 to {MOST_WRITTEN}"
         );
-        let stack = files.checkpoint()?.tensors().iter().find(|entry| entry.shape.len() > 2);
-        if let Some(Entry { name, .. }) = stack.filter(|_| for_burn) {
-            bail!("{name:?} is a stack of experts, which can only be distilled for GGUF");
-        }
         Ok(())
     }
 
@@ -135,24 +143,28 @@ impl Settings {
         let mut distillation = Distillation::new();
         (distillation.learning_rate, distillation.seed) = (LEARNING_RATE, source.seed);
         (distillation.samples_per_step, distillation.epochs) = (WINDOWS_PER_STEP, 0);
-        let run = |model: &Llama, window: &Vec<u32>| predict(model, window);
-        // With no epoch, it only measures.
-        let loss = |model: &mut Llama| {
-            anyhow::Ok(
-                distillation
-                    .tune(model, tuned_on, |window| run(&teacher, window), run)?
-                    .loss_before,
-            )
+        // Experts that could not be stacked again are kept out of what is tuned.
+        let holds_experts = plan.sources().iter().any(|source| is_indivisible_stack(&source.entry));
+        let to_tune =
+            |model: Llama| if holds_experts { with_mixtures(&model, None) } else { model };
+        let run = |model: &Llama, window: &Vec<u32>| {
+            predict(&with_mixtures(model, Some(if holds_experts { &start } else { model })), window)
         };
-        let (loss_before, mut student) = (loss(&mut start.clone())?, start.clone());
+        // With no epoch, it only measures.
+        let loss = |model: &Llama| {
+            let (model, expected) = (model.clone(), |window: &Vec<u32>| predict(&teacher, window));
+            anyhow::Ok(distillation.tune(&mut to_tune(model), tuned_on, expected, run)?.loss_before)
+        };
+        let (loss_before, mut student) = (loss(&start)?, start.clone());
         refit(&mut student, &teacher, (files, statistics), fitted_on)?;
-        let mut student = if loss(&mut student)? < loss_before { student } else { start };
+        let mut student =
+            to_tune(if loss(&student)? < loss_before { student } else { start.clone() });
 
         distillation.epochs = 1;
         let (bar, mut seen) = (progress::bar("tuning", tuned_on.len() as u64), HashSet::new());
         let expected = |window: &Vec<u32>| {
             bar.inc(seen.insert(window.as_ptr()).into());
-            run(&teacher, window)
+            predict(&teacher, window)
         };
         let mut result = distillation.tune(&mut student, tuned_on, expected, run)?;
         result.loss_before = loss_before;

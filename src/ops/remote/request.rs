@@ -21,10 +21,10 @@ pub fn release_digest() -> u32 {
     crc32fast::hash(RELEASE.as_bytes())
 }
 
-/// The tensors that each takes are those of its op in [`PackedOps`](crate::ops::PackedOps).
+/// The tensors that each takes are those of its op in `PackedOps`.
 #[derive(Debug, serde::Serialize, serde::Deserialize)]
 pub enum Request {
-    /// Gives the server's [`release_digest`].
+    /// Gives the server's `release_digest`.
     Greet,
     /// Takes words, and gives a weight for products. It keeps its layout and all that those learn of it.
     Hold(SentLayout, Option<Measures>),

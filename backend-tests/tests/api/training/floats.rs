@@ -95,10 +95,14 @@ fn codes_under_kept_scales_stay_near_floats_that_move() {
 #[test]
 fn worn_scales_are_searched_again_and_a_trellis_code_keeps_its_path() {
     // The first row's scale, and for a trellis its first path after the checksum.
-    for (name, start, is_kept) in [("q4_0", 0..2, false), ("trellis2", 4..10, true)] {
+    // At its rate, the trellis's floats move without outgrowing their codes.
+    for (name, rate, start, is_kept) in
+        [("q4_0", 0.1, 0..2, false), ("trellis2", 0.02, 4..10, true)]
+    {
         let net = trainable(&devices()[2], format(name));
         let [old, new] =
-            [net.clone(), net.trained_at(0.1, 17)].map(|net| net.own.packed().unwrap().to_bytes());
+            [net.clone(), net.trained_at(rate, 17)].map(|net| net.own.packed().unwrap().to_bytes());
+        assert_ne!(old, new, "{name}");
         assert_eq!(old[start.clone()] == new[start], is_kept, "{name}");
     }
 }

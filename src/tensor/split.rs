@@ -24,14 +24,14 @@ static TURN: AtomicUsize = AtomicUsize::new(0);
 fn runs(layout: &Layout) -> Vec<(Range<usize>, Format)> {
     let len = layout.matrix()[0];
     match layout {
-        Layout::Rotated(own)
-            if let LevelsLayout::Trellis(levels) = own.levels()
-                && levels.format.is_graded() =>
-        {
-            let rows =
-                |tiles: Range<usize>| len.min(tiles.start * LANES)..len.min(tiles.end * LANES);
-            levels.grades().map(|(tiles, format)| (rows(tiles), format.into())).collect()
-        }
+        Layout::Rotated(own) => match own.levels() {
+            LevelsLayout::Trellis(levels) if levels.format.is_graded() => {
+                let rows =
+                    |tiles: Range<usize>| len.min(tiles.start * LANES)..len.min(tiles.end * LANES);
+                levels.grades().map(|(tiles, format)| (rows(tiles), format.into())).collect()
+            }
+            _ => vec![(0..len, layout.format())],
+        },
         Layout::Absmax(own) => vec![(0..len, own.format.with_f32_scales().into())],
         _ => vec![(0..len, layout.format())],
     }

@@ -80,6 +80,19 @@ fn a_mixture_converts_to_gguf_and_calibrates() {
 }
 
 #[test]
+fn a_router_stays_float_in_a_folder_for_burn() {
+    for (kind, size) in [("mixtral", "--format trellis2"), ("qwen3_moe", "--bits 12")] {
+        let scratch = mixture(kind, false, json!({}));
+        scratch.run(&format!("quantize model out --runtime burn {size}")).unwrap();
+        let listing = scratch.run("inspect out").unwrap();
+        let is_float =
+            |name| listing.lines().find(|line| line.contains(name)).unwrap().contains("F32");
+        assert!(is_float(".gate.weight") && !is_float(".experts.0."), "{listing}");
+        scratch.generate("out", "a").unwrap();
+    }
+}
+
+#[test]
 fn settings_that_do_not_fit_the_experts_are_refused() {
     for (changes, word) in [
         (json!({ "num_experts_per_tok": 5 }), "5 of 4"),

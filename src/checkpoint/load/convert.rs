@@ -1,5 +1,6 @@
 //! Decides what a checkpoint's tensors become in another file.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use burn::tensor::Device;
@@ -89,6 +90,12 @@ fn layer(entry: &Entry) -> Option<Layer> {
         bytes: entry.bytes()?,
         path,
     })
+}
+
+/// The paths that the routers of mixtures may have. A small error in one sends a token to another expert.
+fn routers(entries: &[Entry]) -> HashSet<String> {
+    let mixtures = entries.iter().filter_map(|entry| Some(entry.name.split_once(".experts.")?.0));
+    mixtures.flat_map(|path| ["gate", "router"].map(|name| format!("{path}.{name}"))).collect()
 }
 
 /// The entries as a file lists them, where only blocks need filters to be matrices.
@@ -197,11 +204,14 @@ impl Checkpoint {
             self.check_kinds()?;
         }
         self.entries.iter().try_for_each(|entry| self.refuse_saved_layer(&entry.name))?;
-        let modules = self.transformers_modules();
+        let (modules, routers) = (self.transformers_modules(), routers(&self.entries));
         let described = |(index, entry)| {
             let (mut layer, spared) =
                 (layer(entry)?, is_gguf && llama_cpp_spares(self.metadata(), entry));
             layer.fixed = spared.then_some(Kept::Runtime);
+            if routers.contains(&layer.path) {
+                layer.spared = Some(Kept::Marked);
+            }
             // What is left of the filters has too few weights in a row for any format.
             if is_own && entry.shape.len() > 2 && layer.dims[1] < filters::BLOCK {
                 layer.spared = Some(Kept::Depthwise);
